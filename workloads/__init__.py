@@ -1,4 +1,11 @@
-"""Traffic in, evidence out. What is exported here is the public API; the rest is private."""
+"""Reads files of requests, sends or simulates them, and analyses recorded runs.
+
+`readers/` turns a file into `WorkloadRow`s, and `traffic/` decides when each row is sent and sends
+it. `simulate/` runs rows through the scheduler on a virtual clock, `analysis/` computes figures
+from recordings, and `predictor_eval/` makes labels for the length predictor and scores it.
+
+Only `report_recording` is public. Everything else may change between releases.
+"""
 
 from os import PathLike
 from pathlib import Path
@@ -9,13 +16,15 @@ __all__ = ["report_recording"]
 
 
 def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
-    """What `iq-console report --json` prints. Damage is reported through `warnings`."""
+    """Return what `iq-console report --json` prints for a recording, as a dict.
+
+    Damage in the recording is reported through the `warnings` module.
+    """
     from msgspec import json
 
     from workloads.analysis.recorded_run import RecordedRun
     from workloads.analysis.run_report import report_run
 
-    figures: dict[str, Any] = json.decode(
-        json.encode(report_run(RecordedRun.read(Path(path), warn)))
-    )
+    report = report_run(RecordedRun.read(Path(path), warn))
+    figures: dict[str, Any] = json.decode(json.encode(report))
     return figures

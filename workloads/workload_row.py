@@ -1,4 +1,4 @@
-"""One request of a workload, whatever file it came from."""
+"""Defines `WorkloadRow`, one request of a workload, whatever kind of file it was read from."""
 
 from __future__ import annotations
 
@@ -11,60 +11,75 @@ from scheduler.models.chat.render.normalize_messages import Message
 from scheduler.predictors.prompt_features import PromptSummary
 from scheduler.simulation.simulator import EarlyExit, TextBlocks
 
+# A trace's longer pauses between two turns are cut to this, since the user had walked away.
 MAX_THINK_S = 300.0
+# Text is turned into tokens at this rate when no tokenizer is at hand.
 CHARS_PER_TOKEN = 4
-_TOKENS_A_TURN = 5
-
-
-def estimate_tokens(text: str) -> int:
-    return max(1, round(len(text) / CHARS_PER_TOKEN))
+# A chat template adds about this many tokens around each message.
+TEMPLATE_TOKENS_PER_MESSAGE = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkloadRow:
-    line: int = 0
-    messages: Sequence[Message] = ()
+    """One request of a workload. A file may give its text, its token counts, or both."""
+
+    line: int = 0  # The row's line in its file, for error messages.
     arrival_s: float | None = None
+    model: str = ""
+    model_load_s: float | None = None  # How long its model took to load, in a recording.
+
+    # The prompt.
+    messages: Sequence[Message] = ()
     prompt_tokens: int | None = None
-    output_tokens: int | None = None
-    censored: bool = False
-    interrupted: bool = False  # The run ended before it did, so it would have gone on.
-    predicted_tokens: float | None = None
+    image_tokens: int = 0
+    inputs: int = 0  # How many texts it embeds or reranks. A request that generates has 0.
+    has_prediction: bool = False  # The client sent a predicted output to draft from.
+
+    # The answer.
     max_tokens: int | None = None
+    output_tokens: int | None = None
+    censored: bool = False  # The answer was cut off, so `output_tokens` is only a lower bound.
+    interrupted: bool = False  # The recorded server stopped while this request was in flight.
+    forced_length: bool = False  # The length was forced, so it says nothing about a model.
+    calls_tool: bool = False
+    streams: bool = True
+    early_exit: EarlyExit | None = None  # A recorded cancel, failure or rate limit, to replay.
+    lengths_by_model: Mapping[str, Sequence[int]] | None = None  # A dataset may have several.
+    draft_guesses: tuple[int, int] = (0, 0)  # Speculative decoding's right and wrong draft tokens.
+
+    # The predicted length.
+    predicted_tokens: float | None = None  # This comes from a column of the file.
+    predicted: LengthDistribution | None = None  # This comes from a recording.
+
+    # Who sent it, for fair shares.
     tenant: str = "local"
     service_class: str = "default"
-    is_follow_up: bool = False  # it is the next turn of the row before it
-    forced_length: bool = False  # no model chose its length
-    cached_tokens: int = 0
     weight: float = 1.0
     max_people: float = DEFAULT_CROWD
-    streams: bool = True
-    predicted: LengthDistribution | None = None  # as recorded
-    lengths_by_model: Mapping[str, Sequence[int]] | None = None  # lengths, by who answered
-    # Of a trace that says what is reused. Its prompt is whole, even where it `follows` another.
-    blocks: TextBlocks | None = None
-    cache_scope: str = ""  # blocks are shared only within one
+
+    # Its conversation.
     conversation: str = ""
-    think_s: float | None = None  # since the answer that it follows
-    calls_tool: bool = False  # its answer calls a tool
-    early_exit: EarlyExit | None = None
-    model: str = ""
-    model_load_s: float | None = None  # of its model, as recorded
-    image_tokens: int = 0
-    inputs: int = 0  # that it embeds or reranks
-    draft_guesses: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
-    has_prediction: bool = False
+    is_follow_up: bool = False  # It is the next turn after the row before it.
+    think_s: float | None = None  # The time from that row's answer until this row is sent.
+
+    # The prefix cache.
+    cached_tokens: int = 0
+    # Some traces say which prompts begin alike, by ids of blocks of tokens. A row that has blocks
+    # describes its whole prompt, even if it is a follow-up.
+    blocks: TextBlocks | None = None
+    cache_scope: str = ""  # Only rows with the same scope can share blocks.
 
     @property
     def prompt_length(self) -> int:
-        """Its `prompt_tokens`, or an estimate from its text."""
+        """The prompt's length in tokens: as the file gives it, or else estimated from its text."""
         if self.prompt_tokens is not None:
             return max(1, self.prompt_tokens)
-        turns = (estimate_tokens(str(m["content"])) + _TOKENS_A_TURN for m in self.messages)
-        return max(1, sum(turns))
+        text_tokens = sum(estimate_tokens(str(message["content"])) for message in self.messages)
+        return max(1, text_tokens + TEMPLATE_TOKENS_PER_MESSAGE * len(self.messages))
 
     @property
     def prompt_summary(self) -> PromptSummary:
+        """What the length predictor is told about this request."""
         return PromptSummary.from_messages(
             self.messages,
             prompt_tokens=self.prompt_length,
@@ -73,7 +88,7 @@ class WorkloadRow:
         )
 
     def scaled(self, factor: float) -> WorkloadRow:
-        """With a prompt that many times as long."""
+        """Return this row with a prompt that is `factor` times as long."""
         return replace(
             self,
             prompt_tokens=max(1, round(self.prompt_length * factor)),
@@ -82,5 +97,10 @@ class WorkloadRow:
         )
 
 
+def estimate_tokens(text: str) -> int:
+    return max(1, round(len(text) / CHARS_PER_TOKEN))
+
+
 def user_turn(text: str) -> list[Message]:
+    """Return a chat that holds one message from the user."""
     return [{"role": "user", "content": text}]

@@ -1,4 +1,8 @@
-"""How good a set of predictions turned out."""
+"""Measures how well predicted answer lengths matched the true ones.
+
+An answer that was cut off is censored: its true length is at least the length that was seen. Each
+measure uses such an answer only if that lower bound settles the matter.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-_FAR_UNDER = 2.0
-_PAIRWISE = 400
+# An answer counts as underestimated if it is over this many times its predicted median.
+_UNDERESTIMATE_FACTOR = 2.0
+# Up to this many values, Kendall's tau compares all pairs in numpy. The console needs it at a key
+# press, and scipy takes most of a second to import.
+_MAX_PAIRWISE = 400
 
 
 class ScoredPrediction(NamedTuple):
+    """A predicted length in tokens with its 80% interval, beside the length that came."""
+
     low: float
     median: float
     high: float
@@ -21,45 +30,50 @@ class ScoredPrediction(NamedTuple):
 
 
 class AccuracyMetrics(Struct, frozen=True, kw_only=True):
-    kendall_tau: float | None
-    mae: float | None
-    coverage_80: float | None
-    underestimated: float | None  # the share of answers over twice their prediction
-    underestimate_tokens: float | None  # by how much, on average
+    """How accurate a set of predictions was. The fields are keys of `evaluate --json`."""
+
+    kendall_tau: float | None  # 1 ranks the answers perfectly, and 0 no better than chance.
+    mae: float | None  # The mean absolute error of the median, in tokens.
+    coverage_80: float | None  # The share of answers within their 80% interval.
+    underestimated: float | None  # The share of answers over twice their predicted median.
+    underestimate_tokens: float | None  # The mean error of those answers.
     answers: int
     censored: int
 
 
-def kendall_tau(a: Sequence[float], b: Sequence[float]) -> float | None:
-    """Kendall's tau-b."""
-    if len(set(a)) < 2 or len(set(b)) < 2:
-        return None
-    if len(a) > _PAIRWISE:
-        from scipy.stats import kendalltau
-
-        return float(kendalltau(a, b).statistic)
-    # scipy takes most of a second to import, which a key press cannot wait for.
-    x, y = (np.sign(np.subtract.outer(values, values)) for values in (a, b))
-    return float((x * y).sum() / np.sqrt(np.abs(x).sum() * np.abs(y).sum()))
-
-
-def with_known_coverage(points: Sequence[ScoredPrediction]) -> list[ScoredPrediction]:
-    """An answer cut off above its interval is outside it. Cut lower, it could be either."""
-    return [point for point in points if not point.censored or point.actual > point.high]
-
-
 def measure_accuracy(points: Sequence[ScoredPrediction]) -> AccuracyMetrics:
-    """An answer that was cut off counts only where the cut still tells something."""
     known = with_known_coverage(points)
-    ranked = [p for p in points if not p.censored or p.actual >= p.median]
+    covered = [p for p in known if p.low <= p.actual <= p.high]
+    excesses = [p.actual - p.median for p in known if p.actual > _UNDERESTIMATE_FACTOR * p.median]
+    rankable = [p for p in points if not p.censored or p.actual >= p.median]
     errors = [abs(p.actual - p.median) for p in points if not p.censored]
-    under = [p.actual - p.median for p in known if p.actual > _FAR_UNDER * p.median]
     return AccuracyMetrics(
-        kendall_tau=kendall_tau([p.median for p in ranked], [p.actual for p in ranked]),
+        kendall_tau=kendall_tau([p.median for p in rankable], [p.actual for p in rankable]),
         mae=float(np.mean(errors)) if errors else None,
-        coverage_80=sum(p.low <= p.actual <= p.high for p in known) / len(known) if known else None,
-        underestimated=len(under) / len(known) if known else None,
-        underestimate_tokens=float(np.mean(under)) if under else None,
+        coverage_80=len(covered) / len(known) if known else None,
+        underestimated=len(excesses) / len(known) if known else None,
+        underestimate_tokens=float(np.mean(excesses)) if excesses else None,
         answers=len(points),
         censored=sum(p.censored for p in points),
     )
+
+
+def with_known_coverage(points: Sequence[ScoredPrediction]) -> list[ScoredPrediction]:
+    """Keep the answers that are known to be inside or outside their predicted interval.
+
+    An answer that was cut off above its interval is outside. One cut off lower could be either.
+    """
+    return [point for point in points if not point.censored or point.actual > point.high]
+
+
+def kendall_tau(a: Sequence[float], b: Sequence[float]) -> float | None:
+    """Return the rank correlation tau-b of two sequences, or None if either is constant."""
+    if len(set(a)) < 2 or len(set(b)) < 2:
+        return None
+    if len(a) > _MAX_PAIRWISE:
+        from scipy.stats import kendalltau
+
+        return float(kendalltau(a, b).statistic)
+    a_order = np.sign(np.subtract.outer(a, a))
+    b_order = np.sign(np.subtract.outer(b, b))
+    return float((a_order * b_order).sum() / np.sqrt(np.abs(a_order).sum() * np.abs(b_order).sum()))

@@ -1,13 +1,15 @@
-"""Scores a predictor, always beside the prompt's length alone."""
+"""Fits and scores the length predictor, always beside a baseline that knows only prompt length."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from scheduler.core.length_distribution import LengthDistribution
 from scheduler.predictors.distilbert import EMBEDDING_SIZE, DistilBertEncoder
 from scheduler.predictors.head_training import TrainingExample, fit_head
 from scheduler.predictors.online.ensemble import OnlinePredictor, PromptInputs
@@ -15,52 +17,54 @@ from scheduler.predictors.regression_head import Float32s, RegressionHead
 from workloads.predictor_eval.accuracy_metrics import ScoredPrediction
 from workloads.predictor_eval.training_examples import merge_by_prompt
 
-ScoredPair = tuple[ScoredPrediction, ScoredPrediction]  # the predictor's, and the baseline's
+# These quantiles give a prediction's median and its 80% interval.
+_QUANTILES = np.array([0.1, 0.5, 0.9])
+
+
+class ScoredPair(NamedTuple):
+    """The predictor's and the baseline's predictions of the same answer."""
+
+    predictor: ScoredPrediction
+    baseline: ScoredPrediction
 
 
 class Evaluator:
-    """Reads each prompt with DistilBERT once, however often it is fitted or scored."""
+    """Fits and scores predictors on a set of examples, whose prompts DistilBERT embeds only once.
+
+    With `embed` off, DistilBERT is not loaded, which suits a predictor that does not read text.
+    """
 
     def __init__(self, examples: Sequence[TrainingExample], embed: bool = True) -> None:
         texts = list(dict.fromkeys(example.prompt.text for example in examples))
-        vectors = (
-            DistilBertEncoder().embed(texts, progress=True)
-            if embed
-            else np.zeros((len(texts), EMBEDDING_SIZE), np.float32)
-        )
-        self._vectors = dict(zip(texts, vectors, strict=True))
-
-    def _matrix(self, examples: Sequence[TrainingExample]) -> Float32s:
-        return np.array([self._vectors[example.prompt.text] for example in examples])
-
-    def _read(
-        self, learner: OnlinePredictor, examples: Sequence[TrainingExample]
-    ) -> list[PromptInputs]:
-        return learner.featurize([example.prompt for example in examples], self._matrix(examples))
+        if embed:
+            embeddings = DistilBertEncoder().embed(texts, progress=True)
+        else:
+            embeddings = np.zeros((len(texts), EMBEDDING_SIZE), np.float32)
+        self._embedding_by_text = dict(zip(texts, embeddings, strict=True))
 
     def fit(
         self, examples: Sequence[TrainingExample], base: RegressionHead | None = None
     ) -> RegressionHead:
+        """Fit a regression head to the examples, starting from `base` if it is given."""
         examples = merge_by_prompt(examples)
-        return fit_head(examples, self._matrix(examples), base)
+        return fit_head(examples, self._embeddings(examples), base)
 
     def score(
-        self, learner: OnlinePredictor, examples: Sequence[TrainingExample]
+        self, predictor: OnlinePredictor, examples: Sequence[TrainingExample]
     ) -> list[ScoredPair]:
-        return [
-            _scored(learner, reading, example)
-            for example, reading in zip(examples, self._read(learner, examples), strict=True)
-        ]
+        """Score the predictor as it is, without letting it learn."""
+        inputs = self._featurize(predictor, examples)
+        return [_score(predictor, *pair) for pair in zip(inputs, examples, strict=True)]
 
     def score_online(
-        self, learner: OnlinePredictor, examples: Sequence[TrainingExample], seed: int
+        self, predictor: OnlinePredictor, examples: Sequence[TrainingExample], seed: int
     ) -> list[ScoredPair]:
-        """In a seeded shuffle, each scored before it is learned from."""
-        readings = self._read(learner, examples)
+        """Score each example and then learn from it, in a random order, as a server would."""
+        inputs = self._featurize(predictor, examples)
         scored = {}
         for i in random.Random(seed).sample(range(len(examples)), len(examples)):
-            scored[i] = _scored(learner, readings[i], examples[i])
-            learner.learn(readings[i], *examples[i].answers[0])
+            scored[i] = _score(predictor, inputs[i], examples[i])
+            predictor.learn(inputs[i], *examples[i].answers[0])
         return [scored[i] for i in range(len(examples))]
 
     def cross_validate(
@@ -71,32 +75,51 @@ class Evaluator:
         base: RegressionHead | None = None,
         only_fold: int | None = None,
     ) -> list[ScoredPair]:
-        """Each fold, scored by a fit on what `training` has of other prompts."""
+        """Score each fold of `examples` by a fit on the prompts of `training` outside that fold.
+
+        `folds` gives each example's fold. The scores come back in the order of the examples.
+        """
         scored: dict[int, ScoredPair] = {}
-        chosen = sorted(set(folds)) if only_fold is None else [only_fold]
-        for fold in tqdm(chosen, "Fitting", disable=None):
-            positions = [i for i, own in enumerate(folds) if own == fold]
-            tested = [examples[i] for i in positions]
-            unseen = {example.prompt.text for example in tested}
-            rest = [example for example in training if example.prompt.text not in unseen]
-            learner = OnlinePredictor(self.fit(rest, base))
-            own = [example for example in rest if not example.by_people] or rest
-            random.Random(0).shuffle(own)
-            for example, reading in zip(
-                own, learner.featurize([e.prompt for e in own], None), strict=True
-            ):
-                learner.learn(reading, *example.answers[0])  # the baseline is fitted too
-            scored.update(zip(positions, self.score(learner, tested), strict=True))
+        fold_numbers = sorted(set(folds)) if only_fold is None else [only_fold]
+        for fold in tqdm(fold_numbers, "Fitting", disable=None):
+            indexes = [i for i, example_fold in enumerate(folds) if example_fold == fold]
+            held_out = [examples[i] for i in indexes]
+            held_out_texts = {example.prompt.text for example in held_out}
+            rest = [example for example in training if example.prompt.text not in held_out_texts]
+            predictor = OnlinePredictor(self.fit(rest, base))
+            _train_baseline(predictor, rest)
+            scored.update(zip(indexes, self.score(predictor, held_out), strict=True))
         return [scored[i] for i in sorted(scored)]
 
+    def _embeddings(self, examples: Sequence[TrainingExample]) -> Float32s:
+        return np.array([self._embedding_by_text[example.prompt.text] for example in examples])
 
-def _scored(
-    learner: OnlinePredictor, reading: PromptInputs, example: TrainingExample
+    def _featurize(
+        self, predictor: OnlinePredictor, examples: Sequence[TrainingExample]
+    ) -> list[PromptInputs]:
+        prompts = [example.prompt for example in examples]
+        return predictor.featurize(prompts, self._embeddings(examples))
+
+
+def _train_baseline(predictor: OnlinePredictor, examples: list[TrainingExample]) -> None:
+    """Show the predictor models' answers without embeddings, so that only its baseline learns."""
+    examples = [example for example in examples if not example.by_people] or list(examples)
+    random.Random(0).shuffle(examples)
+    all_inputs = predictor.featurize([example.prompt for example in examples], None)
+    for inputs, example in zip(all_inputs, examples, strict=True):
+        predictor.learn(inputs, *example.answers[0])
+
+
+def _score(
+    predictor: OnlinePredictor, inputs: PromptInputs, example: TrainingExample
 ) -> ScoredPair:
-    shares = np.array([0.1, 0.5, 0.9])
-    guesses = (learner.predict(reading)[0], learner.baseline(reading))
-    own, baseline = (
-        ScoredPrediction(round(low), median, round(high), *example.answers[0])
-        for low, median, high in (guess.quantiles(shares).tolist() for guess in guesses)
+    actual, censored = example.answers[0]
+
+    def beside_actual(prediction: LengthDistribution) -> ScoredPrediction:
+        low, median, high = prediction.quantiles(_QUANTILES).tolist()
+        return ScoredPrediction(round(low), median, round(high), actual, censored)
+
+    return ScoredPair(
+        predictor=beside_actual(predictor.predict(inputs)[0]),
+        baseline=beside_actual(predictor.baseline(inputs)),
     )
-    return own, baseline

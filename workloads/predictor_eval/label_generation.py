@@ -1,4 +1,4 @@
-"""Generates each prompt several times on the real model, and writes down the lengths."""
+"""Answers each prompt several times with a real model, and writes the lengths to a labels file."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import hashlib
 import json
 import queue
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -27,62 +27,66 @@ from workloads.predictor_eval.accuracy_metrics import kendall_tau
 from workloads.readers.record_to_row import LABELS_FORMAT
 from workloads.workload_row import WorkloadRow
 
+# A model is identified by a hash of this many bytes at the start of its file.
 _FINGERPRINT_BYTES = 16 << 20
+# Every line of a labels file begins so.
+_LINE_START = b'{"labels_format"'
+
+# A label is one line of the file: a prompt, the length of one answer, and how that was generated.
 Label = dict[str, Any]
 
 
 class LabelSummary(Struct, frozen=True):
+    """How much a model's answers to one prompt agree, which limits how well any predictor can do.
+
+    The fields are the keys of `label --json`.
+    """
+
     source: str
     prompts: int
     labels: int
     censored: int
-    repeat_tau: float | None  # between two answers to the same prompts
-    explainable: float | None  # the share of variance in log length that lies between prompts
+    repeat_tau: float | None  # Kendall's tau between the first two answers to each prompt.
+    explainable: float | None  # The share of the variance in log length that is between prompts.
+
+
+class _Job(NamedTuple):
+    """One answer that is still to be generated."""
+
+    row: WorkloadRow
+    repeat: int
+    seed: int
 
 
 def model_identity(path: Path) -> dict[str, Any]:
+    """Describe a model's file, so that a labels file is never resumed with another model."""
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()
     return {"name": path.stem, "bytes": path.stat().st_size, "sha256_first_16_mib": digest}
 
 
-def _key(label: Label) -> str:
-    return json.dumps(label["messages"], sort_keys=True)
-
-
 @dataclass(frozen=True)
 class LabelGenerator:
+    """Appends labels to a JSON Lines file as answers finish, so that a stopped run can resume."""
+
     path: Path
-    model: dict[str, Any]
+    model: dict[str, Any]  # This comes from `model_identity`.
     repeats: int
     max_tokens: int
     temperature: float
     seed: int
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        usual = SamplingParams()
-        return {
-            "temperature": self.temperature,
-            "top_k": usual.top_k,
-            "top_p": usual.top_p,
-            "min_p": usual.min_p,
-            "max_tokens": self.max_tokens,
-            "seed": self.seed,
-        }
-
     def read_existing(self) -> list[Label]:
-        """The labels of an earlier run. A line that a kill cut short is removed."""
+        """Return the labels of an earlier run, and remove a last line that a kill cut short.
+
+        This raises if the file holds anything else, or labels that were made in another way.
+        """
         try:
             data = self.path.read_bytes() if self.path.exists() else b""
-            whole = data[: data.rfind(b"\n") + 1]
-            labels = [json.loads(line) for line in whole.splitlines() if line.strip()]
-            alike = all(
-                (label["labels_format"], label["model"], label["sampling"])
-                == (LABELS_FORMAT, self.model, self._settings)
-                for label in labels
-            )
-            if not labels and not b'{"labels_format"'.startswith(data[:16]):
+            whole_lines = data[: data.rfind(b"\n") + 1]
+            labels = [json.loads(line) for line in whole_lines.splitlines() if line.strip()]
+            made_alike = all(map(self._was_made_alike, labels))
+            if not labels and not _LINE_START.startswith(data[: len(_LINE_START)]):
                 raise ValueError
         except (ValueError, KeyError, TypeError):
             raise InferQueueError(
@@ -90,93 +94,128 @@ class LabelGenerator:
             ) from None
         except OSError as error:
             raise InferQueueError(f"Cannot read {self.path}: {describe_os_error(error)}.") from None
-        if not alike:
+        if not made_alike:
             raise InferQueueError(
                 f"{self.path} holds labels of another model or other sampling settings. "
                 "Repeat those settings to resume it, or give another --out."
             )
-        if whole != data:
+        if whole_lines != data:
             with self.path.open("r+b") as file:
-                file.truncate(len(whole))
+                file.truncate(len(whole_lines))
         return labels
 
     def run(self, service: Service, rows: Sequence[WorkloadRow], warn: Warn) -> LabelSummary:
+        """Generate the labels that the file still lacks, and summarise all of its labels."""
         labels = self.read_existing()
-        done = {(_key(label), label["repeat"]) for label in labels}
-        prompts = {_key({"messages": row.messages}): row for row in rows}
-        todo = [
-            (row, repeat, zlib.crc32(f"{self.seed} {repeat} {key}".encode()))
+        prompts = {_prompt_key(row.messages): row for row in rows}
+        jobs = self._missing_jobs(prompts, labels)
+        total = len(prompts) * self.repeats
+        finished: queue.SimpleQueue[tuple[_Job, RequestUpdate]] = queue.SimpleQueue()
+
+        def on_update(job: _Job, _task_index: int, update: RequestUpdate) -> None:
+            if update.result is not None:
+                finished.put((job, update))
+
+        # With twice as many requests as slots, a slot that frees up never stands empty.
+        max_in_flight = 2 * service.bus.header.settings.slots
+        in_flight = 0
+        with (
+            self.path.open("a") as file,
+            tqdm(desc="Labelling", total=total, initial=total - len(jobs)) as progress,
+        ):
+            while jobs or in_flight:
+                if jobs and in_flight < max_in_flight:
+                    job = jobs.popleft()
+                    try:
+                        service.submit([self._task(service, job)], partial(on_update, job))
+                        in_flight += 1
+                    except RequestError as error:
+                        warn(f"Line {job.row.line} is not labelled: {error}")
+                        progress.update()
+                else:
+                    label = self._label(*finished.get())
+                    labels.append(label)
+                    print(json.dumps(label), file=file, flush=True)
+                    in_flight -= 1
+                    progress.update()
+        return summarize_labels(labels)
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        defaults = SamplingParams()
+        return {
+            "temperature": self.temperature,
+            "top_k": defaults.top_k,
+            "top_p": defaults.top_p,
+            "min_p": defaults.min_p,
+            "max_tokens": self.max_tokens,
+            "seed": self.seed,
+        }
+
+    def _was_made_alike(self, label: Label) -> bool:
+        made_with = (label["labels_format"], label["model"], label["sampling"])
+        return made_with == (LABELS_FORMAT, self.model, self._sampling)
+
+    def _missing_jobs(self, prompts: dict[str, WorkloadRow], labels: list[Label]) -> deque[_Job]:
+        """List the answers that have no label yet. A seed depends on its prompt, not on order."""
+        done = {(_prompt_key(label["messages"]), label["repeat"]) for label in labels}
+        return deque(
+            _Job(row, repeat, seed=zlib.crc32(f"{self.seed} {repeat} {key}".encode()))
             for repeat in range(self.repeats)
             for key, row in prompts.items()
             if (key, repeat) not in done
-        ]
-        total = len(prompts) * self.repeats
-        ended: queue.SimpleQueue[tuple[WorkloadRow, int, RequestUpdate]] = queue.SimpleQueue()
+        )
 
-        def listen(row: WorkloadRow, repeat: int, _: int, update: RequestUpdate) -> None:
-            if update.result is not None:
-                ended.put((row, repeat, update))
-
-        todo.reverse()
-        running = 0
-        with (
-            self.path.open("a") as file,
-            tqdm(desc="Labelling", total=total, initial=total - len(todo)) as bar,
-        ):
-            while todo or running:
-                if todo and running < 2 * service.bus.header.settings.slots:
-                    row, repeat, seed = todo.pop()
-                    try:
-                        service.submit(
-                            [self._task(service, row, seed)], partial(listen, row, repeat)
-                        )
-                        running += 1
-                    except RequestError as error:
-                        warn(f"Line {row.line} is not labelled: {error}")
-                        bar.update()
-                    continue
-                labels.append(self._label(*ended.get()))
-                print(json.dumps(labels[-1]), file=file, flush=True)
-                running -= 1
-                bar.update()
-        return summarize_labels(labels)
-
-    def _task(self, service: Service, row: WorkloadRow, seed: int) -> Task:
+    def _task(self, service: Service, job: _Job) -> Task:
         return Task(
-            tokens=service.catalog.find().codec.encode_chat(row.messages),
-            prompt_summary=row.prompt_summary,
-            sampling=SamplingParams(temperature=self.temperature, seed=seed),
+            tokens=service.catalog.find().codec.encode_chat(job.row.messages),
+            prompt_summary=job.row.prompt_summary,
+            sampling=SamplingParams(temperature=self.temperature, seed=job.seed),
             max_tokens=self.max_tokens,
-            # Reuse changes how a prompt is chunked, and so the answer.
+            # A prefix cache hit changes how the prompt is chunked, which can change the answer.
             caller=Caller(cache_scope=None, origin="workload"),
         )
 
-    def _label(self, row: WorkloadRow, repeat: int, update: RequestUpdate) -> Label:
+    def _label(self, job: _Job, update: RequestUpdate) -> Label:
         result = update.result
         assert result is not None
         if result.outcome != "completed":
-            raise InferQueueError(f"Line {row.line} failed: {result.reason}. Run again to resume.")
+            raise InferQueueError(
+                f"Line {job.row.line} failed: {result.reason}. Run again to resume."
+            )
         return {
             "labels_format": LABELS_FORMAT,
-            "messages": row.messages,
-            "repeat": repeat,
+            "messages": job.row.messages,
+            "repeat": job.repeat,
             "prompt_tokens": result.prompt_tokens,
             "output_tokens": result.output_tokens,
             "censored": result.reason != "stop",
             "model": self.model,
-            "sampling": self._settings,
+            "sampling": self._sampling,
         }
 
 
 def summarize_labels(labels: Sequence[Label]) -> LabelSummary:
-    lengths = defaultdict(list)
+    """Count the labels, and measure how well repeated answers to a prompt agree in length."""
+    log_lengths = defaultdict(list)
     for label in sorted(labels, key=lambda label: label["repeat"]):
-        lengths[_key(label)].append(np.log(label["output_tokens"]))
-    repeated = [logs for logs in lengths.values() if len(logs) > 1]
+        log_lengths[_prompt_key(label["messages"])].append(np.log(label["output_tokens"]))
+    repeated = [logs for logs in log_lengths.values() if len(logs) > 1]
     explainable = None
-    if len(repeated) > 1 and (total := np.var(np.concatenate(repeated), ddof=1)) > 0:
-        within = np.mean([np.var(logs, ddof=1) for logs in repeated])
-        explainable = max(0.0, float(1 - within / total))
-    tau = kendall_tau([logs[0] for logs in repeated], [logs[1] for logs in repeated])
-    censored = sum(label["censored"] for label in labels)
-    return LabelSummary("real", len(lengths), len(labels), censored, tau, explainable)
+    if len(repeated) > 1:
+        total_variance = np.var(np.concatenate(repeated), ddof=1)
+        within_prompts = np.mean([np.var(logs, ddof=1) for logs in repeated])
+        if total_variance > 0:
+            explainable = max(0.0, float(1 - within_prompts / total_variance))
+    return LabelSummary(
+        source="real",
+        prompts=len(log_lengths),
+        labels=len(labels),
+        censored=sum(label["censored"] for label in labels),
+        repeat_tau=kendall_tau([logs[0] for logs in repeated], [logs[1] for logs in repeated]),
+        explainable=explainable,
+    )
+
+
+def _prompt_key(messages: object) -> str:
+    return json.dumps(messages, sort_keys=True)

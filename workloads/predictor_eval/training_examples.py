@@ -1,4 +1,4 @@
-"""Turns labelled rows into examples to fit or score the predictor on."""
+"""Reads labelled prompts as examples for the length predictor, and samples and splits them."""
 
 from __future__ import annotations
 
@@ -15,18 +15,15 @@ from scheduler.errors import InferQueueError
 from scheduler.predictors.head_training import MAX_EXAMPLES, TrainingExample
 from scheduler.telemetry.recordings.sequential_reader import Warn
 from workloads.readers import read_rows
-from workloads.readers.record_to_row import PUBLIC_CAP, REFERENCE_MODEL
+from workloads.readers.record_to_row import DATASET_MAX_TOKENS, reference_model
 from workloads.workload_row import WorkloadRow
 
-_FOREIGN_EXAMPLES = 4000
-
-
-def _log(tokens: int) -> float:
-    return math.log(min(max(1, tokens), PUBLIC_CAP))
+# A fit takes at most this many answers that people wrote, since models write differently.
+_MAX_EXAMPLES_BY_PEOPLE = 4000
 
 
 def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
-    """One example for each row that has a prompt and a length that a model chose."""
+    """Return an example for each row that has both a prompt and a length that was not forced."""
     rows = list(read_rows(path, warn))
     usable = [row for row in rows if row.messages and row.output_tokens and not row.forced_length]
     if not usable:
@@ -39,68 +36,81 @@ def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
             f"{path}: {len(rows) - len(usable)} rows lack text or a natural length, and are "
             "left out."
         )
-    logs: dict[str, list[float]] = defaultdict(list)
+    log_lengths: dict[str, list[float]] = defaultdict(list)
     for row in usable:
         for model, lengths in (row.lengths_by_model or {}).items():
-            logs[model] += map(_log, lengths)
-    levels = {model: float(np.mean(values)) for model, values in logs.items()}
-    return [_example(row, levels) for row in usable]
+            log_lengths[model] += map(_log_length, lengths)
+    verbosity = {model: float(np.mean(logs)) for model, logs in log_lengths.items()}
+    return [_example(row, verbosity) for row in usable]
 
 
-def _example(row: WorkloadRow, levels: dict[str, float]) -> TrainingExample:
+def _example(row: WorkloadRow, verbosity: dict[str, float]) -> TrainingExample:
+    """Make a row's example. `verbosity` is each model's mean log length over the file.
+
+    If several models answered the row, the reference model's lengths are the labels. The other
+    models' lengths become hints, after a correction for how much more or less those models write.
+    """
     if not row.lengths_by_model:
         return TrainingExample(row.prompt_summary, ((row.output_tokens or 1, row.censored),))
-    target = (
-        REFERENCE_MODEL
-        if REFERENCE_MODEL in row.lengths_by_model
-        else next(iter(row.lengths_by_model))
-    )
+    reference = reference_model(row.lengths_by_model)
     hints = tuple(
-        _log(tokens) - levels[model] + levels[target]
+        _log_length(tokens) - verbosity[model] + verbosity[reference]
         for model, lengths in row.lengths_by_model.items()
-        if model != target
+        if model != reference
         for tokens in lengths
     )
-    answers = tuple((tokens, tokens >= PUBLIC_CAP) for tokens in row.lengths_by_model[target])
-    return TrainingExample(row.prompt_summary, answers, hints, by_people=target == "human")
+    lengths = row.lengths_by_model[reference]
+    answers = tuple((tokens, tokens >= DATASET_MAX_TOKENS) for tokens in lengths)
+    return TrainingExample(row.prompt_summary, answers, hints, by_people=reference == "human")
+
+
+def _log_length(tokens: int) -> float:
+    return math.log(min(max(1, tokens), DATASET_MAX_TOKENS))
 
 
 def merge_by_prompt(examples: Sequence[TrainingExample]) -> list[TrainingExample]:
-    """One example for each prompt, so that holding out by example holds out by prompt."""
+    """Merge the examples that have the same prompt into one example with several answers."""
     merged: dict[str, TrainingExample] = {}
     for example in examples:
-        if (known := merged.get(example.prompt.text)) is not None:
-            # A file that quotes another's answer beside its peers' adds no second answer.
-            repeats = [a for a in known.answers if not (example.hints and a in example.answers)]
+        earlier = merged.get(example.prompt.text)
+        if earlier is not None:
+            answers = earlier.answers
+            if example.hints:
+                # A dataset of several models may quote another's answer, which counts only once.
+                answers = tuple(answer for answer in answers if answer not in example.answers)
             example = replace(
-                known, answers=(*repeats, *example.answers), hints=known.hints or example.hints
+                earlier, answers=(*answers, *example.answers), hints=earlier.hints or example.hints
             )
         merged[example.prompt.text] = example
     return list(merged.values())
 
 
 def subsample(examples: Sequence[TrainingExample], warn: Warn) -> list[TrainingExample]:
-    """A seeded sample that a fit can hold. People's answers give way first."""
-    draw = random.Random(0)
-    own = [example for example in examples if not example.by_people]
-    if len(own) > MAX_EXAMPLES:
-        warn(f"Fitting on a sample of {MAX_EXAMPLES:,} of the {len(own):,} prompts.")
-        own = draw.sample(own, MAX_EXAMPLES)
-    foreign = [example for example in examples if example.by_people]
-    return own + draw.sample(foreign, min(len(foreign), _FOREIGN_EXAMPLES, MAX_EXAMPLES - len(own)))
+    """Return a seeded sample that is small enough to fit. Models' answers go before people's."""
+    generator = random.Random(0)
+    by_models = [example for example in examples if not example.by_people]
+    by_people = [example for example in examples if example.by_people]
+    if len(by_models) > MAX_EXAMPLES:
+        warn(f"Fitting on a sample of {MAX_EXAMPLES:,} of the {len(by_models):,} prompts.")
+        by_models = generator.sample(by_models, MAX_EXAMPLES)
+    people_count = min(len(by_people), _MAX_EXAMPLES_BY_PEOPLE, MAX_EXAMPLES - len(by_models))
+    return by_models + generator.sample(by_people, people_count)
 
 
 def assign_folds(examples: Sequence[TrainingExample], folds: int, seed: int) -> list[int]:
-    """Equal prompts get the same fold."""
+    """Return each example's fold for cross-validation. Equal prompts get the same fold."""
     prompts = sorted({example.prompt.text for example in examples})
     if len(prompts) < 2 * folds:
         raise InferQueueError(f"{len(prompts)} prompts are too few for {folds} folds. Add labels.")
     random.Random(seed).shuffle(prompts)
-    fold = {prompt: i % folds for i, prompt in enumerate(prompts)}
-    return [fold[example.prompt.text] for example in examples]
+    fold_by_prompt = {prompt: i % folds for i, prompt in enumerate(prompts)}
+    return [fold_by_prompt[example.prompt.text] for example in examples]
 
 
 def shuffle_lengths_among(examples: Sequence[TrainingExample], seed: int) -> list[TrainingExample]:
-    """With the answers dealt out among the prompts, so that nothing can be predicted."""
-    dealt = random.Random(seed).sample(examples, len(examples))
-    return [replace(other, prompt=own.prompt) for own, other in zip(examples, dealt, strict=True)]
+    """Give each prompt another prompt's answers, so that there is nothing left to predict."""
+    donors = random.Random(seed).sample(examples, len(examples))
+    return [
+        replace(donor, prompt=example.prompt)
+        for example, donor in zip(examples, donors, strict=True)
+    ]

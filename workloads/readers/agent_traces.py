@@ -1,11 +1,16 @@
-"""Traces that say what each prompt has in common with those before it."""
+"""Reads traces that say which prompts begin alike, so that the prefix cache can be simulated.
+
+Such a trace cuts each prompt into blocks of tokens, and gives a hash for each block. Mooncake's
+traces, Alibaba's Bailian traces and Claude Code traces have the hashes. For LMCache's logs of
+agents' calls, they are computed here from the text.
+"""
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,40 +19,55 @@ from scheduler.simulation.simulator import TextBlocks
 from workloads.readers.numbers_and_dates import BadValueError, NumberParser
 from workloads.workload_row import CHARS_PER_TOKEN, MAX_THINK_S, WorkloadRow, estimate_tokens
 
-MOONCAKE_BLOCK = 512
-_TEXT_BLOCK = 16
-_MOST_NESTING = 8
-_MICROSECONDS_FROM = 1e14  # as Unix time; no count of seconds or milliseconds is as large
+# These are the tokens in a block, for the traces that do not say it themselves.
+MOONCAKE_BLOCK_TOKENS = 512
+BAILIAN_BLOCK_TOKENS = 16
+_TEXT_BLOCK_TOKENS = 16
+_MAX_SUB_AGENT_DEPTH = 8
+# A Unix time in microseconds lies in this range. No count of seconds or milliseconds is as large.
+_MIN_MICROSECONDS = 1e14
+_MAX_MICROSECONDS = 1e18
 
 
 class PrefixBlocks:
-    """One file's. It numbers the blocks, and notes what a cache without limit would have."""
+    """Numbers the blocks of one file's prompts, so that equal blocks get equal ids."""
 
-    def __init__(self, numbers: NumberParser, name: str) -> None:
+    def __init__(self, numbers: NumberParser, file_name: str) -> None:
         self._numbers = numbers
-        self._name = name
-        self._ids: dict[tuple[str, int | str], int] = {}
-        self._last: tuple[str, float] | None = None  # a session, and when its last turn was sent
+        self._file_name = file_name
+        self._id_by_hash: dict[tuple[str, int | str], int] = {}
+        # These are of the last logged call.
+        self._last_session: str | None = None
+        self._last_sent_s = 0.0
 
-    def with_blocks(self, row: WorkloadRow, hashes: Any, size: int) -> WorkloadRow:
+    def with_blocks(self, row: WorkloadRow, hashes: Any, block_tokens: int) -> WorkloadRow:
+        """Give a row its blocks, and the cached tokens that a cache without limit would find."""
         if not isinstance(hashes, list) or not all(isinstance(h, int | str) for h in hashes):
             raise BadValueError("hash_ids must be a list of whole numbers, one for each block.")
-        known = len(self._ids)
         tokens = row.prompt_length
-        hashes = hashes[: -(-tokens // size)]
-        ids = [self._ids.setdefault((row.cache_scope, one), len(self._ids)) for one in hashes]
-        seen = next((i for i, id in enumerate(ids) if id >= known), len(ids))
-        ends = np.minimum(np.arange(1, len(ids) + 1) * size, tokens)
-        blocks = TextBlocks(np.array(ids, np.intc), ends.astype(np.intc))
-        return replace(row, blocks=blocks, cached_tokens=min(seen * size, tokens - 1))
+        first_new_id = len(self._id_by_hash)
+        ids = [
+            self._id_by_hash.setdefault((row.cache_scope, block_hash), len(self._id_by_hash))
+            for block_hash in hashes[: math.ceil(tokens / block_tokens)]
+        ]
+        known_blocks = next((i for i, id in enumerate(ids) if id >= first_new_id), len(ids))
+        ends = np.minimum(np.arange(1, len(ids) + 1) * block_tokens, tokens)
+        return replace(
+            row,
+            blocks=TextBlocks(np.array(ids, np.intc), ends.astype(np.intc)),
+            cached_tokens=min(known_blocks * block_tokens, tokens - 1),
+        )
 
     def claude_code_rows(self, record: dict[str, Any], line: int) -> Iterator[WorkloadRow]:
-        """One conversation, as in callanjfox/kv-cache-tester. It shares nothing with another."""
-        size = self._numbers.tokens("block_size", record["block_size"])
-        if not size:
+        """Read one Claude Code conversation, in the layout of callanjfox/kv-cache-tester.
+
+        Its hashes mean nothing outside it, so it shares no blocks with another conversation.
+        """
+        block_tokens = self._numbers.tokens("block_size", record["block_size"])
+        if not block_tokens:
             raise BadValueError("block_size must be at least 1.")
-        scope = f"{self._name}:{line}:{len(self._ids)}"
-        for number, (thread, request, gap_s) in enumerate(self._turns(record, "main", 0)):
+        scope = f"{self._file_name}:{line}:{len(self._id_by_hash)}"
+        for number, (agent, request, think_s) in enumerate(self._requests(record, "main", 0)):
             if not {"in", "out", "hash_ids"} <= request.keys():
                 raise BadValueError(f"request {number + 1} needs `in`, `out` and `hash_ids`.")
             row = WorkloadRow(
@@ -55,74 +75,88 @@ class PrefixBlocks:
                 prompt_tokens=self._numbers.tokens("in", request["in"]),
                 output_tokens=max(1, self._numbers.tokens("out", request["out"])),
                 is_follow_up=number > 0,
-                think_s=min(gap_s, MAX_THINK_S),
+                think_s=min(think_s, MAX_THINK_S),
                 cache_scope=scope,
-                conversation=thread,
+                conversation=agent,
                 calls_tool=request.get("stop") == "tool_use",
             )
-            yield self.with_blocks(row, request["hash_ids"], size)
+            yield self.with_blocks(row, request["hash_ids"], block_tokens)
 
-    def _turns(
-        self, record: dict[str, Any], thread: str, depth: int
+    def _requests(
+        self, record: dict[str, Any], agent: str, depth: int
     ) -> Iterator[tuple[str, dict[str, Any], float]]:
-        """Each with the pause before it. A sub-agent's come where it was called."""
+        """Yield each request with its agent's name and the pause before it.
+
+        A sub-agent's requests come at the point where it was called.
+        """
         requests = record.get("requests")
         if not isinstance(requests, list) or not all(isinstance(r, dict) for r in requests):
             raise BadValueError("`requests` must be a list of objects.")
-        if depth > _MOST_NESTING:
-            raise BadValueError(f"sub-agents nest over {_MOST_NESTING} deep.")
+        if depth > _MAX_SUB_AGENT_DEPTH:
+            raise BadValueError(f"sub-agents nest over {_MAX_SUB_AGENT_DEPTH} deep.")
         answered_s = 0.0
         for number, request in enumerate(requests):
             if "requests" in request:
-                yield from self._turns(request, f"{thread}.{number}", depth + 1)
+                yield from self._requests(request, f"{agent}.{number}", depth + 1)
                 continue
-            sent_s, took_s, think_s = (
-                None if request.get(name) is None else self._numbers.real(name, request[name])
-                for name in ("t", "api_time", "think_time")
-            )
-            yield (
-                thread,
-                request,
-                max(0.0, (sent_s or 0) - answered_s if think_s is None else think_s),
-            )
-            answered_s = (sent_s or 0.0) + (took_s or 0.0)
+            sent_s = self._optional_seconds(request, "t") or 0.0
+            took_s = self._optional_seconds(request, "api_time") or 0.0
+            think_s = self._optional_seconds(request, "think_time")
+            if think_s is None:
+                think_s = max(0.0, sent_s - answered_s)
+            yield agent, request, think_s
+            answered_s = sent_s + took_s
+
+    def _optional_seconds(self, request: dict[str, Any], name: str) -> float | None:
+        value = request.get(name)
+        return None if value is None else self._numbers.real(name, value)
 
     def logged_call_row(self, row: WorkloadRow, record: dict[str, Any]) -> WorkloadRow:
-        """A whole prompt and its answer as text, in the layout of LMCache/lmcache-agent-trace.
+        """Complete the row of a call logged as text, in the layout of LMCache/lmcache-agent-trace.
 
-        The log has no time for the answer, so the whole gap between two calls counts as a pause.
+        The log does not say when an answer ended, so the whole gap between two calls of a session
+        counts as think time.
         """
         session = str(record["session_id"])
         prompt = row.messages[-1]["content"]
         sent_s = row.arrival_s or 0.0
-        last = self._last
-        self._last = (session, sent_s)
-        follows = last is not None and last[0] == session
+        if session == self._last_session:
+            think_s = min(max(0.0, sent_s - self._last_sent_s), MAX_THINK_S)
+            row = replace(row, arrival_s=None, is_follow_up=True, think_s=think_s)
+        else:
+            row = replace(row, is_follow_up=False, think_s=None)
+        self._last_session = session
+        self._last_sent_s = sent_s
         row = replace(
             row,
-            arrival_s=None if follows else row.arrival_s,
             prompt_tokens=estimate_tokens(prompt),
             output_tokens=estimate_tokens(record["output"]),
-            is_follow_up=follows,
-            think_s=min(max(0.0, sent_s - last[1]), MAX_THINK_S) if last and follows else None,
             conversation=session,
             calls_tool=True,
         )
-        return self.with_blocks(row, _text_hashes(prompt), _TEXT_BLOCK)
+        return self.with_blocks(row, _text_hashes(prompt), _TEXT_BLOCK_TOKENS)
 
 
 def is_logged_call(record: dict[str, Any]) -> bool:
-    texts = (record.get(name) for name in ("input", "output"))
+    """Say whether a record is a call that LMCache logged: a session, a prompt and an answer."""
+    texts = (record.get("input"), record.get("output"))
     return "session_id" in record and all(isinstance(text, str) and text for text in texts)
 
 
 def with_timestamp_in_seconds(record: dict[str, Any]) -> dict[str, Any]:
-    stamp = record.get("timestamp")
-    micro = isinstance(stamp, int | float) and _MICROSECONDS_FROM <= stamp < 1e18
-    return record | {"timestamp": record["timestamp"] / 1e6} if micro else record
+    """Convert a record's `timestamp` to seconds if it is Unix time in microseconds."""
+    timestamp = record.get("timestamp")
+    if isinstance(timestamp, int | float) and _MIN_MICROSECONDS <= timestamp < _MAX_MICROSECONDS:
+        return record | {"timestamp": timestamp / 1e6}
+    return record
 
 
-def _text_hashes(text: str) -> Sequence[int]:
-    chars = _TEXT_BLOCK * CHARS_PER_TOKEN
-    parts = (text[at - chars : at].encode() for at in range(chars, len(text) + 1, chars))
-    return list(accumulate(parts, lambda before, part: zlib.crc32(part, before), initial=0))[1:]
+def _text_hashes(text: str) -> list[int]:
+    """Hash each whole block of a text together with all the text before it."""
+    block_chars = _TEXT_BLOCK_TOKENS * CHARS_PER_TOKEN
+    hashes = []
+    running_hash = 0
+    for end in range(block_chars, len(text) + 1, block_chars):
+        running_hash = zlib.crc32(text[end - block_chars : end].encode(), running_hash)
+        hashes.append(running_hash)
+    return hashes

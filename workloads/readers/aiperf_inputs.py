@@ -1,4 +1,7 @@
-"""The inputs of NVIDIA's aiperf and genai-perf: turns, sessions, and times in milliseconds."""
+"""Reads the input files of NVIDIA's aiperf and genai-perf, which have sessions of turns.
+
+These tools count time in milliseconds, and give only the new text of each turn.
+"""
 
 from __future__ import annotations
 
@@ -12,94 +15,105 @@ import numpy as np
 from scheduler.simulation.simulator import TextBlocks
 from workloads.workload_row import WorkloadRow
 
-MEDIA = frozenset({"image", "images", "audio", "audios", "video", "videos"})
-_OWN = {"texts", "text_input", "delay", "payload", "output_length", "input_length"}
-_DOCUMENTED = _OWN | MEDIA | {"text", "timestamp", "session_id", "role", "extra", "type"}
-_FIRST_OWN_BLOCK = 1 << 30
+MEDIA_FIELDS = frozenset({"image", "images", "audio", "audios", "video", "videos"})
+# A record with one of these fields is taken to be from these tools.
+_TELLTALE_FIELDS = {"texts", "text_input", "delay", "payload", "output_length", "input_length"}
+_DOCUMENTED_FIELDS = (
+    _TELLTALE_FIELDS | MEDIA_FIELDS | {"text", "timestamp", "session_id", "role", "extra", "type"}
+)
+# Blocks that are made up here get ids from this number on, apart from those of a file's hashes.
+_FIRST_MADE_UP_BLOCK = 1 << 30
 
 
 def is_turn(record: dict[str, Any]) -> bool:
-    """Whether it has a field that only those tools use, or no field that they lack."""
-    return bool(record.keys() & _OWN) or ("text" in record and record.keys() <= _DOCUMENTED)
+    """Say whether a record has a field that only these tools use, or no field that they lack."""
+    if record.keys() & _TELLTALE_FIELDS:
+        return True
+    return "text" in record and record.keys() <= _DOCUMENTED_FIELDS
 
 
-def is_doubtful(record: dict[str, Any]) -> bool:
-    """Whether a log in seconds could look just the same."""
-    return "text" in record and not record.keys() & _OWN
+def has_ambiguous_time_unit(record: dict[str, Any]) -> bool:
+    """Say whether the record could be either aiperf's, in milliseconds, or a log's, in seconds."""
+    return "text" in record and not record.keys() & _TELLTALE_FIELDS
 
 
 def flattened(record: dict[str, Any]) -> dict[str, Any]:
-    """With its texts as one, and the request's own fields at the top."""
+    """Return a turn with its nested fields moved to the top, and all its texts in one list."""
     record = dict(record)
     for name in ("payload", "extra"):
         if isinstance(record.get(name), dict):
             record |= record.pop(name)
-    if isinstance(texts := record.pop("texts", None), list):
-        named = (one.get("contents") if isinstance(one, dict) else one for one in texts)
-        record["text"] = [
-            text for one in named for text in (one if isinstance(one, list) else [one])
-        ]
+    texts = record.pop("texts", None)
+    if isinstance(texts, list):
+        record["text"] = []
+        for item in texts:
+            contents = item.get("contents") if isinstance(item, dict) else item
+            record["text"] += contents if isinstance(contents, list) else [contents]
     if record.keys() & {"text", "text_input"} and "output_length" in record:
         record.setdefault("max_tokens", record["output_length"])
     return record
 
 
 class Sessions:
-    """Their turns may stand anywhere in a file, so they are given at its end."""
+    """Gathers the turns of one file's sessions, which may be interleaved, into conversations."""
 
     def __init__(self) -> None:
         self._turns: dict[object, list[WorkloadRow]] = {}
-        self._blocks = count(_FIRST_OWN_BLOCK)
-        self._clock_s = 0.0
+        self._block_ids = count(_FIRST_MADE_UP_BLOCK)
+        self._last_arrival_s = 0.0
 
-    def alone(self, row: WorkloadRow, delay_s: float | None) -> WorkloadRow:
-        """With no time of its own, its delay counts from the row before."""
+    def with_arrival(self, row: WorkloadRow, delay_s: float | None) -> WorkloadRow:
+        """Time a row that follows no answer. Its `delay` counts from the arrival before it."""
         if row.arrival_s is None and delay_s is not None:
-            row = replace(row, arrival_s=self._clock_s + delay_s)
-        self._clock_s = row.arrival_s or self._clock_s
+            row = replace(row, arrival_s=self._last_arrival_s + delay_s)
+        self._last_arrival_s = row.arrival_s or self._last_arrival_s
         return row
 
     def add(self, session: object, row: WorkloadRow, delay_s: float | None) -> None:
-        """A later turn holds those before it. It follows the last answer, unless it has a time."""
-        if not (turns := self._turns.setdefault(session, [])):
-            turns.append(self.alone(row, delay_s))
+        """Add a session's next turn, and extend its prompt with the turns before it.
+
+        The turn is sent `delay_s` after the last answer, unless it has a time of its own.
+        """
+        turns = self._turns.setdefault(session, [])
+        if not turns:
+            turns.append(self.with_arrival(row, delay_s))
             return
-        last = turns[-1]
-        if row.messages and last.messages:
-            if len(row.messages) == 1:
-                answer = {"role": "assistant", "content": ""}
-                row = replace(row, messages=[*last.messages, answer, *row.messages])
-        else:
-            turns[-1] = last = replace(last, blocks=self._shape(last))
-            row = self._extending(last, row)
-        timed = row.arrival_s is not None and delay_s is None
-        turns.append(
-            row
-            if timed
-            else replace(row, arrival_s=None, is_follow_up=True, think_s=delay_s or 0.0)
-        )
+        if not (row.messages and turns[-1].messages):
+            turns[-1] = replace(turns[-1], blocks=self._blocks_of(turns[-1]))
+            row = self._with_history_as_blocks(turns[-1], row)
+        elif len(row.messages) == 1:
+            unknown_answer = {"role": "assistant", "content": ""}
+            row = replace(row, messages=[*turns[-1].messages, unknown_answer, *row.messages])
+        if row.arrival_s is None or delay_s is not None:
+            row = replace(row, arrival_s=None, is_follow_up=True, think_s=delay_s or 0.0)
+        turns.append(row)
 
-    def _shape(self, row: WorkloadRow) -> TextBlocks:
-        whole = (np.array([value], np.intc) for value in (next(self._blocks), row.prompt_length))
-        return row.blocks or TextBlocks(*whole)
-
-    def _extending(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
-        before = self._shape(last)
-        own = self._shape(row)
-        held = last.prompt_length + (last.output_tokens or 0)
-        ids = np.concatenate([before.ids, [next(self._blocks)], own.ids], dtype=np.intc)
-        ends = np.concatenate([before.ends, [held], own.ends + held], dtype=np.intc)
-        return replace(
-            row,
-            messages=(),
-            prompt_tokens=held + row.prompt_length,
-            cached_tokens=last.prompt_length,
-            blocks=TextBlocks(ids, ends),
-        )
-
-    def turns(self, session: object) -> int:
+    def turn_count(self, session: object) -> int:
         return len(self._turns.get(session, ()))
 
     def rows(self) -> Iterator[WorkloadRow]:
+        """Yield the turns of each session together. Call this at the end of the file."""
         for turns in self._turns.values():
             yield from turns
+
+    def _blocks_of(self, row: WorkloadRow) -> TextBlocks:
+        """Return the row's blocks, or else one new block that covers its whole prompt."""
+        ids = np.array([next(self._block_ids)], np.intc)
+        return row.blocks or TextBlocks(ids, np.array([row.prompt_length], np.intc))
+
+    def _with_history_as_blocks(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
+        """Build a turn's prompt from the last prompt's blocks, one for the answer, and its own."""
+        history = self._blocks_of(last)
+        new = self._blocks_of(row)
+        history_tokens = last.prompt_length + (last.output_tokens or 0)
+        ids = np.concatenate([history.ids, [next(self._block_ids)], new.ids], dtype=np.intc)
+        ends = np.concatenate(
+            [history.ends, [history_tokens], new.ends + history_tokens], dtype=np.intc
+        )
+        return replace(
+            row,
+            messages=(),
+            prompt_tokens=history_tokens + row.prompt_length,
+            cached_tokens=last.prompt_length,
+            blocks=TextBlocks(ids, ends),
+        )

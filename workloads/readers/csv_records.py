@@ -1,4 +1,4 @@
-"""Finds the header and the delimiter of a CSV file, and streams its records."""
+"""Finds the header and the delimiter of a CSV workload, and splits the file into records."""
 
 from __future__ import annotations
 
@@ -8,98 +8,133 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler.errors import InferQueueError
 from workloads.readers.csv_footers import FooterFilter, NumberedCells
 from workloads.readers.json_records import MAX_ROW_CHARS
-from workloads.readers.record_to_row import RecordConverter, canonical_field
+from workloads.readers.record_to_row import REQUEST_FIELDS, RecordConverter, canonical_field
 
 _DELIMITERS = ",;\t|"
-_ESSENTIAL = {"prompt", "messages", "prompt_tokens", "output_tokens", "turns"}
+# A header with only one known column must be this near the top, and have only short cells.
+# Otherwise it is more likely a prompt, such as the word "question", in a list of prompts.
+_MAX_LINES_ABOVE_WEAK_HEADER = 5
+_MAX_WEAK_HEADER_CELL_CHARS = 39
+# This matches a cell or a line that holds only numbers, dates and times.
 _NUMERIC = re.compile(r"[\d\s.,;:|+\-/T\"]*\d[\d\s.,;:|+\-/TZ\"]*")
-_EXPECTED = "Name the columns in a header: prompt, or prompt_tokens and output_tokens."
-
-Records = Iterator[tuple[int, Any]]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+class _Header(NamedTuple):
+    """A line that could be the header if it is split at this delimiter."""
+
+    lines_above: int
+    delimiter: str
+    columns: int
+    known_columns: int
+
+
+def read_csv_records(
+    opening: list[str], rest: Iterator[str], path: Path, converter: RecordConverter
+) -> Iterator[tuple[int, Any]] | None:
+    """Return the file's records with their lines, or None if the file is not a table.
+
+    `opening` is the file's first lines, in which the header is looked for, and `rest` the others.
+    """
+    csv.field_size_limit(MAX_ROW_CHARS)
+    header = _find_header(opening)
+    if header is not None:
+        # Spreadsheets use semicolons between cells where the comma is the decimal mark.
+        converter.numbers.decimal_comma = header.delimiter == ";"
+        return _records(chain(opening[header.lines_above :], rest), header, path, converter)
+    written = [line for line in opening if line.strip()]
+    if _looks_like_a_table(written, path):
+        raise InferQueueError(
+            f"{path} looks like a table, but has no column that is known. "
+            f"Its first line is {written[0].strip()[:80]!r}. "
+            "Name the columns in a header: prompt, or prompt_tokens and output_tokens."
+        )
+    return None
+
+
+def _find_header(opening: list[str]) -> _Header | None:
+    """Choose the line and the delimiter that give the most known columns, and then the earliest."""
+    candidates = []
+    for lines_above, line in enumerate(opening):
+        for delimiter in _DELIMITERS:
+            cells = _split(line, delimiter)
+            known = set(map(canonical_field, cells)) - {None}
+            is_plausible = len(known) > 1 or (
+                lines_above <= _MAX_LINES_ABOVE_WEAK_HEADER
+                and all(len(cell) <= _MAX_WEAK_HEADER_CELL_CHARS for cell in cells)
+            )
+            if known & REQUEST_FIELDS and is_plausible:
+                candidates.append(_Header(lines_above, delimiter, len(cells), len(known)))
+    return min(
+        candidates,
+        key=lambda h: (-h.known_columns, h.lines_above, -h.columns, h.delimiter),
+        default=None,
+    )
+
+
+def _looks_like_a_table(lines: list[str], path: Path) -> bool:
+    """Say whether lines without a known header are still a table, and so not a list of prompts."""
+    if len([line for line in lines if _NUMERIC.fullmatch(line)]) > len(lines) / 2:
+        return True
+    if len(lines) < 2:
+        return False
+    is_named_csv = any(suffix.lower() in (".csv", ".tsv") for suffix in path.suffixes)
+    for delimiter in _DELIMITERS:
+        rows = [_split(line, delimiter) for line in lines]
+        [(usual_width, rows_of_that_width)] = Counter(map(len, rows)).most_common(1)
+        if usual_width > 1 and rows_of_that_width > 0.8 * len(rows):
+            with_numbers = [row for row in rows if any(map(_NUMERIC.fullmatch, row))]
+            if is_named_csv or len(with_numbers) >= len(rows) / 2:
+                return True
+    return False
+
+
+def _split(line: str, delimiter: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
 
 
-def read_csv_records(
-    opening: list[str], rest: Iterator[str], path: Path, layouts: RecordConverter
-) -> Records | None:
-    """None if the file is no table, and so one prompt to a line."""
-    csv.field_size_limit(MAX_ROW_CHARS)
-    headers = []
-    for position, line in enumerate(opening):
-        for delimiter in _DELIMITERS:
-            cells = _cells(line, delimiter)
-            known = set(map(canonical_field, cells)) - {None}
-            # In a list of prompts, one far down that reads "question" is no header.
-            plausible = len(known) > 1 or (position < 6 and all(len(c) < 40 for c in cells))
-            if known & _ESSENTIAL and plausible:
-                headers.append((-len(known), position, -len(cells), delimiter))
-    if headers:
-        _, position, _, delimiter = min(headers)
-        layouts.numbers.decimal_comma = delimiter == ";"
-        return _records(chain(opening[position:], rest), position, delimiter, path, layouts)
-    written = [line for line in opening if line.strip()]
-    if _looks_tabular(written, path):
-        raise InferQueueError(
-            f"{path} looks like a table, but has no column that is known. "
-            f"Its first line is {written[0].strip()[:80]!r}. {_EXPECTED}"
-        )
-    return None
-
-
-def _looks_tabular(lines: list[str], path: Path) -> bool:
-    if sum(bool(_NUMERIC.fullmatch(line)) for line in lines) > len(lines) / 2:
-        return True
-    for delimiter in _DELIMITERS if len(lines) > 1 else "":
-        rows = [_cells(line, delimiter) for line in lines]
-        width, rows_of_it = Counter(map(len, rows)).most_common(1)[0]
-        if width > 1 and rows_of_it > 0.8 * len(rows):
-            numeric = sum(any(_NUMERIC.fullmatch(cell) for cell in row) for row in rows)
-            if numeric >= len(rows) / 2 or {".csv", ".tsv"} & set(map(str.lower, path.suffixes)):
-                return True
-    return False
-
-
 def _records(
-    lines: Iterator[str], above: int, delimiter: str, path: Path, layouts: RecordConverter
-) -> Records:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = above + 1
+    lines: Iterator[str], header: _Header, path: Path, converter: RecordConverter
+) -> Iterator[tuple[int, Any]]:
+    """Yield each request as a dict of its cells. `lines` begins with the header's line."""
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    # A quoted cell may span lines. This is the line on which the row that is being read began.
+    row_line = header.lines_above + 1
 
-    def rows() -> Iterator[NumberedCells]:
-        nonlocal line
-        line = above + reader.line_num + 1
-        for cells in reader:
-            if (cells := [cell.strip() for cell in cells]) != header:
-                yield line, cells
-            line = above + reader.line_num + 1
-
-    try:
-        header = [cell.strip() for cell in next(reader)]
-        fields = list(map(canonical_field, header))
-        if doubled := [field for field, count in Counter(fields).items() if field and count > 1]:
-            raise csv.Error(f"two columns hold {doubled[0]}")
-        needed = max(i for i, field in enumerate(fields) if field in _ESSENTIAL) + 1
-        footers = FooterFilter(fields, layouts.numbers)
-        for own_line, cells in footers.requests(rows()):
-            if len(cells) < needed or any(cells[len(header) :]):
-                line = own_line
-                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
-            yield own_line, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise InferQueueError(
-            f"{path}, line {line}: {error}. Quote any cell that holds {delimiter!r}, "
+    def bad_row(line: int, problem: object) -> InferQueueError:
+        return InferQueueError(
+            f"{path}, line {line}: {problem}. Quote any cell that holds {header.delimiter!r}, "
             "or fix or remove the row."
-        ) from None
-    if footers.left_out:
-        layouts.warnings["a total or a note is no request, and is left out."] = footers.left_out
+        )
+
+    def numbered_rows() -> Iterator[NumberedCells]:
+        nonlocal row_line
+        try:
+            for cells in reader:
+                yield row_line, [cell.strip() for cell in cells]
+                row_line = header.lines_above + reader.line_num + 1
+        except csv.Error as error:
+            raise bad_row(row_line, error) from None
+
+    rows = numbered_rows()
+    header_line, names = next(rows)
+    fields = [canonical_field(name) for name in names]
+    if repeated := [field for field, count in Counter(fields).items() if field and count > 1]:
+        raise bad_row(header_line, f"two columns hold {repeated[0]}")
+    min_cells = 1 + max(i for i, field in enumerate(fields) if field in REQUEST_FIELDS)
+    footers = FooterFilter(fields, converter.numbers)
+    # Files that were joined together repeat their header.
+    for line, cells in footers.requests((line, cells) for line, cells in rows if cells != names):
+        if len(cells) < min_cells or any(cells[len(names) :]):
+            raise bad_row(line, f"{len(cells)} cells under a header of {len(names)}")
+        yield line, dict(zip(names, cells, strict=False))
+    if footers.dropped_lines:
+        warning = "a total or a note is no request, and is left out."
+        converter.warnings[warning] = footers.dropped_lines

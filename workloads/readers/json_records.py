@@ -1,4 +1,4 @@
-"""Reads the values of JSON Lines, of a JSON array, or of indented objects one after another."""
+"""Splits a JSON workload into records: JSON Lines, one array, or indented objects in a row."""
 
 from __future__ import annotations
 
@@ -11,34 +11,43 @@ from typing import Any
 from scheduler.errors import InferQueueError
 
 MAX_ROW_CHARS = 4 << 20
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
+# Between two records there may be spaces, commas, byte order marks, comments and Markdown fences.
+_SEPARATOR = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 
-def read_json_records(text: str, at: int, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value from `at` on, with the line that it starts on."""
+def read_json_records(text: str, position: int, path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value from `position` on, with the line that it starts on.
+
+    An array at the top level is opened up, so that its items are the records.
+    """
     decoder = json.JSONDecoder()
-    line = 1 + text.count("\n", 0, at)
+    line = 1 + text.count("\n", 0, position)
     in_array = False
 
-    def fail(problem: str) -> InferQueueError:
+    def bad_row(problem: str) -> InferQueueError:
         return InferQueueError(f"{path}, line {line}: {problem}")
 
-    while (between := _BETWEEN.match(text, at)) and (start := between.end()) < len(text):
-        line += text.count("\n", at, start)
-        if text[start] == "[]"[in_array]:
+    while True:
+        separator = _SEPARATOR.match(text, position)
+        start = separator.end() if separator else position
+        if start >= len(text):
+            break
+        line += text.count("\n", position, start)
+        if text[start] == ("]" if in_array else "["):
             in_array = not in_array
-            at = start + 1
+            position = start + 1
             continue
         try:
-            value, at = decoder.raw_decode(text, start)
+            value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            place = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
-            raise fail(f"this row is not JSON ({error.msg}, {place}). Fix or remove it.") from None
+            where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
+            problem = f"this row is not JSON ({error.msg}, {where}). Fix or remove it."
+            raise bad_row(problem) from None
         except (RecursionError, ValueError):
-            raise fail("this row nests too deeply, or holds an endless number.") from None
-        if at - start > MAX_ROW_CHARS:
-            raise fail(f"this row is over {MAX_ROW_CHARS:,} characters.")
+            raise bad_row("this row nests too deeply, or holds an endless number.") from None
+        if position - start > MAX_ROW_CHARS:
+            raise bad_row(f"this row is over {MAX_ROW_CHARS:,} characters.")
         yield line, value
-        line += text.count("\n", start, at)
+        line += text.count("\n", start, position)
     if in_array:
-        raise fail("the JSON array is never closed, so the file was cut short. Copy it again.")
+        raise bad_row("the JSON array is never closed, so the file was cut short. Copy it again.")

@@ -1,4 +1,7 @@
-"""Numbers, times and flags as people and spreadsheets spell them."""
+"""Parses a workload's numbers, times and booleans, however people and spreadsheets spell them.
+
+A spelling that could mean two different values is rejected, and never guessed at.
+"""
 
 from __future__ import annotations
 
@@ -12,77 +15,64 @@ from typing import Any
 from scheduler.core.length_distribution import MAX_TOKENS
 from scheduler.text_file_reader import open_text
 
-_SPACES = re.compile(r"[\s'’]")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
+# Spaces and apostrophes may group a number's digits, as in "1 200" or "1'200".
+_DIGIT_SPACING = re.compile(r"[\s'’]")
+# This matches "1,200" or "1.200.000", in which the mark may separate thousands.
+_GROUPS_OF_THREE = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][+-]?\d+)?")
-_DATE = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)(?![\d/.-])")
+# This matches a date with the year last, such as "14.03.2024" or "3/14/24".
+_YEAR_LAST_DATE = re.compile(
+    r"(?<![\d/.:-])(?P<first>\d\d?)(?P<mark>[/.-])(?P<second>\d\d?)(?P=mark)"
+    r"(?:\d{4}|\d\d)(?![\d/.-])"
+)
+# A time must name its day. A spreadsheet's "59:59.5" has lost both the day and the hour.
 _HAS_DAY = re.compile(r"\d[/.-]\d\d?[/.-]\d|[A-Za-z]{3}|\d{8}")
-_FLAGS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1", "wahr", "vrai"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux"), False),
-}
+# A spreadsheet counts days from 1900. These counts are the years 2000 and 2100.
+_MIN_SPREADSHEET_DAY = 36526
+_MAX_SPREADSHEET_DAY = 73051
+# A Unix time above this must be in milliseconds or a smaller unit.
+_MAX_UNIX_S = 1e11
+
+_TRUE = {"true", "t", "yes", "y", "1", "wahr", "vrai"}
+_FALSE = {"false", "f", "no", "n", "0", "falsch", "faux"}
 _MISSING = {"", "null", "none", "na", "n/a", "#n/a", "nan", "-"}
 
 
 class BadValueError(Exception):
-    pass
+    """A record has a value that cannot be used. The caller adds the file and the line."""
 
 
 def is_missing(value: Any) -> bool:
+    """Say whether a value is null, or a cell such as "" or "n/a" that stands for no value."""
     return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING)
 
 
-def _shown(value: Any) -> str:
-    return repr(value)[:60] if isinstance(value, str | float) else f"a {type(value).__name__}"
-
-
 def parse_bool(name: str, value: Any) -> bool:
-    if (found := _FLAGS.get(str(value).strip().lower())) is None:
-        raise BadValueError(f"{name} is {_shown(value)}. Write true or false.")
-    return found
+    word = str(value).strip().lower()
+    if word in _TRUE or word in _FALSE:
+        return word in _TRUE
+    shown = repr(value)[:60] if isinstance(value, str | float) else f"a {type(value).__name__}"
+    raise BadValueError(f"{name} is {shown}. Write true or false.")
 
 
 class NumberParser:
-    """One file's spelling of numbers and dates."""
+    """Parses the numbers and dates of one file. `name` is always the field, for error messages."""
 
     def __init__(self, path: Path) -> None:
-        self.decimal_comma = False  # as a semicolon between cells suggests
+        self.decimal_comma = False  # The file probably writes one and a half as "1,5".
         self._path = path
 
     def real(self, name: str, value: Any, whole: bool = False) -> float:
+        """Parse a finite number that is not negative. `whole` says that a count is expected."""
         number = math.nan
         if isinstance(value, str):
-            number = self._parse(name, value, whole)
+            number = self._parse_text(name, value, whole)
         elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
             number = float(value)
         if not 0 <= number < math.inf:
             shown = repr(value)[:60]
             raise BadValueError(f"{name} is {shown}. Write a number that is not negative.")
         return number
-
-    def _parse(self, name: str, value: str, whole: bool) -> float:
-        if value.isascii() and value.isdigit():
-            return float(value)
-        text = _SPACES.sub("", value)
-        if not _NUMBER.fullmatch(text):
-            return math.nan
-        if grouped := _GROUPED.fullmatch(text):
-            mark = grouped[1]
-            once = text.count(grouped[1]) == 1
-            decimal_mark = mark == ("," if self.decimal_comma else ".")
-            if not once or (whole and not (decimal_mark and text.endswith("000"))):
-                return float(text.replace(mark, ""))
-            if whole or (mark == "," and not decimal_mark):
-                raise BadValueError(
-                    f"{name} is {value!r}, where {mark!r} could mark thousands or decimals. "
-                    "Save the numbers without thousands separators and with a decimal point."
-                )
-        if text.rfind(",") > text.rfind("."):
-            text = text.replace(".", "").replace(",", ".")
-        try:
-            return float(text.replace(",", ""))
-        except ValueError:
-            return math.nan
 
     def tokens(self, name: str, value: Any) -> int:
         number = self.real(name, value, whole=True)
@@ -91,33 +81,72 @@ class NumberParser:
         return int(number)
 
     def seconds(self, name: str, value: Any, unit_s: float | None) -> float:
-        """A number of `unit_s`, or a date. With no unit, a number's size says what it counts."""
-        if isinstance(value, str) and not _NUMBER.fullmatch(_SPACES.sub("", value)):
-            return self._moment(name, value.strip())
-        if isinstance(value, str) and _DATE.fullmatch(value.strip()):
-            return self._moment(name, value.strip())
+        """Parse a time, which is a date or a count of `unit_s`, into seconds.
+
+        Without a unit, a number is a spreadsheet's count of days if it has that size.
+        """
+        if isinstance(value, str):
+            is_number = _NUMBER.fullmatch(_DIGIT_SPACING.sub("", value))
+            if not is_number or _YEAR_LAST_DATE.fullmatch(value.strip()):
+                return self._parse_date(name, value.strip())
         number = self.real(name, value)
         if unit_s is None:
-            # A spreadsheet counts days from 1900; a clock counts seconds or less from 1970.
-            unit_s = 86400.0 if 36526 < number < 73051 else 1.0
+            unit_s = 86400.0 if _MIN_SPREADSHEET_DAY < number < _MAX_SPREADSHEET_DAY else 1.0
         seconds = number * unit_s
-        while 1e11 < seconds < 1e20:
+        while _MAX_UNIX_S < seconds < 1e20:
             seconds /= 1000
-        if seconds > 1e11:
+        if seconds > _MAX_UNIX_S:
             raise BadValueError(f"{name} is {value!r}, which is too large for a time.")
         return seconds
 
-    def _moment(self, name: str, text: str) -> float:
+    def _parse_text(self, name: str, value: str, whole: bool) -> float:
+        """Parse digits with any thousands separators and decimal mark. Other text gives NaN."""
+        if value.isascii() and value.isdigit():
+            return float(value)
+        text = _DIGIT_SPACING.sub("", value)
+        if not _NUMBER.fullmatch(text):
+            return math.nan
+        grouped = _GROUPS_OF_THREE.fullmatch(text)
+        if grouped and self._separates_thousands(name, value, text, grouped[1], whole):
+            return float(text.replace(grouped[1], ""))
+        # The mark that comes last is the decimal mark.
+        if text.rfind(",") > text.rfind("."):
+            text = text.replace(".", "").replace(",", ".")
+        try:
+            return float(text.replace(",", ""))
+        except ValueError:
+            return math.nan
+
+    def _separates_thousands(
+        self, name: str, value: str, text: str, mark: str, whole: bool
+    ) -> bool:
+        """Decide whether the mark in a number like "1,200" separates thousands or decimals."""
+        if text.count(mark) > 1:
+            return True
+        is_decimal_mark = mark == ("," if self.decimal_comma else ".")
+        if whole:
+            # As a decimal, only a number like "1.000" would be whole.
+            if not (is_decimal_mark and text.endswith("000")):
+                return True
+        elif is_decimal_mark or mark == ".":
+            return False
+        raise BadValueError(
+            f"{name} is {value!r}, where {mark!r} could mark thousands or decimals. "
+            "Save the numbers without thousands separators and with a decimal point."
+        )
+
+    def _parse_date(self, name: str, text: str) -> float:
+        """Parse a date and time into Unix time. One that names no time zone is in UTC."""
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
             from dateutil import parser
 
-            date = _DATE.search(text)
+            date = _YEAR_LAST_DATE.search(text)
             try:
                 if not _HAS_DAY.search(text) or len(text) > 64:
                     raise ValueError from None
-                day_first = date is not None and (date[2] == "." or self._day_first)
+                day_first = date is not None and (date["mark"] == "." or self._day_comes_first)
                 moment = parser.parse(text, dayfirst=day_first, tzinfos=lambda _, offset: offset)
             except (ValueError, OverflowError, ArithmeticError):
                 raise BadValueError(
@@ -126,20 +155,24 @@ class NumberParser:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     @cached_property
-    def _day_first(self) -> bool:
-        """Any date past the 12th settles it, and with a single date it makes no difference."""
-        seen: dict[tuple[int, int], str] = {}
+    def _day_comes_first(self) -> bool:
+        """Whether this file writes the day before the month, as in "14/03/2024".
+
+        Any date past the 12th settles that. If the file has only one date, it makes no difference.
+        """
+        ambiguous: dict[tuple[int, int], str] = {}
         with open_text(self._path) as file:
             for line in file:
-                if date := _DATE.search(line):
-                    first = int(date[1])
-                    second = int(date[3])
+                if date := _YEAR_LAST_DATE.search(line):
+                    first = int(date["first"])
+                    second = int(date["second"])
                     if max(first, second) > 12:
                         return first > 12
-                    seen[first, second] = date[0]
-        if len(seen) > 1:
+                    ambiguous[first, second] = date[0]
+        if len(ambiguous) > 1:
+            example = next(iter(ambiguous.values()))
             raise BadValueError(
-                f"dates like {next(iter(seen.values()))} could have the day or the month first. "
+                f"dates like {example} could have the day or the month first. "
                 "Save them as 2024-01-31."
             )
         return False

@@ -1,4 +1,4 @@
-"""A recorded run as a workload."""
+"""Turns the requests of a recorded run into a workload, so that the run can be simulated again."""
 
 from __future__ import annotations
 
@@ -17,76 +17,35 @@ from scheduler.telemetry.recordings.sequential_reader import Warn, read_recordin
 from scheduler.telemetry.request_log import RequestLog, draft_hits_and_misses
 from workloads.workload_row import MAX_THINK_S, WorkloadRow, user_turn
 
-
-def _is_interrupted(record: RequestRecord) -> bool:
-    """Whether the server was stopped or killed with this request in flight."""
-    end = record.end
-    return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
-
-
-def _leaving(record: RequestRecord) -> EarlyExit | None:
-    """A full queue and a timeout are left to the simulation, whose limits may be others."""
-    end = record.end
-    if end is None or end.outcome in ("completed", "timed_out") or _is_interrupted(record):
-        return None
-    if end.reason in ("queue_full", "work_limit"):
-        return None
-    return EarlyExit(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
-
-
-def row_of(record: RequestRecord, real: bool = True) -> WorkloadRow:
-    arrival = record.arrival
-    guess = record.prediction
-    return WorkloadRow(
-        line=arrival.seq + 1,
-        messages=user_turn(arrival.text) if arrival.text else (),
-        arrival_s=arrival.t,
-        prompt_tokens=arrival.prompt_tokens,
-        output_tokens=1 if arrival.inputs else record.generated or None,
-        censored=record.end is None or record.end.reason != "stop",
-        interrupted=_is_interrupted(record) and not arrival.inputs,
-        max_tokens=arrival.max_tokens,
-        tenant=arrival.tenant,
-        service_class=arrival.service_class,
-        weight=arrival.weight,
-        max_people=arrival.crowd,
-        streams=arrival.streams,
-        forced_length=arrival.forced or not real,
-        cached_tokens=record.cached_tokens,
-        predicted=LengthDistribution(guess.survival, guess.cap) if guess else None,
-        early_exit=_leaving(record),
-        model=arrival.model,
-        image_tokens=arrival.image_tokens,
-        inputs=arrival.inputs,
-        draft_guesses=draft_hits_and_misses(record),
-        has_prediction=arrival.has_prediction,
-    )
+# The end of a block is stored in 32 bits, and a damaged recording may have any count.
+_MAX_BLOCK_END = 1 << 30
 
 
 class _Turn(NamedTuple):
+    """A recorded request that belongs to a conversation."""
+
     arrival: Arrived
     ended_s: float
     row: WorkloadRow
 
 
 def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
-    """Those that cannot reuse, in the order in which they ended, and then the conversations."""
+    """Yield the requests that are in no conversation as they ended, and then each conversation."""
     turns = []
     request_log = RequestLog()
     for record in _records(request_log, path, warn):
-        real = request_log.header is not None and request_log.header.source == "real"
-        loads = (m.load_s for m in request_log.models.values() if m.model == record.arrival.model)
-        row = replace(row_of(record, real), model_load_s=max(loads, default=None))
+        row = _row(record, request_log)
         end = record.end
         if record.arrival.conversation is None:
             yield row
         else:
             row = replace(row, calls_tool=end is not None and end.called)
             turns.append(_Turn(record.arrival, end.t if end else math.inf, row))
-    yield from _conversations(sorted(turns, key=lambda turn: turn.arrival.id))
+    yield from _conversation_rows(sorted(turns, key=lambda turn: turn.arrival.id))
 
 
 def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[RequestRecord]:
+    """Yield each request as it ends, and at last those that never ended."""
     for event in read_recording(path, warn):
         request_log.apply(event)
         while request_log.ended:
@@ -94,29 +53,96 @@ def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[Reques
     yield from request_log.live.values()
 
 
-def _conversations(turns: list[_Turn]) -> Iterator[WorkloadRow]:
-    """A turn that came after its conversation's last answer follows that answer."""
-    shapes: dict[int | None, TextBlocks] = {}
+def _row(record: RequestRecord, request_log: RequestLog) -> WorkloadRow:
+    arrival = record.arrival
+    prediction = record.prediction
+    is_real = request_log.header is not None and request_log.header.source == "real"
+    loads_s = [load.load_s for load in request_log.models.values() if load.model == arrival.model]
+    return WorkloadRow(
+        line=arrival.seq + 1,
+        arrival_s=arrival.t,
+        model=arrival.model,
+        model_load_s=max(loads_s, default=None),
+        messages=user_turn(arrival.text) if arrival.text else (),
+        prompt_tokens=arrival.prompt_tokens,
+        image_tokens=arrival.image_tokens,
+        inputs=arrival.inputs,
+        has_prediction=arrival.has_prediction,
+        max_tokens=arrival.max_tokens,
+        output_tokens=1 if arrival.inputs else record.generated or None,
+        censored=record.end is None or record.end.reason != "stop",
+        interrupted=_was_interrupted(record) and not arrival.inputs,
+        forced_length=arrival.forced or not is_real,
+        streams=arrival.streams,
+        early_exit=_early_exit(record),
+        draft_guesses=draft_hits_and_misses(record),
+        predicted=LengthDistribution(prediction.survival, prediction.cap) if prediction else None,
+        tenant=arrival.tenant,
+        service_class=arrival.service_class,
+        weight=arrival.weight,
+        max_people=arrival.crowd,
+        cached_tokens=record.cached_tokens,
+    )
+
+
+def _was_interrupted(record: RequestRecord) -> bool:
+    """Say whether the server was stopped or killed with this request in flight."""
+    end = record.end
+    return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
+
+
+def _early_exit(record: RequestRecord) -> EarlyExit | None:
+    """Return the request's end if no policy had a say in it, such as a cancel or a rate limit.
+
+    A full queue and a queue timeout are left to the simulation, which may have other limits.
+    """
+    end = record.end
+    if end is None or end.outcome in ("completed", "timed_out") or _was_interrupted(record):
+        return None
+    if end.reason in ("queue_full", "work_limit"):
+        return None
+    return EarlyExit(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
+
+
+def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
+    """Give the turns blocks that share what their prompts shared, and chain them up.
+
+    A turn that came after its conversation's last answer is a follow-up to that answer. One that
+    came sooner did not wait for it, and so starts a new chain.
+    """
+    blocks_by_request: dict[int | None, TextBlocks] = {}
     chains: list[list[WorkloadRow]] = []
+    # Each conversation has its latest chain, and the time at which that was last answered.
     latest: dict[int | None, tuple[list[WorkloadRow], float]] = {}
-    for number, (arrival, ended_s, row) in enumerate(turns):
-        # What it found cached beyond the earlier prompt was that one's answer.
-        common = min(max(arrival.common_tokens, row.cached_tokens), arrival.prompt_tokens)
-        total = arrival.prompt_tokens + (row.output_tokens or 0)
-        blocks = shapes[arrival.id] = _sequel(shapes.get(arrival.earlier), common, number, total)
+    for block_id, (arrival, ended_s, row) in enumerate(turns):
+        # What it found cached beyond the earlier prompt was that prompt's answer.
+        shared_tokens = min(max(arrival.common_tokens, row.cached_tokens), arrival.prompt_tokens)
+        total_tokens = arrival.prompt_tokens + (row.output_tokens or 0)
+        earlier = blocks_by_request.get(arrival.earlier)
+        blocks = _continued_blocks(earlier, shared_tokens, block_id, total_tokens)
+        blocks_by_request[arrival.id] = blocks
         row = replace(row, blocks=blocks, conversation=str(arrival.conversation))
+
         chain, answered_s = latest.get(arrival.conversation, ([], math.inf))
         if answered_s <= arrival.t:
             row = replace(row, is_follow_up=True, think_s=min(arrival.t - answered_s, MAX_THINK_S))
         else:
-            chains.append(chain := [])
+            chain = []
+            chains.append(chain)
         chain.append(row)
         latest[arrival.conversation] = chain, ended_s
-    return (row for chain in chains for row in chain)
+    for chain in chains:
+        yield from chain
 
 
-def _sequel(earlier: TextBlocks | None, common: int, id: int, total: int) -> TextBlocks:
+def _continued_blocks(
+    earlier: TextBlocks | None, shared_tokens: int, new_id: int, total_tokens: int
+) -> TextBlocks:
+    """Return an earlier text's blocks up to `shared_tokens`, and one new block for the rest."""
     ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
-    kept = int(np.searchsorted(ends, common)) + 1 if common else 0
-    ends = np.append(np.minimum(ends[:kept], common), np.intc(min(total, 1 << 30)))
-    return TextBlocks(np.append(ids[:kept], np.intc(id)), ends)
+    kept = int(np.searchsorted(ends, shared_tokens)) + 1 if shared_tokens else 0
+    last_end = np.intc(min(total_tokens, _MAX_BLOCK_END))
+    return TextBlocks(
+        ids=np.append(ids[:kept], np.intc(new_id)),
+        ends=np.append(np.minimum(ends[:kept], shared_tokens), last_end),
+    )

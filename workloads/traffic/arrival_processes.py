@@ -1,8 +1,9 @@
-"""Seeded arrival processes."""
+"""Gives arrival times: a workload file's own, or seeded Poisson, bursty or on-off arrivals."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -11,41 +12,59 @@ from scheduler.core.length_distribution import Floats
 from workloads.workload_row import WorkloadRow
 
 ArrivalPattern = Literal["file", "poisson", "bursty", "on-off"]
-_BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean
+# The gaps between bursty arrivals have this standard deviation over their mean. Poisson has 1.
+_BURSTY_VARIATION = 3.0
+# On-off traffic is on for this share of the time.
 _ON_SHARE = 0.25
-_ARRIVALS_A_SPELL = 20
+# On-off traffic goes off after this many arrivals on average.
+_ARRIVALS_PER_ON_PERIOD = 20
 
 
 def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, seed: int) -> Floats:
+    """Draw arrival times with a mean rate of `rate_per_s`.
+
+    The gaps are exponential for "poisson", and gamma-distributed for "bursty". "on-off" has
+    periods of quicker Poisson arrivals, with silences of exponential length between them.
+    """
     generator = np.random.default_rng([seed, 1])
     if pattern == "bursty":
         shape = 1 / _BURSTY_VARIATION**2
         return np.cumsum(generator.gamma(shape, 1 / (shape * rate_per_s), count))
-    gaps = generator.exponential(1 / rate_per_s, count)
+    gaps_s = generator.exponential(1 / rate_per_s, count)
     if pattern == "on-off":
-        pauses = generator.exponential(_ARRIVALS_A_SPELL * (1 - _ON_SHARE) / rate_per_s, count)
-        gaps = gaps * _ON_SHARE + pauses * (generator.random(count) < 1 / _ARRIVALS_A_SPELL)
-    return np.cumsum(gaps)
-
-
-def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
-    """A row without a time arrives with the one before it, so a file without times is a burst."""
-    times = np.zeros(len(rows))
-    for i, row in enumerate(rows):
-        times[i] = times[i - 1] if row.arrival_s is None else row.arrival_s
-    return times
-
-
-def arrival_span_s(rows: Sequence[WorkloadRow]) -> float:
-    """From the first conversation's start to the last one's. Later turns wait for answers."""
-    return float(np.ptp(file_arrival_times(rows)[[chat[0] for chat in conversation_ranges(rows)]]))
+        mean_silence_s = _ARRIVALS_PER_ON_PERIOD * (1 - _ON_SHARE) / rate_per_s
+        silences_s = generator.exponential(mean_silence_s, count)
+        follows_silence = generator.random(count) < 1 / _ARRIVALS_PER_ON_PERIOD
+        gaps_s = gaps_s * _ON_SHARE + np.where(follows_silence, silences_s, 0.0)
+    return np.cumsum(gaps_s)
 
 
 def draw_think_times(count: int, mean_s: float, seed: int) -> Floats:
+    """Draw the pauses between an answer and the next turn of its conversation."""
     return np.random.default_rng([seed, 2]).exponential(mean_s, count)
 
 
+def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
+    """Return each row's own arrival time.
+
+    A row without a time arrives with the row before it, so a file without times is one burst.
+    """
+    times = np.zeros(len(rows))
+    latest_s = 0.0
+    for i, row in enumerate(rows):
+        if row.arrival_s is not None:
+            latest_s = row.arrival_s
+        times[i] = latest_s
+    return times
+
+
 def conversation_ranges(rows: Sequence[WorkloadRow]) -> list[range]:
-    """The positions of each chat's turns. A lone request is a chat of one."""
-    firsts = [i for i, row in enumerate(rows) if not i or not row.is_follow_up]
-    return [range(a, b) for a, b in zip(firsts, [*firsts[1:], len(rows)], strict=True)]
+    """Return the row indexes of each conversation. A lone request is a conversation of one turn."""
+    starts = [i for i, row in enumerate(rows) if i == 0 or not row.is_follow_up]
+    return [range(start, end) for start, end in pairwise([*starts, len(rows)])]
+
+
+def arrival_span_s(rows: Sequence[WorkloadRow]) -> float:
+    """Return the time from the start of the first conversation to the start of the last."""
+    first_turns = [turns[0] for turns in conversation_ranges(rows)]
+    return float(np.ptp(file_arrival_times(rows)[first_turns]))

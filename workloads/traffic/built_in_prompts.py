@@ -1,17 +1,23 @@
-"""The built-in prompts: model-written, and unseen by the shipped predictor."""
+"""Provides the 200 built-in prompts that bursts, `bench` and `label` send when given no file.
+
+A model wrote the prompts, and the shipped predictor was not trained on them.
+"""
 
 from __future__ import annotations
 
 import random
 from functools import cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Literal
 
 from workloads.workload_row import WorkloadRow, user_turn
 
 PromptMix = Literal["mixed", "short", "long"]
+# The file has a heading such as "[short]" for each size of answer, and then a prompt on each line.
 _FILE = Path(__file__).parents[1] / "data" / "prompts.txt"
-_SHARES = {
+# Each mix draws the sizes of answer in these proportions.
+_PROPORTIONS = {
     "mixed": {"short": 5, "medium": 3, "long": 2},
     "short": {"short": 1},
     "long": {"long": 1},
@@ -20,12 +26,14 @@ _SHARES = {
 
 @cache
 def by_answer_size() -> dict[str, list[WorkloadRow]]:
-    """Under the size of answer that each asks for."""
-    sections = (text.partition("]\n") for text in f"\n{_FILE.read_text('utf-8')}".split("\n[")[1:])
-    return {
-        size: [WorkloadRow(messages=user_turn(line)) for line in lines.splitlines() if line]
-        for size, _, lines in sections
-    }
+    """Return the prompts under the size of answer that they ask for: short, medium or long."""
+    prompts = {}
+    for section in f"\n{_FILE.read_text('utf-8')}".split("\n[")[1:]:
+        size, _, lines = section.partition("]\n")
+        prompts[size] = [
+            WorkloadRow(messages=user_turn(line)) for line in lines.splitlines() if line
+        ]
+    return prompts
 
 
 def all_prompts() -> list[WorkloadRow]:
@@ -33,14 +41,13 @@ def all_prompts() -> list[WorkloadRow]:
 
 
 def draw(count: int, mix: PromptMix, generator: random.Random) -> list[WorkloadRow]:
-    """In fixed shares and a random order, repeating no prompt until its size has run out."""
-    sizes = [size for size, share in _SHARES[mix].items() for _ in range(share)]
+    """Draw prompts in the mix's proportions. None is repeated until its size has run out."""
+    sizes = [size for size, share in _PROPORTIONS[mix].items() for _ in range(share)]
     generator.shuffle(sizes)
-    decks = {size: generator.sample(rows, len(rows)) for size, rows in by_answer_size().items()}
-    rows = []
-    for i in range(count):
-        deck = decks[sizes[i % len(sizes)]]
-        deck.insert(0, deck.pop())
-        rows.append(deck[0])
-    generator.shuffle(rows)
-    return rows
+    decks = {
+        size: cycle(reversed(generator.sample(rows, len(rows))))
+        for size, rows in by_answer_size().items()
+    }
+    drawn = [next(decks[size]) for size in islice(cycle(sizes), count)]
+    generator.shuffle(drawn)
+    return drawn

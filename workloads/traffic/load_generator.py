@@ -1,4 +1,4 @@
-"""Sends rows to a live service: a burst, steady traffic, or a workload at its own times."""
+"""Submits test traffic to the server in this process: bursts, a steady rate, or a workload file."""
 
 from __future__ import annotations
 
@@ -10,168 +10,162 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
+from scheduler.backends.interface import Codec
 from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.serving.requests.request_state import RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import Caller, ConversationHints, Task
 from workloads.traffic import built_in_prompts
-from workloads.traffic.send_schedule import TrafficSpec, build_schedule
+from workloads.traffic.built_in_prompts import PromptMix
+from workloads.traffic.send_schedule import ScheduledRequest, TrafficSpec, build_schedule
 from workloads.traffic.synthetic_agents import text_for_blocks
 from workloads.workload_row import WorkloadRow, user_turn
 
+# A row that has only token counts gets a prompt of tokens drawn from this sentence.
 _FILLER = "Filler text stands in for a prompt that the trace does not hold, one word after another."
+# Such a prompt is this long if the row does not give a length either.
 _FILLER_PROMPT_TOKENS = 32
-_MOCK_TOKENS = {"short": 10, "medium": 110, "long": 420}
+# The mock engine's answer to a built-in prompt is about this long, by the size that it asks for.
+_MOCK_ANSWER_TOKENS = {"short": 10, "medium": 110, "long": 420}
+# The timer thread sleeps for at most this long, since a far-off time would overflow its wait.
+_MAX_SLEEP_S = 3600.0
 
 
 class LoadGenerator:
-    """Its own thread tokenizes and keeps time, so neither the screen nor the worker does."""
+    """Sends the console's test traffic, and the requests of `--workload`, to a service.
+
+    Its methods return at once. A thread of its own keeps time and tokenizes the prompts, so that
+    neither the console nor the worker has to.
+    """
 
     def __init__(self, service: Service, seed: int = 0) -> None:
-        self._pending = 0  # requests of a workload that have yet to be sent
-        self._last_burst: list[Task] = []
         self._service = service
         self._random = random.Random(seed)
-        self._timers: list[tuple[float, int, Callable[[], object]]] = []
-        self._order = itertools.count()
-        self._changed = threading.Condition()
-        self._steady_epoch = 0
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="driver", daemon=True)
-        self._thread.start()
+        self._timer = _TimerThread()
+        self._unsent = 0  # The requests of a workload that have yet to be sent.
+        self._last_burst: list[Task] = []
+        self._steady_version = 0  # Each change of rate stops the arrivals of the rate before.
 
     @property
     def workload_sent(self) -> bool:
-        """Whether its workload has all been sent."""
-        return not self._pending
+        """Whether every request of the workload has been sent."""
+        return not self._unsent
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join(5)
+        self._timer.close()
 
     def send_typed_prompt(self, text: str) -> None:
-        self._after(0, lambda: self._send([WorkloadRow(messages=user_turn(text))], "typed"))
+        self._timer.after(0, partial(self._send, [WorkloadRow(messages=user_turn(text))], "typed"))
 
     def send_burst(
-        self,
-        count: int,
-        mix: built_in_prompts.PromptMix = "mixed",
-        rows: Sequence[WorkloadRow] = (),
+        self, count: int, mix: PromptMix = "mixed", rows: Sequence[WorkloadRow] = ()
     ) -> None:
-        """From `rows` if there are any, and otherwise from the built-in prompts."""
+        """Send `count` requests at once, drawn from `rows` or else from the built-in prompts."""
 
         def send() -> None:
-            own = self._random.sample(rows, len(rows))
-            chosen = list(itertools.islice(itertools.cycle(own), count))
+            shuffled = self._random.sample(rows, len(rows))
+            chosen = list(itertools.islice(itertools.cycle(shuffled), count))
             chosen = chosen or built_in_prompts.draw(count, mix, self._random)
             self._last_burst = self._send(chosen, "injected")
 
-        self._after(0, send)
+        self._timer.after(0, send)
 
     def repeat_burst(self) -> int:
-        """The same prompts with the same seeds. Returns how many."""
+        """Send the last burst again with the same seeds, and return how many requests it had."""
         if not self._last_burst:
             raise InferQueueError("There has been no burst to repeat. Press b first.")
         return len(self._service.submit(self._last_burst))
 
     def set_steady_rate(self, rate_per_s: float) -> None:
-        """Poisson arrivals of built-in prompts, until the next call. A rate of 0 stops them."""
-        self._steady_epoch = epoch = self._steady_epoch + 1
+        """Send built-in prompts as Poisson arrivals, until the next call. A rate of 0 stops."""
+        self._steady_version += 1
+        version = self._steady_version
 
         def arrive() -> None:
-            if epoch == self._steady_epoch:
+            if version == self._steady_version:
                 self._send(built_in_prompts.draw(1, "mixed", self._random), "injected")
-                self._after(self._random.expovariate(rate_per_s), arrive)
+                self._timer.after(self._random.expovariate(rate_per_s), arrive)
 
         if rate_per_s > 0:
-            self._after(0, arrive)
+            self._timer.after(0, arrive)
 
     def play_workload(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> None:
-        plan = build_schedule(rows, traffic, seed)
-        self._pending += len(plan)
+        """Send each conversation's first turn at its time, and each later one after its answer."""
+        schedule = build_schedule(rows, traffic, seed)
+        self._unsent += len(schedule)
+        turns_by_time: dict[float, list[_Turn]] = {}
+        for index, request in enumerate(schedule):
+            if not request.is_follow_up:
+                turn = _Turn(rows, schedule, index, rows[request.row_index])
+                turns_by_time.setdefault(request.arrival_s, []).append(turn)
+        # Requests with the same time are submitted together, so that they are ranked together.
+        for arrival_s in sorted(turns_by_time):
+            self._timer.after(arrival_s, partial(self._send_turns, turns_by_time[arrival_s]))
 
-        def send(steps: list[int], first: WorkloadRow | None = None) -> None:
-            tasks: list[Task] = []
-            chats = {}
-            leaving = {}
-            for step in steps:
-                row = first or rows[plan[step][0]]
-                continues = step + 1 < len(plan) and plan[step + 1][2] is not None
-                refused = row.early_exit is not None and row.early_exit.outcome == "rejected"
-                if not refused and (task := self._task(row, "workload")):
-                    if row.early_exit is not None:
-                        leaving[len(tasks)] = row.early_exit.after_s
-                    if continues:
-                        chats[len(tasks)] = step, row
-                    tasks.append(task)
-                elif continues:
-                    follow(step, row, "")
-            ids = self._service.submit(tasks, partial(answered, chats))
-            for index, after_s in leaving.items():
-                self._after(after_s, partial(self._service.cancel, ids[index], "client"))
-            self._pending -= len(steps)
+    def _send_turns(self, turns: list[_Turn]) -> None:
+        sent: list[_Turn] = []
+        tasks: list[Task] = []
+        for turn in turns:
+            early_exit = turn.row.early_exit
+            was_rejected = early_exit is not None and early_exit.outcome == "rejected"
+            task = None if was_rejected else self._make_task(turn.row, "workload")
+            if task is None:
+                self._schedule_next_turn(turn, answer="")
+            else:
+                sent.append(turn)
+                tasks.append(task)
 
-        def answered(
-            chats: dict[int, tuple[int, WorkloadRow]], index: int, update: RequestUpdate
-        ) -> None:
-            if update.result is not None and index in chats:
-                follow(*chats[index], update.text)
+        def on_update(task_index: int, update: RequestUpdate) -> None:
+            if update.result is not None:
+                self._schedule_next_turn(sent[task_index], update.text)
 
-        def follow(step: int, row: WorkloadRow, answer: str) -> None:
-            position, _, think_s = plan[step + 1]
-            following = rows[position]
-            history = [*row.messages, {"role": "assistant", "content": answer}]
-            if following.blocks is None:
-                following = replace(following, messages=[*history, following.messages[-1]])
-            self._after(think_s or 0.0, partial(send, [step + 1], following))
+        request_ids = self._service.submit(tasks, on_update)
+        for index, turn in enumerate(sent):
+            if early_exit := turn.row.early_exit:  # Its client left in the recording, so it leaves.
+                cancel = partial(self._service.cancel, request_ids[index], "client")
+                self._timer.after(early_exit.after_s, cancel)
+        self._unsent -= len(turns)
 
-        firsts = sorted(
-            (at_s, step) for step, (_, at_s, think_s) in enumerate(plan) if think_s is None
-        )
-        for at_s, together in itertools.groupby(firsts, key=lambda first: first[0]):
-            self._after(at_s, partial(send, [step for _, step in together]))
+    def _schedule_next_turn(self, turn: _Turn, answer: str) -> None:
+        if following := turn.next_turn(answer):
+            think_s = following.schedule[following.position].think_s
+            self._timer.after(think_s or 0.0, partial(self._send_turns, [following]))
 
     def _send(self, rows: Sequence[WorkloadRow], origin: Origin) -> list[Task]:
-        tasks = [task for row in rows if (task := self._task(row, origin))]
+        made = (self._make_task(row, origin) for row in rows)
+        tasks = [task for task in made if task is not None]
         self._service.submit(tasks)
         return tasks
 
-    def _task(self, row: WorkloadRow, origin: Origin) -> Task | None:
+    def _make_task(self, row: WorkloadRow, origin: Origin) -> Task | None:
+        """Tokenize a row. If it cannot be served, log why and return None."""
         if row.inputs:
-            return None  # a recording keeps none of their text
+            return None  # A recording does not keep the texts of an embedding request.
         catalog = self._service.catalog
-        question = row.prompt_summary
-        forced = None if row.messages else max(1, row.output_tokens or 1)
-        if self._service.bus.header.source == "mock":
-            forced = forced or row.output_tokens or self._mock_tokens(row)
+        forced_tokens = self._forced_tokens(row)
         try:
-            # A file may name models of another server's.
-            served_model = catalog.find(row.model if catalog.has_model(row.model) else "")
-            codec = served_model.codec
-            if row.messages:
-                tokens = codec.encode_chat(row.messages)
-            elif row.blocks is not None:
-                tokens = codec.encode(text_for_blocks(row, salt=0))[: row.prompt_length]
-            else:
-                count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
-                tokens = self._random.choices(codec.encode(_FILLER), k=count)
+            # A file may name another server's models. Those rows go to the default model.
+            model = catalog.find(row.model if catalog.has_model(row.model) else "")
+            tokens = self._prompt_tokens(row, model.codec)
+            sampling = msgspec.structs.replace(
+                model.codec.default_sampling,
+                seed=self._random.getrandbits(31),
+                forced_tokens=forced_tokens,
+            )
             task = Task(
-                model=served_model.name,
-                model_version=served_model.version,
+                model=model.name,
+                model_version=model.version,
                 tokens=tokens,
-                prompt_summary=replace(question, prompt_tokens=len(tokens)),
-                sampling=msgspec.structs.replace(
-                    codec.default_sampling, seed=self._random.getrandbits(31), forced_tokens=forced
-                ),
+                prompt_summary=replace(row.prompt_summary, prompt_tokens=len(tokens)),
+                sampling=sampling,
                 max_tokens=row.max_tokens,
                 conversation=ConversationHints(
-                    key=row.conversation and f"{row.cache_scope} {row.conversation}"
+                    key=f"{row.cache_scope} {row.conversation}" if row.conversation else ""
                 ),
                 caller=Caller(
                     tenant=row.tenant,
@@ -186,26 +180,84 @@ class LoadGenerator:
             return None
         return task
 
-    def _mock_tokens(self, row: WorkloadRow) -> int | None:
-        """So that a built-in prompt's mock answer is about as long as the prompt asks."""
+    def _prompt_tokens(self, row: WorkloadRow, codec: Codec) -> list[int]:
+        if row.messages:
+            return codec.encode_chat(row.messages)
+        if row.blocks is not None:
+            return codec.encode(text_for_blocks(row, salt=0))[: row.prompt_length]
+        count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
+        return self._random.choices(codec.encode(_FILLER), k=count)
+
+    def _forced_tokens(self, row: WorkloadRow) -> int | None:
+        """Return the length to force on the answer, or None to let the model choose it.
+
+        The answer to filler text, and any answer of the mock engine, has no natural length.
+        """
+        if not row.messages:
+            return max(1, row.output_tokens or 1)
+        if self._service.bus.header.source != "mock":
+            return None
+        if row.output_tokens:
+            return row.output_tokens
         for size, rows in built_in_prompts.by_answer_size().items():
             if row in rows:
-                return 1 + round(_MOCK_TOKENS[size] * self._random.lognormvariate(0, 0.4))
+                return 1 + round(_MOCK_ANSWER_TOKENS[size] * self._random.lognormvariate(0, 0.4))
         return None
 
-    def _after(self, delay_s: float, action: Callable[[], object]) -> None:
+
+class _Turn(NamedTuple):
+    """One request of a workload that is being played, with what is needed to find the next."""
+
+    rows: Sequence[WorkloadRow]
+    schedule: Sequence[ScheduledRequest]
+    position: int  # Its index in the schedule.
+    row: WorkloadRow  # Its row, with the conversation so far in the messages.
+
+    def next_turn(self, answer: str) -> _Turn | None:
+        """Return the turn that follows this one's answer, or None if the conversation is over."""
+        position = self.position + 1
+        if position == len(self.schedule) or not self.schedule[position].is_follow_up:
+            return None
+        row = self.rows[self.schedule[position].row_index]
+        if row.blocks is None:
+            history = [*self.row.messages, {"role": "assistant", "content": answer}]
+            row = replace(row, messages=[*history, row.messages[-1]])
+        return self._replace(position=position, row=row)
+
+
+class _TimerThread:
+    """Runs actions on one thread, each after its delay. Actions that are due run in order."""
+
+    def __init__(self) -> None:
+        self._due: list[tuple[float, int, Callable[[], object]]] = []  # This is a heap.
+        self._order = itertools.count()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="load-generator", daemon=True)
+        self._thread.start()
+
+    def after(self, delay_s: float, action: Callable[[], object]) -> None:
         with self._changed:
-            heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), action))
+            heapq.heappush(self._due, (time.monotonic() + delay_s, next(self._order), action))
             self._changed.notify()
 
+    def close(self) -> None:
+        """Drop the actions that are not yet due, and wait briefly for the thread to end."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join(5)
+
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                wait_s = self._timers[0][0] - time.monotonic() if self._timers else 3600.0
-                if self._closed:
-                    return
-                if wait_s > 0:
-                    self._changed.wait(min(wait_s, 3600.0))
-                    continue
-                action = heapq.heappop(self._timers)[2]
+        while action := self._wait_for_action():
             action()
+
+    def _wait_for_action(self) -> Callable[[], object] | None:
+        with self._changed:
+            while not self._closed:
+                wait_s = self._due[0][0] - time.monotonic() if self._due else _MAX_SLEEP_S
+                if wait_s <= 0:
+                    _, _, action = heapq.heappop(self._due)
+                    return action
+                self._changed.wait(min(wait_s, _MAX_SLEEP_S))
+        return None

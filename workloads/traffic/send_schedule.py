@@ -1,16 +1,17 @@
-"""When each row of a workload is sent."""
+"""Decides when each row of a workload is sent, for simulations and for live traffic alike."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, cycle
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from scheduler.core.length_distribution import Floats
 from scheduler.errors import InferQueueError
 from workloads.traffic.arrival_processes import (
     ArrivalPattern,
@@ -24,94 +25,121 @@ from workloads.workload_row import WorkloadRow
 
 @dataclass(frozen=True, kw_only=True)
 class TrafficSpec:
-    """`rate_per_s` of None keeps the file's own pace, times `speed`."""
+    """How a workload's rows are to be sent: in what pattern, how fast, and how many."""
 
     pattern: ArrivalPattern = "file"
-    rate_per_s: float | None = None
-    speed: float = 1.0
-    requests: int | None = None
-    think_s: float = 5.0
-    agents: int | None = None  # so many conversations at once, the next starting as one ends
+    rate_per_s: float | None = None  # None keeps the file's own rate.
+    speed: float = 1.0  # All times that come from the file or the pattern are divided by this.
+    requests: int | None = None  # The rows are resampled to this many. None sends each once.
+    think_s: float = 5.0  # The mean pause before a follow-up turn, where the file gives none.
+    # With a number of agents, that many conversations run at once, and one starts as one ends.
+    agents: int | None = None
 
     @classmethod
     def from_flags(
-        cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **rest: Any
+        cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **fields: Any
     ) -> TrafficSpec:
-        """Unless told otherwise, a rate means Poisson arrivals."""
-        return cls(
-            pattern=pattern or ("poisson" if rate_per_s else "file"), rate_per_s=rate_per_s, **rest
-        )
+        """Build a spec in which a rate without a pattern means Poisson arrivals."""
+        default_pattern: ArrivalPattern = "poisson" if rate_per_s else "file"
+        return cls(pattern=pattern or default_pattern, rate_per_s=rate_per_s, **fields)
+
+
+class ScheduledRequest(NamedTuple):
+    """When to send one row. The turns of a conversation stand one after another in a schedule."""
+
+    row_index: int
+    # The time at which its conversation starts. Infinity means "when another conversation ends".
+    arrival_s: float
+    # A follow-up turn is sent this long after the answer before it. A first turn has None.
+    think_s: float | None
+
+    @property
+    def is_follow_up(self) -> bool:
+        return self.think_s is not None
 
 
 def build_schedule(
     rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
-) -> list[tuple[int, float, float | None]]:
-    """For each request: its row's position, its arrival, and its think time if it follows one.
-
-    A conversation that starts when another ends arrives at infinity.
-    """
-    chats = conversation_ranges(rows)
+) -> list[ScheduledRequest]:
+    """Return the requests to send. Rows are resampled and timed as whole conversations."""
+    conversations = conversation_ranges(rows)
     if traffic.agents is not None:
-        chats = _in_turn(chats, traffic.agents, traffic.requests or len(rows), seed)
-        starts = [0.0 if i < traffic.agents else math.inf for i in range(len(chats))]
-        return _plan(rows, chats, starts, traffic, seed)
-    times = file_arrival_times(rows)[[chat[0] for chat in chats]]
-    turns_a_chat = len(rows) / len(chats)
+        requests = traffic.requests or len(rows)
+        conversations = _conversations_for_agents(conversations, traffic.agents, requests, seed)
+        starts_s = [0.0 if i < traffic.agents else math.inf for i in range(len(conversations))]
+        return _schedule_turns(rows, conversations, starts_s, traffic, seed)
+
+    times = file_arrival_times(rows)[[turns[0] for turns in conversations]]
+    turns_each = len(rows) / len(conversations)
     if traffic.requests is not None:
-        picks = np.random.default_rng([seed, 0]).integers(len(chats), size=traffic.requests)
-        chats = [chats[pick] for pick in picks]
-        gaps = np.diff(np.sort(times))
-        times = np.cumsum(np.append(0.0, np.resize(gaps, len(chats) - 1)))
-    if traffic.pattern != "file":
-        rate = traffic.rate_per_s or (
-            len(rows) / np.ptp(file_arrival_times(rows)) if np.ptp(times) else 0
-        )
-        if not rate:
-            raise InferQueueError(
-                f"--arrivals {traffic.pattern} needs a pace: give --load or --rate."
-            )
-        times = draw_arrival_times(traffic.pattern, len(chats), rate / turns_a_chat, seed)
-    elif traffic.rate_per_s is not None:
-        if not np.ptp(times):
-            raise InferQueueError("The file has no arrival times to scale. Use --arrivals poisson.")
-        times = times * (len(chats) * turns_a_chat / traffic.rate_per_s / np.ptp(times))
-    return _plan(rows, chats, times.tolist(), traffic, seed)[: traffic.requests]
+        picks = np.random.default_rng([seed, 0]).integers(len(conversations), size=traffic.requests)
+        conversations = [conversations[pick] for pick in picks]
+        # The file's gaps between arrivals are repeated for as long as they are needed.
+        gaps = np.resize(np.diff(np.sort(times)), len(conversations) - 1)
+        times = np.cumsum(np.append(0.0, gaps))
+    times = _apply_pattern(times, turns_each, rows, traffic, seed)
+    return _schedule_turns(rows, conversations, times.tolist(), traffic, seed)[: traffic.requests]
 
 
-def repeat_numbers(plan: Sequence[tuple[int, float, float | None]]) -> list[int]:
-    """For each request, how often its row has come before."""
-    counts = defaultdict[int, Iterator[int]](count)
-    return [next(counts[position]) for position, _, _ in plan]
+def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
+    """Return, for each request of a schedule, how many times its row has been sent before."""
+    times_sent = Counter[int]()
+    numbers = []
+    for request in schedule:
+        numbers.append(times_sent[request.row_index])
+        times_sent[request.row_index] += 1
+    return numbers
 
 
-def _in_turn(chats: list[range], agents: int, requests: int, seed: int) -> list[range]:
-    """In a seeded order, and over again until every agent has one and there are enough requests."""
-    order = cycle(np.random.default_rng([seed, 3]).permutation(len(chats)).tolist())
+def _conversations_for_agents(
+    conversations: list[range], agents: int, requests: int, seed: int
+) -> list[range]:
+    """Cycle through the shuffled conversations until there are enough for agents and requests."""
+    order = cycle(np.random.default_rng([seed, 3]).permutation(len(conversations)).tolist())
     chosen: list[range] = []
     while len(chosen) < agents or requests > 0:
-        chosen.append(chats[next(order)])
+        chosen.append(conversations[next(order)])
         requests -= len(chosen[-1])
     return chosen
 
 
-def _plan(
+def _apply_pattern(
+    times: Floats, turns_each: float, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
+) -> Floats:
+    """Replace the conversations' start times by the pattern's, or scale them to the given rate."""
+    span_s = np.ptp(times)
+    rate_per_s = traffic.rate_per_s
+    if traffic.pattern == "file":
+        if rate_per_s is None:
+            return times
+        if not span_s:
+            raise InferQueueError("The file has no arrival times to scale. Use --arrivals poisson.")
+        scaled: Floats = times * (len(times) * turns_each / rate_per_s / span_s)
+        return scaled
+    if not rate_per_s:
+        if not span_s:
+            raise InferQueueError(
+                f"--arrivals {traffic.pattern} needs a rate: give --load or --rate."
+            )
+        rate_per_s = len(rows) / float(np.ptp(file_arrival_times(rows)))
+    return draw_arrival_times(traffic.pattern, len(times), rate_per_s / turns_each, seed)
+
+
+def _schedule_turns(
     rows: Sequence[WorkloadRow],
-    chats: list[range],
-    starts: list[float],
+    conversations: list[range],
+    starts_s: list[float],
     traffic: TrafficSpec,
     seed: int,
-) -> list[tuple[int, float, float | None]]:
-    drawn = iter(draw_think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
-
-    def think_s(row: WorkloadRow) -> float:
-        return next(drawn) if row.think_s is None else row.think_s / traffic.speed
-
-    return [
-        (
-            position,
-            start_s / traffic.speed,
-            think_s(rows[position]) if position != chat[0] else None,
-        )
-        for chat, start_s in zip(chats, starts, strict=True)
-        for position in chat
-    ]
+) -> list[ScheduledRequest]:
+    total_turns = sum(map(len, conversations))
+    drawn_think_s = iter(draw_think_times(total_turns, traffic.think_s, seed).tolist())
+    schedule = []
+    for turns, start_s in zip(conversations, starts_s, strict=True):
+        arrival_s = start_s / traffic.speed
+        schedule.append(ScheduledRequest(turns[0], arrival_s, None))
+        for row_index in turns[1:]:
+            file_think_s = rows[row_index].think_s
+            think_s = next(drawn_think_s) if file_think_s is None else file_think_s / traffic.speed
+            schedule.append(ScheduledRequest(row_index, arrival_s, think_s))
+    return schedule
