@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of `iq-console`: runs a command, and turns an expected error into one line."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from scheduler.file_utils import describe_os_error
 
 
 def main() -> None:
-    # numpy's idle threads spin, on the cores that llama.cpp needs.
+    # numpy's idle threads spin on the cores that llama.cpp needs. This must precede its import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from iq_console.cli import cli
     from iq_console.cli.output import print_message
@@ -19,11 +19,8 @@ def main() -> None:
         print_message(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
-        print_message(
-            f"Error: {describe_os_error(error)}"
-            + (f": {error.filename}" if error.filename else "")
-            + "."
-        )
+        filename = f": {error.filename}" if error.filename else ""
+        print_message(f"Error: {describe_os_error(error)}{filename}.")
         sys.exit(1)
 
 

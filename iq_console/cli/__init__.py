@@ -1,39 +1,48 @@
-"""The command line. Each command imports what it needs only when it runs."""
+"""The `iq-console` command line, built with Typer. Each module is named after its commands.
+
+`server/` starts, watches and checks a server, `history/` reads past runs, `simulate/` runs the
+simulator, and `predictor/` trains the length predictor. `shared_options`, `config_flags` and
+`output` serve them all.
+
+Typer makes a command of a function's name, a flag of each parameter's name, and the help of its
+docstring, so users see all three. A command imports heavy modules only when it runs, which keeps
+`--help` and `replay` quick to start.
+"""
 
 import typer
 
 from iq_console.cli import bench, keys, pull
-from iq_console.cli.history import report_import, usage
-from iq_console.cli.predictor import train_evaluate_forget
+from iq_console.cli.history import explain, report_import, usage
+from iq_console.cli.predictor import label, train_evaluate_forget
 from iq_console.cli.server import attach_stop_replay, doctor, serve, status
-from iq_console.cli.simulate import compare, plan
+from iq_console.cli.simulate import compare, plan, sweep
 from scheduler.policies import BASELINES, LIVE
 
-_POLICIES = "\n\n".join(f"{name}: {policy.promise}" for name, policy in (LIVE | BASELINES).items())
+_POLICY_LIST = "\n\n".join(
+    f"{name}: {policy.promise}" for name, policy in (LIVE | BASELINES).items()
+)
 
 cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 cli.callback(invoke_without_command=True)(serve.console)
-for _command in (
-    serve.serve,
-    attach_stop_replay.attach,
-    status.status,
-    attach_stop_replay.stop,
-    attach_stop_replay.replay,
-    usage.explain,
-    usage.usage,
-    report_import.report,
-    compare.sweep,
-    plan.plan,
-    train_evaluate_forget.label,
-    train_evaluate_forget.train,
-    train_evaluate_forget.evaluate,
-    train_evaluate_forget.forget,
-    pull.pull,
-    keys.key,
-    keys.keys,
-    bench.bench,
-    doctor.doctor,
-):
-    cli.command()(_command)
-cli.command("compare", epilog=_POLICIES)(compare.simulate_policies)
+# `--help` lists the commands in this order.
+cli.command()(serve.serve)
+cli.command()(attach_stop_replay.attach)
+cli.command()(status.status)
+cli.command()(attach_stop_replay.stop)
+cli.command()(attach_stop_replay.replay)
+cli.command()(pull.pull)
+cli.command()(doctor.doctor)
+cli.command()(keys.key)
+cli.command()(keys.keys)
+cli.command()(explain.explain)
+cli.command()(usage.usage)
+cli.command()(report_import.report)
 cli.command("import")(report_import.import_recordings)
+cli.command(epilog=_POLICY_LIST)(compare.compare)
+cli.command()(sweep.sweep)
+cli.command()(plan.plan)
+cli.command()(bench.bench)
+cli.command()(label.label)
+cli.command()(train_evaluate_forget.train)
+cli.command()(train_evaluate_forget.evaluate)
+cli.command()(train_evaluate_forget.forget)

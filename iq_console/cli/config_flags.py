@@ -1,4 +1,8 @@
-"""Reads the config's `[server]` table as flags. Each is checked as it is on the command line."""
+"""Turns the config's `[server]` table into serving flags, checked as on the command line.
+
+A flag on the command line or in the environment wins over the config, and the config wins over the
+flag's default.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,88 @@ from scheduler.errors import InferQueueError
 if TYPE_CHECKING:
     from iq_console.config.config_file import Config
 
-_GIB_IN = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10}
+_GIB_PER_UNIT = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10}
 
 
 def command_line_flags(context: Context) -> frozenset[str]:
-    """Those on the command line."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    return frozenset(n for n, source in sources.items() if source and source.name == "COMMANDLINE")
+    """Return the parameter names of the flags that the user typed on the command line."""
+    return frozenset(name for name in context.params if _source(context, name) == "COMMANDLINE")
+
+
+def _source(context: Context, name: str) -> str | None:
+    """Return where a flag's value came from, or None if this command has no such flag."""
+    source = context.get_parameter_source(name)
+    return None if source is None else source.name
+
+
+def flags_from_config(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
+    """Return the config's values for the flags of this command that are still at their defaults.
+
+    Every entry of `[server]` is checked, whether it is used or not. `path` is the config's file.
+    """
+    if path is None:
+        return {}
+    options = _serving_options(context)
+    values = {}
+    for written_name, written_value in config.server.items():
+        name = written_name.replace("-", "_")
+        where = f"{path}: `{written_name[:60]}` under [server]"
+        if name not in options:
+            raise InferQueueError(f"{where} is no serving flag. {_unknown_flag_fix(name, options)}")
+        if name != written_name and name in config.server:
+            raise InferQueueError(f"{where} is also there as `{name}`. Keep one of the two.")
+        value = _parse(options[name], written_value, context, where)
+        value = _with_paths_resolved(name, value, path)
+        if _source(context, name) == "DEFAULT":
+            values[name] = value
+    return values
+
+
+def _serving_options(context: Context) -> dict[str, Any]:
+    """Return Typer's option for each flag that the config may set, by its parameter name."""
+    root: Any = context.find_root().command
+    options = {option.name: option for option in (*root.params, *root.commands["serve"].params)}
+    del options["config_file"]
+    del options["version"]
+    return options
+
+
+def _parse(option: Any, value: object, context: Context, where: str) -> Any:
+    """Pass a TOML value through the flag's own parser, as if the user had typed it."""
+    items = value if option.multiple and isinstance(value, list) else [value]
+    if not all(isinstance(item, str | int | float) and "\0" not in str(item) for item in items):
+        raise InferQueueError(f"{where} must be one text, number, or true or false.")
+    try:
+        if option.multiple:
+            return option.process_value(context, [str(item) for item in items])
+        return option.process_value(context, str(_without_unit(option.name, value)))
+    except BadParameter as error:
+        raise InferQueueError(f"{where} {_value_problem(option, value, error)}") from None
+
+
+def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
+    """Make a relative path in the value start at the config's folder."""
+    from iq_console.server.model_specs import (
+        relative_to_config,
+        source_relative_to_config,
+        split_model_name,
+    )
+
+    if isinstance(value, Path):
+        return relative_to_config(config_path, str(value))
+    if name == "draft":
+        return source_relative_to_config(config_path, value)
+    if name == "model":
+        models = []
+        for model_name, source in map(split_model_name, value or ()):
+            resolved = source_relative_to_config(config_path, source)
+            models.append(f"{model_name}={resolved}" if model_name else resolved)
+        return models
+    return value
 
 
 def _without_unit(name: str, value: object) -> object:
-    """Reads a count such as "8k", or a size such as "4GB", whose GB is a GiB, as memory's is."""
+    """Turn a count such as "8k" into tokens, and a size such as "4GB" into GiB. A GB is a GiB."""
     from iq_console.config.config_file import parse_token_count
     from iq_console.config.error_messages import FLAGS_IN_GIB
 
@@ -31,12 +106,12 @@ def _without_unit(name: str, value: object) -> object:
         return parse_token_count(value)
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", str(value).lower())
     if size and name in FLAGS_IN_GIB:
-        return float(size[1]) * _GIB_IN[size[2]]
+        return float(size[1]) * _GIB_PER_UNIT[size[2]]
     return value
 
 
 def _value_problem(option: Any, value: object, error: BadParameter) -> str:
-    """Says what an option takes, which the command line's parser says in a notation of its own."""
+    """Say in plain words what the flag takes. Typer's own message has a notation like `x>=1`."""
     from iq_console.config.error_messages import (
         describe_number_range,
         format_toml_value,
@@ -45,7 +120,7 @@ def _value_problem(option: Any, value: object, error: BadParameter) -> str:
 
     kind = option.type_descriptor.annotation
     given = format_toml_value(value)
-    if error.message.startswith("give "):  # The check is one of our own.
+    if error.message.startswith("give "):  # The message is from a check in `shared_options`.
         return f"cannot be {given}: {error.message}"
     if kind in (int, float):
         wanted = describe_number_range(kind is int, option.min, option.max)
@@ -57,7 +132,8 @@ def _value_problem(option: Any, value: object, error: BadParameter) -> str:
     return f"is wrong: {error.message[:200]}"
 
 
-def _unknown_flag_fix(name: str, known: dict[str, Any]) -> str:
+def _unknown_flag_fix(name: str, options: dict[str, Any]) -> str:
+    """Suggest where a misplaced setting belongs, or which flag a misspelled one may be."""
     from iq_console.config.config_file import ModelEntry
     from iq_console.config.error_messages import closest_setting_name
 
@@ -65,51 +141,5 @@ def _unknown_flag_fix(name: str, known: dict[str, Any]) -> str:
         return "Move it under a [models.NAME] heading, with that model's `source`."
     if name in ("share_cache", "version"):
         return "Move it to the top, above the first heading."
-    near = closest_setting_name(name, known)
-    return f"Did you mean `{near}`?" if near else "`iq-console serve --help` lists them."
-
-
-def flags_from_config(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
-    """Those that the command line and the environment leave open. Paths start at the config."""
-    from iq_console.server.model_specs import (
-        relative_to_config,
-        source_relative_to_config,
-        split_model_name,
-    )
-
-    if path is None:
-        return {}
-    root: Any = context.find_root().command
-    known = {one.name: one for one in (*root.params, *root.commands["serve"].params)}
-    for name in ("config_file", "version"):
-        del known[name]
-    values = {}
-    for written, value in config.server.items():
-        name = written.replace("-", "_")
-        where = f"{path}: `{written[:60]}` under [server]"
-        if (option := known.get(name)) is None:
-            raise InferQueueError(f"{where} is no serving flag. {_unknown_flag_fix(name, known)}")
-        if name != written and name in config.server:
-            raise InferQueueError(f"{where} is also there as `{name}`. Keep one of the two.")
-        items = value if option.multiple and isinstance(value, list) else [value]
-        if not all(isinstance(item, str | int | float) and "\0" not in str(item) for item in items):
-            raise InferQueueError(f"{where} must be one text, number, or true or false.")
-        try:
-            typed = list(map(str, items)) if option.multiple else str(_without_unit(name, value))
-            value = option.process_value(context, typed)
-        except BadParameter as error:
-            raise InferQueueError(f"{where} {_value_problem(option, value, error)}") from None
-        if isinstance(value, Path):
-            value = relative_to_config(path, str(value))
-        elif name == "draft":
-            value = source_relative_to_config(path, value)
-        elif name == "model":
-            pairs = (split_model_name(str(item)) for item in items)
-            value = [
-                f"{own}=" * bool(own) + source_relative_to_config(path, source)
-                for own, source in pairs
-            ]
-        source = context.get_parameter_source(name)
-        if source is not None and source.name == "DEFAULT":
-            values[name] = value
-    return values
+    closest = closest_setting_name(name, options)
+    return f"Did you mean `{closest}`?" if closest else "`iq-console serve --help` lists them."

@@ -1,4 +1,8 @@
-"""Prints tables, plots and JSON. Messages go to standard error, so that JSON stands alone."""
+"""Prints a command's tables, charts and JSON on standard output, and messages on standard error.
+
+Keeping messages apart lets a script parse the output of `--json`. All text is sanitized first,
+since it may hold names that clients chose.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,14 @@ from rich.text import Text
 from iq_console.reports import formatting
 from iq_console.reports.terminal_plots import COLOURS, Series, plot
 
-Cells = Sequence[str]
+_MAX_CELL_CHARS = 48
+_MAX_TEXT_WIDTH = 100
+_CHART_HEIGHT = 16
 
 
 def print_message(text: str) -> None:
-    with suppress(OSError):  # a closed terminal or pipe must not end a server
+    """Print a warning or a progress message on standard error."""
+    with suppress(OSError):  # A closed terminal or pipe must not end a server.
         print(formatting.sanitize(text), file=sys.stderr, flush=True)
 
 
@@ -30,40 +37,60 @@ def print_json(value: object) -> None:
 
 
 def print_line(line: str | Text = "", style: str = "") -> None:
+    """Print a line in a Rich style, or in plain ASCII if standard output is not UTF-8."""
     text = Text(formatting.sanitize(line), style) if isinstance(line, str) else line
     if (sys.stdout.encoding or "").lower() != "utf-8":
-        from iq_console.screen.widgets.canvas import to_ascii
+        from iq_console.screen.widgets.ascii_filter import to_ascii
 
         text = Text(to_ascii(text.plain))
     Console(highlight=False).print(text, soft_wrap=True)
 
 
-def print_table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
-    """Never cut to the terminal's width: a figure that is missing misleads."""
-    lines = [[formatting.sanitize(cell)[:48] for cell in row] for row in (heading, *rows)]
+def text_width() -> int:
+    """Return the width for paragraphs and charts: the terminal's, up to a readable limit."""
+    return min(_MAX_TEXT_WIDTH, shutil.get_terminal_size().columns)
+
+
+def print_table(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table with its first column aligned left, and the others right.
+
+    The table is never cut to the terminal's width, since a missing figure would mislead.
+    """
+    lines = [
+        [formatting.sanitize(cell)[:_MAX_CELL_CHARS] for cell in row] for row in (heading, *rows)
+    ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     print_line()
     print_line(title, "bold")
-    for y, line in enumerate(lines):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = [
-            line[0] + gaps[0],
-            *(gap + cell for cell, gap in zip(line[1:], gaps[1:], strict=True)),
-        ]
-        print_line("  ".join(cells), "" if y else "underline")
+    print_line(_aligned(lines[0], widths), "underline")
+    for line in lines[1:]:
+        print_line(_aligned(line, widths))
+
+
+def _aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
+    padded = []
+    for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+        padding = " " * (width - cell_len(cell))
+        padded.append(cell + padding if column == 0 else padding + cell)
+    return "  ".join(padded)
 
 
 def print_chart(
-    title: str, curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], **how: bool
+    title: str,
+    curves: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    *,
+    log_x: bool = False,
+    log_y: bool = False,
+    joined: bool = True,
 ) -> None:
-    """Each curve is labelled with its number."""
-    joined = how.pop("joined", True)
+    """Plot named curves of x and y values. Each is marked by a digit, which a legend explains."""
     series = tuple(
         Series(tuple(x), tuple(y), str((i + 1) % 10), COLOURS[i % len(COLOURS)], joined)
         for i, (x, y) in enumerate(curves.values())
     )
     print_line()
     print_line(title, "bold")
-    for line in plot(series, min(100, shutil.get_terminal_size().columns), 16, **how):
+    for line in plot(series, text_width(), _CHART_HEIGHT, log_x, log_y):
         print_line(line)
-    print_line("  ".join(f"{one.marker} {name}" for name, one in zip(curves, series, strict=True)))
+    legend = (f"{curve.marker} {name}" for name, curve in zip(curves, series, strict=True))
+    print_line("  ".join(legend))

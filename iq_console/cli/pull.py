@@ -1,4 +1,4 @@
-"""The command that fetches a model ahead of serving."""
+"""`iq-console pull` downloads a model, so that a later start does not have to."""
 
 import sys
 from typing import Annotated
@@ -7,12 +7,14 @@ from typer import Argument
 
 
 def pull(
-    model: Annotated[str | None, Argument(help="As for --model. [the default model]")] = None,
+    model: Annotated[
+        str | None, Argument(help="Anything that --model takes. [default: the default model]")
+    ] = None,
 ) -> None:
-    """Fetch a model ahead of time. The last line of output is the GGUF's path."""
+    """Download a model ahead of time. The last line of output is the path of its GGUF."""
     from scheduler.backends.engine_factory import choose_model
-    from scheduler.models.sources import pull as models
+    from scheduler.models.sources.pull import pull as pull_model
 
-    path = models.pull(choose_model(model))
+    path = pull_model(choose_model(model))
     sys.stderr.flush()
     print(path)

@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""Declares the flags that several commands share, with their help and their checks.
+
+Each flag is a type annotation. The name of the parameter that carries it gives the flag's name.
+"""
 
 import inspect
 import math
@@ -10,6 +13,10 @@ from typer import BadParameter, Option
 
 from scheduler.core.settings import MAX_DIAL, MAX_REPLICAS, MAX_SLOTS, MIN_DIAL
 from scheduler.file_utils import default_state_dir
+
+DEFAULT_PORT = 8765
+
+# The message of each check begins with "give ", by which `config_flags` tells it from Typer's own.
 
 
 def check_positive(value: float | None) -> float | None:
@@ -30,21 +37,82 @@ def check_slots(value: str | None) -> str | None:
     return value
 
 
+def positive_option(help_text: str) -> Any:
+    """Declare a flag that takes a number above 0."""
+    return Option(help=help_text, callback=check_positive)
+
+
 def parse_slots(value: str) -> tuple[int, bool]:
-    """The most that run at once, and whether the scheduler chooses how many do."""
-    return (MAX_SLOTS, True) if value == "auto" else (int(value), False)
+    """Turn `--slots` into the largest batch size, and whether the scheduler chooses within it."""
+    if value == "auto":
+        return MAX_SLOTS, True
+    return int(value), False
 
 
-def positive_option(text: str) -> Any:
-    return Option(help=text, callback=check_positive)
+def resolve_state_dir(given: Path | None) -> Path:
+    """Return `--state-dir` as an absolute path, or the default state directory."""
+    return (given or default_state_dir()).expanduser().absolute()
 
+
+def with_options_of(
+    group: Callable[..., Any],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorate a command so that it also takes every parameter of `group` as a flag.
+
+    Typer has no groups of options, so this joins the two signatures. The command's first parameter
+    is not a flag. It receives a function that calls `group` with the values of the group's flags,
+    and that accepts keywords to override some of them.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        group_parameters = inspect.signature(group).parameters
+        command_parameters = list(inspect.signature(command).parameters.values())[1:]
+
+        def run(**given: Any) -> None:
+            group_values = {name: given.pop(name) for name in group_parameters}
+            command(lambda **overrides: group(**group_values | overrides), **given)
+
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for parameter in (*group_parameters.values(), *command_parameters)
+        ]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__name__ = command.__name__
+        run.__doc__ = command.__doc__
+        return run
+
+    return decorate
+
+
+# Output, and where things are stored.
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
+Ascii = Annotated[bool, Option("--ascii", help="Draw the console without Unicode characters.")]
 StateDir = Annotated[
     Path | None,
-    Option(help="For recordings, what the predictor learns, and the control socket. [XDG state]"),
+    Option(
+        help="The server's folder for recordings, usage, what the predictor learns, and its "
+        "control socket. [default: $XDG_STATE_HOME/inferqueue]"
+    ),
 ]
-LearnedFrom = Annotated[Path | None, Option(help="Read what the predictor has learned from here.")]
+LearnedFrom = Annotated[
+    Path | None,
+    Option(help="Use what the predictor learned in the server that has this state directory."),
+]
+Db = Annotated[
+    str | None,
+    Option(
+        envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL database that holds the runs."
+    ),
+]
+ConfigFile = Annotated[
+    Path | None,
+    Option("--config", help="A TOML file of API keys, classes, models and serving flags."),
+]
+
+# Models and the engine.
+
 Model = Annotated[
     str | None,
     Option(help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock."),
@@ -53,27 +121,35 @@ Models = Annotated[
     list[str] | None,
     Option(
         metavar="[NAME=]SOURCE",
-        help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock. Repeat it "
-        "for several; the first is the default.",
+        help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock. Repeat the "
+        "flag to serve several models; the first is the default.",
     ),
 ]
-MaxLoaded = Annotated[int | None, Option(min=1, help="Models in memory at once. [as many as fit]")]
+MaxLoaded = Annotated[
+    int | None,
+    Option(min=1, help="How many models may be loaded at once. [default: as many as fit]"),
+]
 Mmproj = Annotated[
-    Path | None, Option(metavar="FILE", help="The first model's projector, for images.")
+    Path | None,
+    Option(metavar="FILE", help="The first model's multimodal projector, so that it reads images."),
 ]
 DraftModel = Annotated[
     str | None,
-    Option(metavar="MODEL", help="A small model of the first one's vocabulary, to draft for it."),
+    Option(
+        metavar="MODEL",
+        help="A draft model for speculative decoding. It needs the first model's vocabulary.",
+    ),
 ]
 Speculation = Annotated[
-    Literal["auto", "off"], Option(help="Check guessed tokens in the same step, where that pays.")
+    Literal["auto", "off"],
+    Option(help="Speculative decoding. With auto, it is used whenever it speeds answers up."),
 ]
 Slots = Annotated[
     str,
     Option(
         metavar="auto|N",
         callback=check_slots,
-        help="Requests that decode at once. With auto, the scheduler chooses as it goes.",
+        help="How many requests run at once. With auto, the scheduler chooses the batch size.",
     ),
 ]
 HostMemoryGib = Annotated[
@@ -82,71 +158,95 @@ HostMemoryGib = Annotated[
         min=0,
         max=1e6,
         callback=check_finite,
-        help="GiB for paused requests and cached prefixes. [half of what this box has free]",
+        help="GiB of host memory for the KV cache of preempted requests and cached prefixes. "
+        "[default: half of what is free]",
     ),
 ]
-KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
-KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]
-GpuLayers = Annotated[
-    int | None, Option(min=0, max=9999, help="Layers to offload. [as many as fit]")
+KvTokens = Annotated[
+    int | None,
+    Option(min=8, max=1 << 30, help="The size of the KV cache in tokens. All requests share it."),
 ]
-NoPrefixReuse = Annotated[bool, Option("--no-prefix-reuse", help="Compute every prompt whole.")]
+KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="The data type of the KV cache.")]
+GpuLayers = Annotated[
+    int | None,
+    Option(min=0, max=9999, help="How many layers to put on the GPU. [default: as many as fit]"),
+]
+NoPrefixReuse = Annotated[
+    bool,
+    Option("--no-prefix-reuse", help="Turn the prefix cache off, and prefill every prompt whole."),
+]
 ChatTemplate = Annotated[
     Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
 ]
-Threads = Annotated[int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")]
+Threads = Annotated[
+    int | None, Option(min=1, max=512, help="CPU threads. [default: the physical cores]")
+]
+
+# Replicas.
+
 Replicas = Annotated[
     int | None,
     Option(
         min=1,
         max=MAX_REPLICAS,
-        help="Behind the one queue, each with these slots, pool and threads. [1; with --ray, one "
-        "for each GPU]",
+        help="How many replicas serve the one queue. Each has its own slots, KV cache and threads. "
+        "[default: 1; with --ray, one for each GPU]",
     ),
 ]
 Ray = Annotated[
     str | None,
-    Option(metavar="local|HOST:PORT", help="Run the replicas on this box, or on a Ray cluster."),
+    Option(
+        metavar="local|HOST:PORT",
+        help="Run the replicas under Ray: on this machine, or on the cluster with that head node.",
+    ),
 ]
 AllowTokenless = Annotated[
-    bool, Option("--allow-tokenless", help="Join a cluster that asks for no token.")
+    bool, Option("--allow-tokenless", help="Join a Ray cluster even if it asks for no token.")
 ]
-Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds every random choice.")]
-Db = Annotated[str | None, Option(envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL URL.")]
-ConfigFile = Annotated[
-    Path | None, Option("--config", help="A TOML file of keys, classes and serving flags.")
-]
-Ascii = Annotated[bool, Option("--ascii", help="Draw without Unicode.")]
+
+# Scheduling and admission.
+
 Dial = Annotated[
     float,
     Option(
         min=MIN_DIAL,
         max=MAX_DIAL,
         callback=check_finite,
-        help="boost's f: low is nearer shortest-first, high nearer FIFO.",
+        help="Tunes the boost policy: low is nearer shortest-first, and high is nearer FIFO.",
     ),
 ]
 MaxQueuedWork = Annotated[
-    float | None, positive_option("Refuse past this many seconds of queued work.")
+    float | None,
+    positive_option("Reject new requests once the queue holds this many seconds of work."),
 ]
 QueueTimeout = Annotated[
-    float | None, positive_option("Expire a request that has not started in this many seconds.")
+    float | None, positive_option("Time out a request that has not started in this many seconds.")
 ]
+StarvedAfter = Annotated[
+    float,
+    positive_option(
+        "Count a request as starved if it is still overtaken after waiting this many mean "
+        "service times."
+    ),
+]
+
+# Workloads.
+
+Seed = Annotated[int, Option(min=0, max=2**32, help="The seed of every random choice.")]
 Arrivals = Annotated[
     Literal["file", "poisson", "bursty", "on-off"] | None,
-    Option(help="The arrival process. [file; poisson with a load or rate]"),
+    Option(
+        help="When requests arrive: at the file's own times, or at random. "
+        "[default: file; poisson if a load or a rate is given]"
+    ),
 ]
-Rate = Annotated[float | None, positive_option("Requests a second.")]
-Speed = Annotated[float, positive_option("Run the arrival times this many times faster.")]
+Rate = Annotated[float | None, positive_option("Send this many requests a second.")]
+Speed = Annotated[float, positive_option("Play the arrival times this many times faster.")]
 Think = Annotated[
-    float, positive_option("Mean seconds between an answer and its chat's next turn.")
+    float, positive_option("Mean seconds between an answer and its conversation's next turn.")
 ]
 Requests = Annotated[
-    int | None, Option(min=1, max=2_000_000, help="Resample the rows to this many.")
-]
-Agents = Annotated[
-    int | None,
-    Option(min=1, max=10_000, help="Conversations at once; the next starts as one ends."),
+    int | None, Option(min=1, max=2_000_000, help="Resample the workload to this many requests.")
 ]
 Scale = Annotated[
     float,
@@ -154,33 +254,11 @@ Scale = Annotated[
         min=0.001, max=100, callback=check_finite, help="Make the prompts this many times as long."
     ),
 ]
-StarvedAfter = Annotated[
-    float, positive_option("Mean service times after which being passed is starving.")
+ShuffleLengths = Annotated[
+    bool,
+    Option(
+        "--shuffle-lengths",
+        help="Shuffle the answers' lengths among the prompts. This is a control: it leaves "
+        "nothing to predict.",
+    ),
 ]
-
-
-def resolve_state_dir(given: Path | None) -> Path:
-    return (given or default_state_dir()).expanduser().absolute()
-
-
-def with_options_of(
-    group: Callable[..., Any],
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the options of `group`. Its first parameter gets a function that builds it."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        shared = inspect.signature(group).parameters
-        own = list(inspect.signature(command).parameters.values())[1:]
-
-        def run(**given: Any) -> None:
-            values = {name: given.pop(name) for name in shared}
-            command(lambda **changes: group(**values | changes), **given)
-
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in parameters}
-        run.__name__ = command.__name__
-        run.__doc__ = command.__doc__
-        return run
-
-    return decorate

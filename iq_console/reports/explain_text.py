@@ -1,4 +1,4 @@
-"""A request's story, as paragraphs."""
+"""Writes the paragraphs that `iq-console explain` prints about one request."""
 
 from __future__ import annotations
 
@@ -6,91 +6,114 @@ from collections.abc import Iterator
 
 from iq_console.reports import reason_text
 from iq_console.reports.formatting import seconds
-from workloads.analysis.explain_request import RequestExplanation
+from workloads.analysis.explain_request import PredictedLength, RequestExplanation
 
-_LISTED = 5
-_NOTABLE_S = 0.05
-_MISSES = {
-    "new": "It was its conversation's first turn.",
-    "evicted": "More had been cached, and was evicted before it came.",
-}
+# A paragraph names at most this many tenants or preemptions.
+_MAX_LISTED = 5
+# A wait shorter than this is not worth a sentence.
+_MIN_NOTABLE_S = 0.05
 
 
-def explanation_paragraphs(story: RequestExplanation) -> Iterator[str]:
-    when = f"{story.arrived_at:%A %Y-%m-%d at %H:%M:%S %Z}"
-    if story.number is None:
-        who = story.tenant or "someone without a valid key"
-        yield f"It came from {who} on {when}, and was declined with {story.reason}."
-        yield "It never reached the queue. The response's own message said why."
+def explanation_paragraphs(request: RequestExplanation) -> Iterator[str]:
+    """Yield a paragraph for each stage that the request went through, from arrival to outcome."""
+    when = f"{request.arrived_at:%A %Y-%m-%d at %H:%M:%S %Z}"
+    if request.number is None:
+        who = request.tenant or "someone without a valid key"
+        yield f"The request came from {who} on {when}, and was declined with {request.reason}."
+        yield "It never reached the queue. The error in its response said why."
         return
-    size = f", with {story.prompt_tokens:,} prompt tokens" * bool(story.prompt_tokens)
-    yield (
-        f"It came from {story.tenant} on {when}{size}{f' for {story.model}' * bool(size)}, "
-        f"in class {story.service_class}. It found {story.found_running} running "
-        f"and {story.found_waiting} waiting, under {story.policy}."
+    yield _arrival(request, when)
+    if request.predicted is not None:
+        yield _prediction(request.predicted)
+    if request.outcome != "rejected" or request.wait_reasons:
+        yield " ".join(_wait_sentences(request))
+    if request.replicas:
+        yield reason_text.replicas_sentence(request.replicas)
+    if request.pauses:
+        yield " ".join(_preemption_sentences(request))
+    if request.started_after_s is not None:
+        yield _prefix_cache(request)
+    yield " ".join(_outcome_sentences(request))
+    if request.other_answers:
+        others = ", ".join(f"#{number}" for number in request.other_answers)
+        yield f"The same HTTP request had other answers, which can each be explained: {others}."
+
+
+def _arrival(request: RequestExplanation, when: str) -> str:
+    prompt = ""
+    if request.prompt_tokens:
+        prompt = f", with {request.prompt_tokens:,} prompt tokens for {request.model}"
+    return (
+        f"The request came from {request.tenant} on {when}{prompt}, in class "
+        f"{request.service_class}. It found {request.found_running} running and "
+        f"{request.found_waiting} waiting, under the {request.policy} policy."
     )
-    if (guess := story.predicted) is not None:
-        spread = f", and 80% sure to be {guess.low:,} to {guess.high:,}" * (guess.low < guess.high)
-        yield f"Its answer was predicted at {guess.median:,} tokens{spread} ({guess.by})."
-    if story.outcome != "rejected" or story.wait_reasons:
-        yield " ".join(_waiting(story))
-    if story.replicas:
-        yield reason_text.replicas_sentence(story.replicas)
-    if story.pauses:
-        yield " ".join(_pausing(story))
-    if story.started_after_s is not None:
-        yield _caching(story)
-    yield _ending(story)
-    if story.other_answers:
-        others = ", ".join(f"#{number}" for number in story.other_answers)
-        yield f"The same request had other answers, each with a story of its own: {others}."
 
 
-def _waiting(story: RequestExplanation) -> Iterator[str]:
-    if story.wait_s < _NOTABLE_S:
+def _prediction(length: PredictedLength) -> str:
+    interval = ""
+    if length.low < length.high:
+        interval = f", with an 80% interval of {length.low:,} to {length.high:,}"
+    return f"Its answer was predicted at {length.median:,} tokens{interval} ({length.by})."
+
+
+def _wait_sentences(request: RequestExplanation) -> Iterator[str]:
+    if request.wait_s < _MIN_NOTABLE_S:
         yield "It did not have to wait."
         return
-    yield f"It waited {seconds(story.wait_s)} in all."
-    if story.before_s >= _NOTABLE_S:
-        yield f"Reading and preparing its body took {seconds(story.before_s)} of that."
-    for reason, spent_s in story.wait_reasons.items():
-        if spent_s >= _NOTABLE_S:
-            yield f"For {seconds(spent_s)}: {reason_text.wait_label(reason)} ({reason_text.wait_explanation(reason)})."
-    if whole_s := sum(story.waited_for.values()):
-        shares = [f"{name} {s / whole_s:.0%}" for name, s in story.waited_for.items()]
-        yield f"Meanwhile the slots went to {', '.join(shares[:_LISTED])}."
-        longest = (f"#{b.number} ({b.tenant}, {seconds(b.ran_s)})" for b in story.blockers)
-        yield f"It waited longest for {', '.join(longest)}."
+    yield f"It waited {seconds(request.wait_s)} in all."
+    if request.before_s >= _MIN_NOTABLE_S:
+        yield f"Reading and tokenizing its body took {seconds(request.before_s)} of that."
+    for reason, waited_s in request.wait_reasons.items():
+        if waited_s >= _MIN_NOTABLE_S:
+            label = reason_text.wait_label(reason)
+            yield f"For {seconds(waited_s)}: {label} ({reason_text.wait_explanation(reason)})."
+    if total_s := sum(request.waited_for.values()):
+        shares = [f"{name} {ran_s / total_s:.0%}" for name, ran_s in request.waited_for.items()]
+        yield f"Meanwhile the slots went to {', '.join(shares[:_MAX_LISTED])}."
+        blockers = (f"#{b.number} ({b.tenant}, {seconds(b.ran_s)})" for b in request.blockers)
+        yield f"It waited longest for {', '.join(blockers)}."
 
 
-def _pausing(story: RequestExplanation) -> Iterator[str]:
-    for pause in story.pauses[:_LISTED]:
-        tenant = pause.for_tenant and f"{pause.for_tenant}'s #{pause.for_request}"
-        why = reason_text.pause_label(tenant or pause.reason, bool(tenant))
-        again = ", and computed again" * (pause.kept != "host")
-        yield f"At token {pause.tokens:,} it was {why}, for {seconds(pause.lasted_s)}{again}."
-    if (more := len(story.pauses) - _LISTED) > 0:
-        yield f"It was paused {more} more times."
-
-
-def _caching(story: RequestExplanation) -> str:
-    text = f"{story.cached_tokens:,} of its {story.prompt_tokens:,} prompt tokens were cached"
-    text += f", {story.restored_tokens:,} of them in host memory" * bool(story.restored_tokens)
-    if story.miss == "changed":
-        return (
-            f"{text}. Its prompt had {reason_text.cache_miss_label(story.miss, story.changed_at)}."
+def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
+    for pause in request.pauses[:_MAX_LISTED]:
+        if pause.for_tenant:
+            why = reason_text.pause_label(f"{pause.for_tenant}'s #{pause.for_request}", True)
+        else:
+            why = reason_text.pause_label(pause.reason, False)
+        recomputed = "" if pause.kept == "host" else ", and its KV cache was recomputed"
+        yield (
+            f"At token {pause.tokens:,} it was preempted ({why}) for "
+            f"{seconds(pause.lasted_s)}{recomputed}."
         )
-    if story.miss == "evicted" and story.replicas:
-        return f"{text}. More had been cached, and was evicted or is on another replica."
-    return f"{text}. {_MISSES.get(story.miss or '', '')}".strip()
+    if len(request.pauses) > _MAX_LISTED:
+        yield f"It was preempted {len(request.pauses) - _MAX_LISTED} more times."
 
 
-def _ending(story: RequestExplanation) -> str:
-    first = "" if story.ttft_s is None else f"Its first token came after {seconds(story.ttft_s)}. "
-    if story.service_s:
-        first += f"It was served for {seconds(story.service_s)}, and "
-        first += f"got {story.output_tokens:,} tokens. "
-    if story.outcome == "unfinished":
-        return f"{first}It has no end on record: it is still in flight, or the server was killed."
-    why = reason_text.END_REASONS.get(story.reason, story.reason)
-    return f"{first}Outcome: {story.outcome.replace('_', ' ')}, since {why}."
+def _prefix_cache(request: RequestExplanation) -> str:
+    hit = f"{request.cached_tokens:,} of its {request.prompt_tokens:,} prompt tokens were cached"
+    if request.restored_tokens:
+        hit += f", {request.restored_tokens:,} of them in host memory"
+    match request.miss:
+        case "new":
+            return f"{hit}. It was its conversation's first turn."
+        case "changed":
+            change = reason_text.cache_miss_label(request.miss, request.changed_at)
+            return f"{hit}. Its prompt had {change}."
+        case "evicted" if request.replicas:
+            return f"{hit}. More had been cached, and was evicted or is on another replica."
+        case "evicted":
+            return f"{hit}. More had been cached, and was evicted before the request came."
+    return f"{hit}."
+
+
+def _outcome_sentences(request: RequestExplanation) -> Iterator[str]:
+    if request.ttft_s is not None:
+        yield f"Its time to first token was {seconds(request.ttft_s)}."
+    if request.service_s:
+        yield f"It ran for {seconds(request.service_s)}, and got {request.output_tokens:,} tokens."
+    if request.outcome == "unfinished":
+        yield "It has no end on record: it is still in flight, or the server was killed."
+    else:
+        why = reason_text.END_REASONS.get(request.reason, request.reason)
+        yield f"Outcome: {request.outcome.replace('_', ' ')}, since {why}."

@@ -1,26 +1,39 @@
-"""Figures and people's text, made fit to show."""
+"""Formats durations, counts and sizes as short text, and makes clients' text safe to print.
+
+A value of None is shown as "-".
+"""
 
 from __future__ import annotations
 
+import math
 import re
 import time
 import unicodedata
 
-_WHITESPACE = re.compile(r"[\t\n\r\u2028\u2029]+")
+_LINE_BREAKS_AND_TABS = re.compile(r"[\t\n\r\u2028\u2029]+")
 
 
 def sanitize(text: str) -> str:
-    """One line, with each control or direction character shown as a mark and not obeyed."""
-    text = _WHITESPACE.sub(" ", text)
+    """Return the text on one line, with a dot for each character that a terminal would obey.
+
+    Clients choose their own names and prompts, so escape codes and changes of writing direction
+    must never reach the operator's terminal.
+    """
+    text = _LINE_BREAKS_AND_TABS.sub(" ", text)
     if text.isprintable():
         return text
-    return "".join(
-        char if char.isprintable() else " " if unicodedata.category(char) == "Zs" else "·"
-        for char in text
-    )
+    return "".join(map(_printable, text))
+
+
+def _printable(char: str) -> str:
+    if char.isprintable():
+        return char
+    is_space = unicodedata.category(char) == "Zs"
+    return " " if is_space else "·"
 
 
 def seconds(value: float | None) -> str:
+    """Format a duration in at most five characters or so: "0.25s", "7.5s", "90s", "20m", "2.5h"."""
     if value is None:
         return "-"
     if value < 0.995:
@@ -29,27 +42,42 @@ def seconds(value: float | None) -> str:
         return f"{value:.1f}s"
     if value < 600:
         return f"{value:.0f}s"
-    return f"{value / 60:.0f}m" if value < 6000 else f"{value / 3600:.1f}h"
+    if value < 6000:
+        return f"{value / 60:.0f}m"
+    return f"{value / 3600:.1f}h"
 
 
 def seconds_range(low: float, high: float) -> str:
-    low = max(0.0, low)
-    high = max(0.0, high)
+    """Format a range of durations in one unit, rounded outwards: "3-8s" or "2-5m"."""
     if high < 1:
         return "<1s"
-    unit, name = (1, "s") if high < 100 else (60, "m") if high < 6000 else (3600, "h")
-    return f"{low // unit:.0f}-{-(-high // unit):.0f}{name}"
+    low = max(0.0, low)
+    if high < 100:
+        return f"{low // 1:.0f}-{_ceiling(high):.0f}s"
+    if high < 6000:
+        return f"{low // 60:.0f}-{_ceiling(high / 60):.0f}m"
+    return f"{low // 3600:.0f}-{_ceiling(high / 3600):.0f}h"
+
+
+def _ceiling(value: float) -> float:
+    return math.ceil(value) if math.isfinite(value) else value
 
 
 def short_count(value: float) -> str:
+    """Format a count in at most four characters or so: "950", "1.2k", "48k", "3.5M"."""
     if value < 1000:
         return f"{value:.0f}"
-    if value >= 999_500:
-        return f"{value / 1e6:.1f}M" if value < 9.95e6 else f"{value / 1e6:.0f}M"
-    return f"{value / 1000:.1f}k" if value < 9950 else f"{value / 1000:.0f}k"
+    if value < 9950:
+        return f"{value / 1000:.1f}k"
+    if value < 999_500:
+        return f"{value / 1000:.0f}k"
+    if value < 9.95e6:
+        return f"{value / 1e6:.1f}M"
+    return f"{value / 1e6:.0f}M"
 
 
 def byte_size(value: float) -> str:
+    """Format a number of bytes in B, KiB, MiB or GiB."""
     for unit in ("B", "KiB", "MiB"):
         if value < 1024:
             return f"{value:.0f} {unit}"
@@ -59,6 +87,11 @@ def byte_size(value: float) -> str:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"
+
+
+def percent_of(part: float, whole: float) -> str:
+    """Format `part` as a percentage of `whole`, or as "-" if `whole` is 0."""
+    return percent(part / whole if whole else None)
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -72,11 +105,13 @@ def slots(count: int, auto: bool) -> str:
 
 
 def time_of_day(unix_s: float) -> str:
+    """Format a Unix time as local HH:MM:SS. A damaged recording's absurd time is clamped."""
     return time.strftime("%H:%M:%S", time.localtime(min(unix_s, 2e11)))
 
 
-def stopwatch(value: float) -> str:
-    minutes, rest = divmod(int(max(0.0, value)), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-    )
+def stopwatch(elapsed_s: float) -> str:
+    """Format elapsed time as M:SS, or as H:MM:SS from an hour on."""
+    minutes, rest_s = divmod(int(max(0.0, elapsed_s)), 60)
+    if minutes < 60:
+        return f"{minutes}:{rest_s:02}"
+    return f"{minutes // 60}:{minutes % 60:02}:{rest_s:02}"

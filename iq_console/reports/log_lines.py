@@ -1,4 +1,7 @@
-"""Events as lines of a log. None holds a client's text."""
+"""Words events as log lines, for the output of `serve` and the console's Log view.
+
+No line holds a client's prompt or answer.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +12,33 @@ from scheduler.telemetry.stats.request_summary import ttft_s
 
 
 def request_log_line(record: ev.RequestRecord) -> str:
-    """Of one that has ended. A failure's own words may quote a schema, and so are left out."""
+    """Sum up a finished request on one line."""
     arrival = record.arrival
     end = record.end
     assert end is not None
+    # A failure's own message may quote the client's JSON schema, so only known reasons are logged.
     reason = end.reason if end.reason in reason_text.END_REASONS else "error"
-    return (
+    line = (
         f"#{arrival.id} {arrival.request_id or arrival.origin} {arrival.tenant} {end.outcome} "
         f"({reason}) prompt={arrival.prompt_tokens} cached={record.cached_tokens} "
         f"output={record.generated} wait={seconds(record.wait_s)} "
         f"first_token={seconds(ttft_s(record))} service={seconds(record.service_s)}"
-        + f" replica={','.join(record.replicas[-8:])}"
-        * bool(record.replicas)
     )
+    if record.replicas:
+        line += f" replica={','.join(record.replicas[-reason_text.MAX_REPLICAS_NAMED :])}"
+    return line
 
 
 def describe_event(
     event: ev.AnyEvent, tenant: str = "", clustered: bool = False
 ) -> tuple[str, str]:
-    """Its kind, and what happened. An event of a request's comes with its tenant."""
-    where = f" on replica {name}" if clustered and (name := getattr(event, "replica", "")) else ""
+    """Return a one-word kind for the event, and a line that says what happened.
+
+    Most events of a request do not carry its tenant, so the caller gives it. On a cluster, the
+    line also names the replica.
+    """
+    replica = getattr(event, "replica", "")
+    on_replica = f" on replica {replica}" if clustered and replica else ""
     match event:
         case ev.Arrived():
             about = f"({event.service_class}, {event.origin}) with {event.prompt_tokens}"
@@ -37,13 +47,8 @@ def describe_event(
             who = event.tenant or "(no valid key)"
             return "declined", f"{event.request_id} {who} {event.status} {event.code}"
         case ev.Started():
-            cached = f" with {event.cached_tokens} tokens cached" * bool(event.cached_tokens)
-            if event.miss in ("evicted", "changed"):
-                cached += f" ({reason_text.cache_miss_label(event.miss, event.changed_at)})"
-            return (
-                "resumed" if event.decoding else "started",
-                f"#{event.id} {tenant}{where}{cached}",
-            )
+            kind = "resumed" if event.decoding else "started"
+            return kind, f"#{event.id} {tenant}{on_replica}{_cache_hit(event)}"
         case ev.Paused():
             kept = "to host memory" if event.kept == "host" else f"to {event.kept}"
             why = event.reason if event.gave_way_to is None else f"#{event.gave_way_to}"
@@ -51,22 +56,45 @@ def describe_event(
         case ev.Ended():
             after = f"after {event.output_tokens} tokens ({event.reason})"
             return event.outcome, f"#{event.id} {tenant} {after}"
-        case ev.ModelMoved(why="unlisted"):
-            return "model", f"{event.model} was changed or removed{where}"
         case ev.ModelMoved():
-            took = f" in {seconds(event.load_s)}" * (event.state == "loaded")
-            return (
-                "model",
-                f"{event.model} {event.state}{where}{took}{f' ({event.why})' * bool(event.why)}",
-            )
+            return "model", _model_change(event, on_replica)
         case ev.ReplicaChanged():
-            box = f" on {event.box}" * (bool(event.box) and event.state != "waiting")
-            why = f" ({event.why.rstrip('.')})" * (event.state == "lost")
-            return "replica", f"replica {event.replica} {event.state}{box}{why}"
+            return "replica", _replica_change(event)
         case ev.Mark():
-            return "caption" if event.kind == "caption" else "action", event.text
+            kind = "caption" if event.kind == "caption" else "action"
+            return kind, event.text
         case ev.Status():
-            return "info" if event.ok else "error", f"{event.part}: {event.text}"
+            kind = "info" if event.ok else "error"
+            return kind, f"{event.part}: {event.text}"
         case ev.Log():
             return event.level, event.text
-    return "info", f"run {event.run} {'began' if isinstance(event, ev.RunStarted) else 'ended'}"
+        case ev.RunStarted():
+            return "info", f"run {event.run} began"
+    return "info", f"run {event.run} ended"
+
+
+def _cache_hit(event: ev.Started) -> str:
+    text = f" with {event.cached_tokens} tokens cached" if event.cached_tokens else ""
+    if event.miss in ("evicted", "changed"):
+        text += f" ({reason_text.cache_miss_label(event.miss, event.changed_at)})"
+    return text
+
+
+def _model_change(event: ev.ModelMoved, on_replica: str) -> str:
+    if event.why == "unlisted":
+        return f"{event.model} was changed or removed{on_replica}"
+    text = f"{event.model} {event.state}{on_replica}"
+    if event.state == "loaded":
+        text += f" in {seconds(event.load_s)}"
+    if event.why:
+        text += f" ({event.why})"
+    return text
+
+
+def _replica_change(event: ev.ReplicaChanged) -> str:
+    text = f"replica {event.replica} {event.state}"
+    if event.box and event.state != "waiting":
+        text += f" on {event.box}"
+    if event.state == "lost":
+        text += f" ({event.why.rstrip('.')})"
+    return text

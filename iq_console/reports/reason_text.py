@@ -1,80 +1,92 @@
-"""The scheduler's reasons, in an operator's words."""
+"""Words the scheduler's reason codes: why a request waits, was preempted, or ended."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-# Why a request waits: in a column, and in full.
+# Each wait reason has a label of at most 16 characters for a table's column, and a sentence.
 WAIT_REASONS = {
     "in turn": ("in turn", "it waits for a slot, in the policy's order"),
-    "overtakes": ("ahead of longer", "it goes before some that came earlier and look longer"),
-    "overtaken": ("behind shorter", "some that came later look shorter, and go before it"),
-    "prompt": ("long prompt", "most of its work is its prompt, and some with less go before it"),
-    "aged": ("waited long", "it has waited so long that no newcomer of its tenant can pass it"),
-    "due": ("due", "its first token would be late, so it was moved up"),
-    "paused": ("paused", "it gave up its slot or its cells, and goes on where it stopped"),
-    "memory": ("needs memory", "a slot is free, but the KV pool has too little room for it"),
-    "prefix": ("same prompt", "another request is reading the prompt that they share"),
-    "share": ("over share", "its tenant has had more than its share, and yields to the others"),
-    "model": ("for its model", "its model is not loaded, or is making way for another"),
-    # The console tells these four apart, in the place of "model".
-    "unloaded": ("model not loaded", "its model is not in memory, and waits for its turn"),
+    "overtakes": ("ahead of longer", "it goes before earlier requests with longer predictions"),
+    "overtaken": ("behind shorter", "later requests with shorter predictions go before it"),
+    "prompt": ("long prompt", "its work is mostly prefill, and smaller requests go before it"),
+    "aged": ("waited long", "it has waited so long that no new request of its tenant can pass it"),
+    "due": ("TTFT at risk", "its first token would be late, so it was moved up"),
+    "paused": ("paused", "it was preempted, and will resume where it stopped"),
+    "memory": ("needs memory", "a slot is free, but the KV cache has too little space for it"),
+    "prefix": ("same prompt", "another request is prefilling the prefix that they share"),
+    "share": ("over share", "its tenant has had more than its fair share, so others go first"),
+    "model": ("for its model", "its model is not loaded, or is being swapped out"),
+    # The console shows one of the next four in place of "model".
+    "unloaded": ("model not loaded", "its model is not in memory, and waits to be swapped in"),
     "loading": ("model loading", "its model is being loaded"),
     "failed": ("model failed", "its model could not be loaded"),
-    "swapping": ("model swapping", "its model is making way for another"),
+    "swapping": ("model swapping", "its model is being swapped out for another"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }
-# Recordings made by earlier releases have these names.
-_STORED_REASONS = WAIT_REASONS | {
+# Recordings made by earlier releases have two more names.
+_RECORDED_WAIT_REASONS = WAIT_REASONS | {
     "short": WAIT_REASONS["overtakes"],
     "long": WAIT_REASONS["overtaken"],
 }
+# These complete the phrase "batch limited by ...", under `--slots auto`.
 BATCH_LIMITS = {"compute": "compute", "memory": "memory", "cap": "the cap"}
+# These complete the sentence "The request ended since ...".
 END_REASONS = {
     "stop": "the model ended its answer",
-    "length": "it reached its cap",
-    "rate_limit": "its key was over a limit",
+    "length": "it reached its limit of output tokens",
+    "rate_limit": "its API key was over a rate limit or concurrency limit",
     "queue_full": "the queue was full",
-    "work_limit": "the queue held too much work",
-    "held": "its tenant was held, and had too many waiting",
-    "context": "its prompt was over the context",
+    "work_limit": "the queue held more than --max-queued-work",
+    "held": "its tenant was held, and had too many requests waiting",
+    "context": "its prompt was longer than the context",
     "queue_timeout": "it did not start within --queue-timeout",
-    "client": "its client left, or cancelled it",
+    "client": "its client disconnected, or cancelled it",
     "operator": "the operator cancelled it",
-    "server": "its key held too much that had not been sent",
+    "server": "its API key had too much output that its clients had not read",
     "draining": "the server was stopping",
     "shutdown": "the server stopped",
     "model": "its model could not be loaded",
     "unlisted": "its model is no longer listed",
     "worker": "the worker died",
 }
-_PAUSES = {
+_PAUSE_LABELS = {
+    "memory": "paused for memory",
     "batch": "paused for compute",
     "lost": "paused by a fault",
     "swap": "paused for a swap",
     "replica": "paused by its replica's loss",
 }
+# A request that migrated very often is shown with only its last replicas.
+MAX_REPLICAS_NAMED = 8
 
 
 def wait_label(reason: str) -> str:
-    return _STORED_REASONS[reason][0] if reason in _STORED_REASONS else reason
+    """Return the short label of a wait reason. An unknown reason is its own label."""
+    label, _ = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
+    return label
 
 
 def wait_explanation(reason: str) -> str:
-    return _STORED_REASONS[reason][1] if reason in _STORED_REASONS else reason
+    """Return the sentence that explains a wait reason. An unknown reason is returned as is."""
+    _, explanation = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
+    return explanation
 
 
-def pause_label(whom: str, is_tenant: bool) -> str:
-    """From a tenant, or else from the pause's own reason."""
-    if is_tenant or whom == "memory":
-        return f"paused for {whom}"
-    return _PAUSES.get(whom, "paused")
+def pause_label(cause: str, is_tenant: bool) -> str:
+    """Say why a request was preempted. `cause` is the tenant that took its place, or a reason."""
+    if is_tenant:
+        return f"paused for {cause}"
+    return _PAUSE_LABELS.get(cause, "paused")
 
 
 def replicas_sentence(replicas: Sequence[str]) -> str:
-    return f"It ran on replica {', and then on '.join(replicas[-8:])}."
+    return f"It ran on replica {', and then on '.join(replicas[-MAX_REPLICAS_NAMED:])}."
 
 
 def cache_miss_label(miss: str | None, changed_at: int | None) -> str:
-    return f"changed at token {changed_at or 0:,}" if miss == "changed" else miss or ""
+    """Say why a prompt missed the prefix cache: "new", "evicted" or "changed at token N"."""
+    if miss == "changed":
+        return f"changed at token {changed_at or 0:,}"
+    return miss or ""

@@ -1,4 +1,4 @@
-"""A report's figures as tables of text, for the terminal and for the HTML page."""
+"""Lays out the figures of `report` and `compare` as tables, for the terminal and the HTML page."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ from typing import NamedTuple
 from msgspec.structs import astuple
 
 from iq_console.reports import formatting
+from scheduler.core.events import OUTCOMES
 from scheduler.telemetry.stats.request_summary import Summary
-from workloads.analysis.run_report import BATCHING_NOTE, GroupSummary, Report
+from workloads.analysis.run_report import GroupSummary, KvReport, KvUse, Report
 
-_LISTED = 12
-OUTCOME_HEADING = (
-    "offered",
-    "completed",
-    "rejected",
-    "cancelled",
-    "timed out",
-    "failed",
-    "unfinished",
+# A table by tenant, class, model or replica lists only this many, those with the most requests.
+_MAX_GROUPS = 12
+_MG1_NOTE = (
+    "M/G/1 serves one request at a time, in order, from Poisson arrivals. Batching serves several "
+    "at once and slows each, so read it as a baseline and not as a prediction."
 )
 
 
 class Table(NamedTuple):
+    """A table whose cells are already text, with an optional note to print under it."""
+
     title: str
     heading: Sequence[str]
     rows: list[list[str]]
@@ -31,161 +30,191 @@ class Table(NamedTuple):
 
 
 def format_figure(value: float | None) -> str:
+    """Format a figure with two decimals, or with none from 100 on."""
     return formatting.number(value, 2 if value is None or value < 100 else 0)
 
 
-def outcome_cells(summary: Summary) -> list[str]:
-    return [str(getattr(summary, name.replace(" ", "_"))) for name in OUTCOME_HEADING]
-
-
-def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Table:
-    return Table(
-        title, ("", *OUTCOME_HEADING), [[n, *outcome_cells(s)] for n, s in by_name.items()]
-    )
-
-
-def _cache(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
-    if not any(s.cached_tokens for s in by_name.values()):
-        return []
-    rows = [
-        [
-            name,
-            *(f"{count:,}" for count in (s.prompt_tokens, s.prompt_tokens - s.cached_tokens)),
-            formatting.percent(s.cached_tokens / s.prompt_tokens if s.prompt_tokens else None),
-        ]
-        for name, s in by_name.items()
-    ]
-    return [Table(f"Prompt tokens  {label}", ("", "sent", "read", "cached"), rows)]
-
-
-def summary_tables(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
-    latency = []
-    parts = []
-    for name, s in by_name.items():
-        counts = (
-            format_figure(s.tokens_per_s),
-            str(s.starved),
-            str(s.pauses),
-            format_figure(s.stall.max),
-        )
-        latency.append([name, *map(format_figure, astuple(s.latency)), *counts])
-        spreads = (s.wait, s.service, s.ttft, s.wait_to_service)
-        parts.append(
-            [name, *(format_figure(value) for one in spreads for value in (one.mean, one.p95))]
-        )
-    return [
-        _outcomes(f"Outcomes  {label}", by_name),
-        Table(
-            f"Latency of completed requests, in seconds  {label}",
-            ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "pauses", "stall"),
-            latency,
-            "Stall: the longest that a begun answer stood still.",
-        ),
-        Table(
-            f"Where the time went, as mean and p95  {label}",
-            ("", "wait", "p95", "service", "p95", "first token", "p95", "wait/service", "p95"),
-            parts,
-        ),
-        *_cache(label, by_name),
-    ]
-
-
-def _groups(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
-    """Of many, only those with the most requests."""
-    title = f"by {kind}" + f", the {_LISTED} busiest of {len(groups):,}" * (len(groups) > _LISTED)
-    groups = dict(
-        sorted(sorted(groups.items(), key=lambda p: -p[1].offered)[:_LISTED], key=lambda p: p[0])
-    )
-    rows = [
-        [
-            name,
-            *map(format_figure, (g.service.mean, g.service.p50, g.service.p95, g.service_scv)),
-            *map(format_figure, (g.wait.mean, g.wait.p95)),
-            *map(formatting.percent, (g.prefix_reuse, g.objectives_met)),
-        ]
-        for name, g in groups.items()
-    ]
-    heading = ("", "service", "p50", "p95", "SCV", "wait", "p95", "reused", "on time")
-    note = "SCV: variance over squared mean. Reused: of prompt tokens. On time: first tokens."
-    return [
-        _outcomes(f"Outcomes {title}", groups),
-        Table(f"Seconds {title}", heading, rows, note),
-    ]
-
-
 def headline_lines(report: Report) -> list[str]:
-    model = report.model
-    found = report.diagnosis
-    made = f"{report.injected} injected, {report.forced} of forced length"
-    served = f"{len(report.models)} models" if len(report.models) > 1 else model.name
-    runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
-    # A policy that takes over inherits the queue of the one before.
-    inherited = f", and {report.carried_over} requests count under one that inherited them"
-    apart = (
-        f"The policies served different traffic{inherited * bool(report.carried_over)}. "
-        "`iq-console compare` runs each on the same."
-    )
-    slots = f"up to {report.slots}" if report.auto_slots else report.slots
-    return [
-        (
-            f"{report.source.upper()} {runs} {report.run}: {served} on {model.device}, "
-            f"{slots} slots"
-            + f" on each of {len(report.replicas)} replicas"
-            * (len(report.replicas) > 1)
-        ),
-        f"{report.total.offered} requests ({made})"
-        + f", {report.model_loads} loads of models" * (report.model_loads > report.runs)
-        + f". The recordings have data from {report.data_since}",
-        f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
-        *[apart] * (sum(summary.offered > 0 for summary in report.policies.values()) > 1),
+    """Return the lines above a report's tables: what ran, how many requests, and the diagnosis."""
+    diagnosis = report.diagnosis
+    lines = [
+        _run_line(report),
+        _requests_line(report),
+        f"Diagnosis: {diagnosis.name}: {diagnosis.evidence}. {diagnosis.advice}".strip(),
     ]
+    policies_used = [summary for summary in report.policies.values() if summary.offered]
+    if len(policies_used) > 1:
+        warning = "The policies served different traffic"
+        if report.carried_over:
+            warning += f", and {report.carried_over} requests count under one that inherited them"
+        lines.append(f"{warning}. `iq-console compare` runs each policy on the same requests.")
+    return lines
+
+
+def _run_line(report: Report) -> str:
+    runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
+    models = f"{len(report.models)} models" if len(report.models) > 1 else report.model.name
+    line = (
+        f"{report.source.upper()} {runs} {report.run}: {models} on {report.model.device}, "
+        f"{formatting.slots(report.slots, report.auto_slots)}"
+    )
+    if len(report.replicas) > 1:
+        line += f" on each of {len(report.replicas)} replicas"
+    return line
+
+
+def _requests_line(report: Report) -> str:
+    line = (
+        f"{report.total.offered} requests "
+        f"({report.injected} injected, {report.forced} of forced length)"
+    )
+    if report.model_loads > report.runs:
+        line += f", {report.model_loads} model loads"
+    return f"{line}. The recordings have data from {report.data_since}"
 
 
 def build_tables(report: Report) -> list[Table]:
+    """Return every table of `iq-console report`, in the order in which they are printed."""
+    tables = summary_tables(report.source.upper(), {**report.policies, "total": report.total})
+    tables += _group_tables("class", report.classes)
+    tables += _group_tables("tenant", report.tenants)
+    if len(report.models) > 1:
+        tables += _group_tables("model", report.models)
+    if len(report.replicas) > 1:
+        tables += _group_tables("replica", report.replicas)
+    return [*tables, _queueing_table(report), _kv_cache_table(report.kv)]
+
+
+def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[Table]:
+    """Return the tables with a row for each policy. `label` is REAL, SIMULATED or MOCK."""
+    tables = [
+        _outcomes_table(f"Outcomes  {label}", summaries),
+        _latency_table(label, summaries),
+        _time_breakdown_table(label, summaries),
+    ]
+    if any(summary.cached_tokens for summary in summaries.values()):
+        tables.append(_prefix_cache_table(label, summaries))
+    return tables
+
+
+def _outcomes_table(title: str, summaries: Mapping[str, Summary]) -> Table:
+    counts = ("offered", *OUTCOMES, "unfinished")
+    rows = [
+        [name, *(str(getattr(summary, count)) for count in counts)]
+        for name, summary in summaries.items()
+    ]
+    return Table(title, ("", *(count.replace("_", " ") for count in counts)), rows)
+
+
+def _latency_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+    rows = [
+        [
+            name,
+            *map(format_figure, astuple(summary.latency)),
+            format_figure(summary.tokens_per_s),
+            str(summary.starved),
+            str(summary.pauses),
+            format_figure(summary.stall.max),
+        ]
+        for name, summary in summaries.items()
+    ]
+    return Table(
+        f"Latency of completed requests, in seconds  {label}",
+        ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "preemptions", "stall"),
+        rows,
+        "Stall: the longest time that a started answer went without a token.",
+    )
+
+
+def _time_breakdown_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+    rows = []
+    for name, summary in summaries.items():
+        row = [name]
+        for times in (summary.wait, summary.service, summary.ttft, summary.wait_to_service):
+            row += [format_figure(times.mean), format_figure(times.p95)]
+        rows.append(row)
+    return Table(
+        f"Queue wait, service time and time to first token, as mean and p95  {label}",
+        ("", "wait", "p95", "service", "p95", "TTFT", "p95", "wait/service", "p95"),
+        rows,
+    )
+
+
+def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+    rows = [
+        [
+            name,
+            f"{summary.prompt_tokens:,}",
+            f"{summary.prompt_tokens - summary.cached_tokens:,}",
+            formatting.percent_of(summary.cached_tokens, summary.prompt_tokens),
+        ]
+        for name, summary in summaries.items()
+    ]
+    return Table(f"Prompt tokens  {label}", ("", "sent", "prefilled", "cached"), rows)
+
+
+def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
+    """Return the outcomes and the times of each tenant, class, model or replica."""
+    by_kind = f"by {kind}"
+    if len(groups) > _MAX_GROUPS:
+        by_kind += f", the {_MAX_GROUPS} busiest of {len(groups):,}"
+    busiest = sorted(groups, key=lambda name: -groups[name].offered)[:_MAX_GROUPS]
+    listed = {name: groups[name] for name in sorted(busiest)}
+    rows = [
+        [
+            name,
+            format_figure(group.service.mean),
+            format_figure(group.service.p50),
+            format_figure(group.service.p95),
+            format_figure(group.service_scv),
+            format_figure(group.wait.mean),
+            format_figure(group.wait.p95),
+            formatting.percent(group.prefix_reuse),
+            formatting.percent(group.objectives_met),
+        ]
+        for name, group in listed.items()
+    ]
+    heading = ("", "service", "p50", "p95", "SCV", "wait", "p95", "cached", "on time")
+    note = "SCV: variance over squared mean. Cached: of prompt tokens. On time: met the TTFT goal."
+    return [
+        _outcomes_table(f"Outcomes {by_kind}", listed),
+        Table(f"Seconds {by_kind}", heading, rows, note),
+    ]
+
+
+def _queueing_table(report: Report) -> Table:
     queueing = report.queueing
-    kv = report.kv
-    total = report.total
-    checks = [
+    mg1_wait = format_figure(queueing.mg1_wait_s)
+    if queueing.mg1_wait_s is None:
+        mg1_wait = "no steady state"
+    rows = [
         ["arrivals a second", format_figure(queueing.arrivals_per_s)],
         ["utilisation (a step was running)", formatting.percent(queueing.utilisation)],
         ["slots in use", formatting.percent(queueing.slot_utilisation)],
         ["in the system, by Little's law", format_figure(queueing.in_system_by_little)],
         ["in the system, as sampled", format_figure(queueing.in_system_sampled)],
-        ["mean wait, measured (s)", format_figure(total.wait.mean)],
-        [
-            "mean wait, M/G/1 (s)",
-            "no steady state"
-            if queueing.mg1_wait_s is None
-            else format_figure(queueing.mg1_wait_s),
-        ],
-        ["start ranges that held", formatting.percent(total.start_range_held)],
-        ["cost of pauses (s)", format_figure(total.pause_cost_s)],
+        ["mean wait, measured (s)", format_figure(report.total.wait.mean)],
+        ["mean wait, M/G/1 (s)", mg1_wait],
+        ["started within their ETA", formatting.percent(report.total.start_range_held)],
+        ["cost of preemptions (s)", format_figure(report.total.pause_cost_s)],
     ]
-    memory = [
-        [
+    return Table("Queueing", ("", "value"), rows, _MG1_NOTE)
+
+
+def _kv_cache_table(kv: KvReport) -> Table:
+    def row(name: str, use: KvUse) -> list[str]:
+        return [
             name,
-            f"{h.mean_tokens:.0f}",
-            str(h.peak_tokens),
-            formatting.byte_size(h.mean_bytes),
-            formatting.byte_size(h.peak_bytes),
+            f"{use.mean_tokens:.0f}",
+            str(use.peak_tokens),
+            formatting.byte_size(use.mean_bytes),
+            formatting.byte_size(use.peak_bytes),
         ]
-        for name, h in (
-            ("running", kv.running),
-            ("paused (host)", kv.paused),
-            ("idle cached", kv.idle),
-        )
-    ]
-    return [
-        *summary_tables(report.source.upper(), {**report.policies, "total": total}),
-        *_groups("class", report.classes),
-        *_groups("tenant", report.tenants),
-        *(_groups("model", report.models) if len(report.models) > 1 else ()),
-        *(_groups("replica", report.replicas) if len(report.replicas) > 1 else ()),
-        Table("Queueing", ("", "value"), checks, BATCHING_NOTE),
-        Table(
-            f"KV held while busy, of a pool of {kv.pool_tokens} tokens",
-            ("", "mean tokens", "peak", "mean bytes", "peak"),
-            memory,
-            f"The oldest reservation reached {formatting.seconds(kv.oldest_reservation_s)}.",
-        ),
-    ]
+
+    longest = formatting.seconds(kv.oldest_reservation_s)
+    return Table(
+        f"KV cache in use while busy, of {kv.pool_tokens} tokens",
+        ("", "mean tokens", "peak", "mean bytes", "peak"),
+        [row("running", kv.running), row("paused (host)", kv.paused), row("idle cached", kv.idle)],
+        f"The longest that a request ran, and so held its KV cache, without a break was {longest}.",
+    )

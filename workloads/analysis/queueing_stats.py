@@ -1,4 +1,4 @@
-"""How requests flowed through a server, to set against Little's law and M/G/1."""
+"""Measures a run as a queueing system, to compare it with Little's law and the M/G/1 formula."""
 
 from __future__ import annotations
 
@@ -13,76 +13,102 @@ from workloads.analysis.queueing_theory import mg1_wait_s
 
 
 class QueueingFigures(Struct, frozen=True):
+    """A run's arrival rate and utilisation, with what queueing theory predicts from them."""
+
     span_s: float
     arrivals_per_s: float
-    utilisation: float  # the share of the time in which a step ran
+    utilisation: float  # The share of the time in which a step was running.
     slot_utilisation: float
-    in_system_sampled: float | None  # Little's L, from the gauges
-    in_system_by_little: float  # the arrival rate times the mean time in the system
-    mg1_wait_s: float | None
+    in_system_sampled: float | None  # The mean number of requests waiting or running, as sampled.
+    in_system_by_little: float  # The same by Little's law: the arrival rate times the mean latency.
+    mg1_wait_s: float | None  # This is None if the load allows no steady state.
 
 
 class QueueingStats:
-    """A run counts from its first arrival to its last end."""
+    """Accumulates the requests and samples of one or more runs into `QueueingFigures`.
+
+    Each run counts from its first arrival to its last end, so idle time around it is left out. To
+    fit M/G/1, which has one server, a request's size is its service time divided by the batch size.
+    """
 
     def __init__(self) -> None:
-        self._admitted = self._completed = 0
-        self._earlier_s = self._busy_s = self._sampled = self._in_system_s = self._slot_s = 0.0
-        self._sizes_s = self._squares = 0.0
-        self._first_s = math.inf
-        self._last_s = -math.inf
-        self._sample: Sample | None = None
-        self._shared_busy_s = 0.0  # over the replicas that there were
+        self._earlier_runs_s = 0.0
+        self._first_arrival_s = math.inf
+        self._last_end_s = -math.inf
+        self._last_sample: Sample | None = None
+        # These are sums over the admitted requests.
+        self._admitted = 0
+        self._latency_s = 0.0
+        self._size_s = 0.0
+        # These are sums over the completed requests, for the mean and variance of their sizes.
+        self._completed = 0
+        self._completed_size_s = 0.0
+        self._completed_size_squares = 0.0
+        # These are sums over the samples.
+        self._sampled_request_s = 0.0  # The number of requests in the system, times the time.
+        self._busy_s = 0.0
+        self._busy_s_per_replica = 0.0
 
     @property
     def _span_s(self) -> float:
-        return self._earlier_s + max(0.0, self._last_s - self._first_s)
+        return self._earlier_runs_s + max(0.0, self._last_end_s - self._first_arrival_s)
 
     def next_run(self) -> None:
-        self._earlier_s = self._span_s
-        self._sample = None
-        self._first_s = math.inf
-        self._last_s = -math.inf
+        """Close the present run, since the next one's clock starts from 0 again."""
+        self._earlier_runs_s = self._span_s
+        self._last_sample = None
+        self._first_arrival_s = math.inf
+        self._last_end_s = -math.inf
 
-    def add_record(self, record: RequestRecord, now: float, slots: int) -> None:
-        if (end := record.end) is not None and end.outcome == "rejected":
+    def add_record(self, record: RequestRecord, now: float, batch_size: int) -> None:
+        end = record.end
+        if end is not None and end.outcome == "rejected":
             return
         self._admitted += 1
-        self._first_s = min(self._first_s, record.arrival.t)
-        self._last_s = max(self._last_s, end.t if end else now)
-        size_s = (served := served_s(record, now)) / slots
-        self._in_system_s += served + waited_s(record, now)
-        self._slot_s += size_s
+        self._first_arrival_s = min(self._first_arrival_s, record.arrival.t)
+        self._last_end_s = max(self._last_end_s, end.t if end else now)
+        service_s = served_s(record, now)
+        size_s = service_s / batch_size
+        self._latency_s += service_s + waited_s(record, now)
+        self._size_s += size_s
         if end is not None and end.outcome == "completed":
             self._completed += 1
-            self._sizes_s += size_s
-            self._squares += size_s * size_s
+            self._completed_size_s += size_s
+            self._completed_size_squares += size_s * size_s
 
     def add_sample(self, sample: Sample) -> None:
-        """An idle run is sampled less often, so each sample counts for the time until the next."""
-        if (last := self._sample) is not None:
-            self._sampled += (last.waiting + last.running) * max(0.0, sample.t - last.t)
-        self._sample = sample
+        """Add a sample, weighted by the time until the next, since an idle run has fewer."""
+        last = self._last_sample
+        if last is not None:
+            self._sampled_request_s += (last.waiting + last.running) * max(0.0, sample.t - last.t)
+        self._last_sample = sample
         if sample.steps:
-            self._busy_s += (seconds := busy_s([sample]))
-            self._shared_busy_s += seconds / sample.replicas
+            seconds = busy_s([sample])
+            self._busy_s += seconds
+            self._busy_s_per_replica += seconds / sample.replicas
 
     def figures(self) -> QueueingFigures:
-        if (span_s := self._span_s) <= 0:
+        span_s = self._span_s
+        if span_s <= 0:
             return QueueingFigures(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
-        rate = self._admitted / span_s
-        wait_s = None
-        replicas = self._busy_s / self._shared_busy_s if self._shared_busy_s else 1.0
-        if square := self._sizes_s * self._sizes_s:
-            variation = self._completed * self._squares / square - 1
-            wait_s = mg1_wait_s(rate, self._sizes_s / self._completed / replicas, variation)
+        arrivals_per_s = self._admitted / span_s
+        replicas = self._busy_s / self._busy_s_per_replica if self._busy_s_per_replica else 1.0
+        has_samples = self._sampled_request_s or self._last_sample
         return QueueingFigures(
-            span_s,
-            rate,
-            min(1.0, self._shared_busy_s / span_s),
-            # A lost replica takes its last sample along, so this could pass 1.
-            min(1.0, self._slot_s / span_s / replicas),
-            self._sampled / span_s if self._sampled or self._sample else None,
-            self._in_system_s / span_s,
-            wait_s,
+            span_s=span_s,
+            arrivals_per_s=arrivals_per_s,
+            utilisation=min(1.0, self._busy_s_per_replica / span_s),
+            # A lost replica's last sample is missing, which could take this share over 1.
+            slot_utilisation=min(1.0, self._size_s / span_s / replicas),
+            in_system_sampled=self._sampled_request_s / span_s if has_samples else None,
+            in_system_by_little=self._latency_s / span_s,
+            mg1_wait_s=self._mg1_wait_s(arrivals_per_s, replicas),
         )
+
+    def _mg1_wait_s(self, arrivals_per_s: float, replicas: float) -> float | None:
+        squared_sum = self._completed_size_s * self._completed_size_s
+        if not squared_sum:
+            return None
+        variation = self._completed * self._completed_size_squares / squared_sum - 1
+        mean_size_s = self._completed_size_s / self._completed
+        return mg1_wait_s(arrivals_per_s, mean_size_s / replicas, variation)

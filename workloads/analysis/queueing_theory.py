@@ -1,4 +1,4 @@
-"""Queueing formulas, to check a run against and to think with."""
+"""Textbook queueing formulas, an estimate of offered load, and a toy M/G/1 queue for teaching."""
 
 from __future__ import annotations
 
@@ -7,98 +7,118 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from scheduler.core.batch_size import max_throughput_batch_size
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import RequestRecord
 from scheduler.core.settings import Settings
 
-_USUAL_CELLS = 500
-
-
-def squared_coefficient_of_variation(values: Sequence[float]) -> float | None:
-    """Variance over squared mean: 0 for equal jobs, 1 for exponential ones."""
-    return float(np.var(values) / np.mean(values) ** 2) if any(values) else None
+# When nothing better is known, a request holds this many KV tokens.
+_TYPICAL_KV_TOKENS = 500
+# Until an answer has completed, answers are taken to be this long.
+_TYPICAL_OUTPUT_TOKENS = 100.0
+# The toy queue remembers its length for this many steps, for the console's plot.
+_BACKLOG_STEPS = 600
 
 
 def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float | None:
-    """Pollaczek-Khinchine's mean wait under FIFO; None where there is no steady state."""
+    """Return the mean queue wait of a FIFO M/G/1 queue, by the Pollaczek-Khinchine formula.
+
+    `variation` is the variance of the service time over its squared mean. The result is None at a
+    load of 1 or more, where the queue has no steady state.
+    """
     load = rate_per_s * service_s
     if load >= 1 or math.isclose(load, 1):
         return None
     return load / (1 - load) * service_s * (1 + variation) / 2
 
 
-def busy_batch_size(settings: Settings, cost: CostModel, cells: float = _USUAL_CELLS) -> int:
-    """How many run at once on a busy replica, if each holds so many `cells`."""
+def busy_batch_size(
+    settings: Settings, cost: CostModel, kv_tokens_each: float = _TYPICAL_KV_TOKENS
+) -> int:
+    """Return how many requests run at once on a replica that always has requests waiting."""
     if settings.auto_slots:
-        return max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, cells)
+        return max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, kv_tokens_each)
     return settings.slots
 
 
 def offered_load(
     records: Sequence[RequestRecord], settings: Settings, cost: CostModel, now: float, span_s: float
 ) -> float:
-    """The work that arrived lately, over what the box does since its start, every slot full.
+    """Return the work that arrived in the last `span_s`, as a share of what full batches can do.
 
-    A request that has not finished is taken to be as long as those that have.
+    Above 1, the queue grows. Older requests count too if they are still in flight, and an
+    unfinished answer is taken to be at least as long as the completed ones are on average.
     """
-    admitted = (r for r in records if r.end is None or r.end.reason != "rate_limit")
-    arrived = [r for r in admitted if r.arrival.t >= now - span_s or r.end is None]
-    if not arrived:
+    offered = (r for r in records if r.end is None or r.end.reason != "rate_limit")
+    recent = [r for r in offered if r.arrival.t >= now - span_s or r.end is None]
+    if not recent:
         return 0.0
     lengths = [r.generated for r in records if r.end is not None and r.end.outcome == "completed"]
-    usual = sum(lengths) / len(lengths) if lengths else 100.0
-    tokens = sum(r.generated if r.end and r.generated else max(r.generated, usual) for r in arrived)
-    prompt = sum(r.arrival.prompt_tokens for r in arrived) / len(arrived)
-    uncached = prompt - sum(r.cached_tokens for r in arrived) / len(arrived)
-    batch = busy_batch_size(settings, cost, cells := prompt + usual / 2)
-    work_s = tokens * cost.decode_step_s(batch, batch * cells) / batch + len(
-        arrived
-    ) * cost.prompt_s(round(uncached))
-    return work_s / settings.replicas / max(1.0, now - min(record.arrival.t for record in arrived))
+    typical_output = sum(lengths) / len(lengths) if lengths else _TYPICAL_OUTPUT_TOKENS
+    output_tokens = sum(
+        r.generated if r.end and r.generated else max(r.generated, typical_output) for r in recent
+    )
+    mean_prompt = sum(r.arrival.prompt_tokens for r in recent) / len(recent)
+    mean_cached = sum(r.cached_tokens for r in recent) / len(recent)
+
+    kv_tokens_each = mean_prompt + typical_output / 2
+    batch_size = busy_batch_size(settings, cost, kv_tokens_each)
+    step_s = cost.decode_step_s(batch_size, batch_size * kv_tokens_each)
+    decode_s = output_tokens * step_s / batch_size
+    prefill_s = len(recent) * cost.prompt_s(round(mean_prompt - mean_cached))
+    elapsed_s = max(1.0, now - min(record.arrival.t for record in recent))
+    return (decode_s + prefill_s) / settings.replicas / elapsed_s
 
 
 @dataclass
 class QueueLab:
-    """One server and a backlog, stepped through time with Poisson arrivals and gamma service."""
+    """A toy FIFO queue with one server, Poisson arrivals and gamma-distributed service times.
+
+    The console steps it through time, to show how waits grow with load and with variation.
+    """
 
     arrivals_per_s: float = 2.0
     service_per_s: float = 3.0
-    variation: float = 1.0
+    variation: float = 1.0  # The variance of the service time over its squared mean.
     now: float = 0.0
-    backlog: list[int] = field(default_factory=list)  # after each step
+    backlog: list[int] = field(default_factory=list)  # The jobs in the system after each step.
     finished: int = 0
-    _total_s: float = 0.0
-    _in_system: list[tuple[float, float]] = field(default_factory=list)  # arrival and departure
+    _total_latency_s: float = 0.0
+    # Each job in the system has its time of arrival, and the time at which it will leave.
+    _jobs: list[tuple[float, float]] = field(default_factory=list)
     _random: random.Random = field(default_factory=lambda: random.Random(1))
 
     @property
     def expected_s(self) -> float | None:
+        """The mean latency that theory predicts, or None if the queue grows without bound."""
         wait_s = mg1_wait_s(self.arrivals_per_s, 1 / self.service_per_s, self.variation)
         return None if wait_s is None else wait_s + 1 / self.service_per_s
 
     @property
     def measured_s(self) -> float | None:
-        return self._total_s / self.finished if self.finished else None
+        """The mean latency of the jobs that have finished so far."""
+        return self._total_latency_s / self.finished if self.finished else None
 
     def reset(self) -> QueueLab:
+        """Return an empty queue with the same rates and variation."""
         return QueueLab(self.arrivals_per_s, self.service_per_s, self.variation)
 
     def step(self, seconds: float = 1.0) -> None:
-        draw = self._random
         end_s = self.now + seconds
-        mean_s = 1 / self.service_per_s
-        while (arrival_s := self.now + draw.expovariate(self.arrivals_per_s)) < end_s:
-            self.now = arrival_s
-            spread = self.variation
-            service_s = draw.gammavariate(1 / spread, mean_s * spread) if spread else mean_s
-            free_s = self._in_system[-1][1] if self._in_system else 0.0
-            self._in_system.append((arrival_s, max(arrival_s, free_s) + service_s))
+        arrival_s = self.now + self._random.expovariate(self.arrivals_per_s)
+        while arrival_s < end_s:
+            server_free_s = self._jobs[-1][1] if self._jobs else 0.0
+            self._jobs.append((arrival_s, max(arrival_s, server_free_s) + self._draw_service_s()))
+            arrival_s += self._random.expovariate(self.arrivals_per_s)
         self.now = end_s
-        gone = [left - came for came, left in self._in_system if left <= end_s]
-        del self._in_system[: len(gone)]
-        self.finished += len(gone)
-        self._total_s += sum(gone)
-        self.backlog = [*self.backlog[-599:], len(self._in_system)]
+        latencies = [leaves_s - came_s for came_s, leaves_s in self._jobs if leaves_s <= end_s]
+        del self._jobs[: len(latencies)]
+        self.finished += len(latencies)
+        self._total_latency_s += sum(latencies)
+        self.backlog = [*self.backlog, len(self._jobs)][-_BACKLOG_STEPS:]
+
+    def _draw_service_s(self) -> float:
+        mean_s = 1 / self.service_per_s
+        if not self.variation:
+            return mean_s
+        return self._random.gammavariate(1 / self.variation, mean_s * self.variation)

@@ -1,10 +1,9 @@
-"""What `report` says of a run, or of many."""
+"""Computes the figures that `iq-console report` prints, for one run or for many."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from functools import partial
+from collections import defaultdict
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -23,19 +22,18 @@ from workloads.analysis.queueing_stats import QueueingFigures, QueueingStats
 from workloads.analysis.queueing_theory import busy_batch_size
 from workloads.analysis.recorded_run import RecordedRun
 
-BATCHING_NOTE = (
-    "M/G/1 serves one request at a time, in order, from Poisson arrivals. Batching serves several "
-    "at once and slows each, so read it as a baseline and not as a prediction."
-)
-
 
 class GroupSummary(Summary, frozen=True, kw_only=True):
-    service_scv: float | None
-    prefix_reuse: float | None  # the share of prompt tokens that were found cached
-    objectives_met: float | None
+    """The summary of one tenant, class, model or replica, with three more figures."""
+
+    service_scv: float | None  # The variance of the service time over its squared mean.
+    prefix_reuse: float | None  # The share of prompt tokens that were prefix cache hits.
+    objectives_met: float | None  # The share of requests that met their class's TTFT goal.
 
 
 class KvUse(Struct, frozen=True):
+    """The mean and the peak of one use of the KV cache, over the time that steps were running."""
+
     mean_tokens: float
     peak_tokens: int
     mean_bytes: float
@@ -43,186 +41,236 @@ class KvUse(Struct, frozen=True):
 
 
 class KvReport(Struct, frozen=True):
-    pool_tokens: int
+    """How much KV cache was held by running requests, preempted ones, and idle cached prefixes."""
+
+    pool_tokens: int  # The size of the KV cache.
     bytes_per_token: int
     running: KvUse
     paused: KvUse
     idle: KvUse
-    oldest_reservation_s: float
+    oldest_reservation_s: float  # The longest that a request ran without being preempted.
 
 
 class Report(Struct, frozen=True):
+    """Everything that `report` prints. The fields are the keys of its JSON.
+
+    Over several runs, `run`, `model`, the slots and the KV cache's size are those of the last.
+    """
+
     source: ev.Source
-    policies: dict[str, Summary]
+    policies: dict[str, Summary]  # A request counts under the policy that started it.
     total: Summary
     run: str
     model: ev.ModelInfo
     slots: int
     auto_slots: bool
-    injected: int
-    forced: int
+    injected: int  # Requests that the operator sent from the console as test traffic.
+    forced: int  # Requests whose length was forced, and not chosen by the model.
     classes: dict[str, GroupSummary]
     tenants: dict[str, GroupSummary]
     queueing: QueueingFigures
     kv: KvReport
     diagnosis: Diagnosis
     runs: int
-    carried_over: int  # requests that arrived under one policy, and started under another
-    model_loads: int  # the first among them
+    carried_over: int  # Requests that arrived under one policy, and started under another.
+    model_loads: int  # This includes each run's first load.
     models: dict[str, GroupSummary]
-    replicas: dict[str, GroupSummary]  # on a cluster, by the one where each request ran last
+    replicas: dict[str, GroupSummary]  # A request counts under the replica where it ran last.
     data_since: str  # Recordings of any earlier time are missing, or were never made.
 
 
-class _Gauge:
-    def __init__(self) -> None:
-        self.count = self.total = self.peak = 0
-
-    def add(self, cells: int) -> None:
-        self.count = self.count + 1
-        self.total = self.total + cells
-        self.peak = max(self.peak, cells)
-
-    def held(self, size: int) -> KvUse:
-        mean = self.total / (self.count or 1)
-        return KvUse(mean, self.peak, mean * size, self.peak * size)
+def report_run(run: RecordedRun) -> Report:
+    builder = ReportBuilder()
+    for item in run.report_inputs():
+        builder.add(item)
+    return builder.build(run.begins_at)
 
 
 class ReportBuilder:
-    """Takes the facts of any number of runs. With `most_exact`, its memory is bounded."""
+    """Accumulates the requests, samples and events of any number of runs into a `Report`.
 
-    def __init__(self, most_exact: float = math.inf) -> None:
+    Percentiles are exact for up to `max_exact` requests in a group. Past that they are
+    approximate, and memory stays bounded.
+    """
+
+    def __init__(self, max_exact: float = math.inf) -> None:
+        def new_groups() -> defaultdict[str, SummaryBuilder]:
+            return defaultdict(lambda: SummaryBuilder(max_exact))
+
         self.runs: list[ev.RunStarted] = []
-        self.total = SummaryBuilder(most_exact)
-        self.flow = QueueingStats()
-        self._symptoms = Diagnoser()
-        groups = (
-            defaultdict[str, SummaryBuilder](partial(SummaryBuilder, most_exact)) for _ in range(5)
-        )
-        self.policies, self._classes, self._tenants, self._models, self._replicas = groups
-        self._running = _Gauge()
-        self._paused = _Gauge()
-        self._idle = _Gauge()
-        self._origins = Counter[str]()
-        self._now = self._oldest_s = self._switched_s = 0.0
+        self.policies = new_groups()
+        self._classes = new_groups()
+        self._tenants = new_groups()
+        self._models = new_groups()
+        self._replicas = new_groups()
+        self._total = SummaryBuilder(max_exact)
+        self._queueing = QueueingStats()
+        self._diagnoser = Diagnoser()
+
+        self._kv_running = _KvGauge()
+        self._kv_paused = _KvGauge()
+        self._kv_idle = _KvGauge()
+        self._kv_tokens = 0
+        self._oldest_reservation_s = 0.0
+
+        self._injected = 0
+        self._forced = 0
+        self._carried_over = 0
+        self._model_loads = 0
+
+        self._now = 0.0
         self._policy = ""
-        self._loads = 0
-        self._pooled_tokens = 0
+        self._policy_since_s = 0.0
 
-    def add(self, fact: ReportInput) -> None:
-        if isinstance(fact, ev.Sample):
-            self._add_sample(fact)
-        elif isinstance(fact, ev.RequestRecord):
-            self._add_record(fact)
-        elif isinstance(fact, ev.RunStarted):
-            self.runs.append(fact)
-            self._loads += not fact.settings.models  # an older recording tells of no loads
-            self.flow.next_run()
-            self._pooled_tokens = 0
-            self._symptoms.held_until_s = {}
-            self._steer(fact.settings.policy, 0.0)
-        elif isinstance(fact, ev.ModelMoved):
-            self._loads += fact.state == "loaded"
-            self._symptoms.add_model_change(fact)
-        elif isinstance(fact, ev.Configured):
-            self.runs[-1] = replace(self.runs[-1], settings=fact.settings)
-        elif isinstance(fact, ev.Controls):
-            self._symptoms.add_controls(fact)
-            if fact.policy != self._policy:
-                self._steer(fact.policy, fact.t)
+    def add(self, item: ReportInput) -> None:
+        if isinstance(item, ev.Sample):
+            self._add_sample(item)
+        elif isinstance(item, ev.RequestRecord):
+            self._add_record(item)
+        elif isinstance(item, ev.RunStarted):
+            self._start_run(item)
+        elif isinstance(item, ev.ModelMoved):
+            if item.state == "loaded":
+                self._model_loads += 1
+            self._diagnoser.add_model_change(item)
+        elif isinstance(item, ev.Configured):
+            self.runs[-1] = replace(self.runs[-1], settings=item.settings)
+        elif isinstance(item, ev.Controls):
+            self._diagnoser.add_controls(item)
+            if item.policy != self._policy:
+                self._switch_policy(item.policy, item.t)
         else:
-            self._now = fact.t
+            self._now = item.t
 
-    def _steer(self, policy: str, t: float) -> None:
-        """A policy is listed even if it started nothing."""
+    def _start_run(self, header: ev.RunStarted) -> None:
+        self.runs.append(header)
+        if not header.settings.models:  # An early release recorded no event for its one load.
+            self._model_loads += 1
+        self._queueing.next_run()
+        self._kv_tokens = 0
+        self._diagnoser.held_until_s = {}
+        self._switch_policy(header.settings.policy, 0.0)
+
+    def _switch_policy(self, policy: str, t: float) -> None:
         self._policy = policy
-        self._switched_s = t
-        self.policies[policy] = self.policies[policy]
+        self._policy_since_s = t
+        _list_group(self.policies, policy)
 
     def _add_sample(self, sample: ev.Sample) -> None:
-        self.flow.add_sample(sample)
-        self._pooled_tokens = max(self._pooled_tokens, sample.kv_tokens)
+        self._queueing.add_sample(sample)
+        self._kv_tokens = max(self._kv_tokens, sample.kv_tokens)
         if sample.own is not None:
-            self._replicas[sample.replica] = self._replicas[sample.replica]  # even an idle one
+            _list_group(self._replicas, sample.replica)
         if sample.steps:
-            self._symptoms.add_sample(sample, self.runs[-1].settings)
-            self._running.add(sample.kv_running)
-            self._paused.add(sample.kv_paused)
-            self._idle.add(sample.kv_idle)
-            self._oldest_s = max(self._oldest_s, sample.oldest_reservation_s)
+            self._diagnoser.add_sample(sample, self.runs[-1].settings)
+            self._kv_running.add(sample.kv_running)
+            self._kv_paused.add(sample.kv_paused)
+            self._kv_idle.add(sample.kv_idle)
+            self._oldest_reservation_s = max(
+                self._oldest_reservation_s, sample.oldest_reservation_s
+            )
 
     def _add_record(self, record: ev.RequestRecord) -> None:
         arrival = record.arrival
         header = self.runs[-1]
-        now = self._now
-        objective_s = header.settings.service_class(arrival.service_class).first_token_s
-        entry = summary_entry(record, now, objective_s)
-        groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
-        own = [self._models[model]] if (model := arrival.model) else []
-        own += [self._replicas[name] for name in record.replicas[-1:]]
-        for builder in (self.total, self.policies[record.policy], *groups, *own):
-            builder.add(entry, len(self.runs))
-        self.flow.add_record(record, now, busy_batch_size(header.settings, header.cost))
-        self._symptoms.add_record(record, now)
-        self._origins[arrival.origin] += 1
-        self._origins["forced"] += arrival.forced
-        self._origins["carried"] += arrival.t < self._switched_s <= (record.started_s or -1.0)
+        groups = [
+            self._total,
+            self.policies[record.policy],
+            self._classes[arrival.service_class],
+            self._tenants[arrival.tenant],
+        ]
+        if arrival.model:
+            groups.append(self._models[arrival.model])
+        if record.replicas:
+            groups.append(self._replicas[record.replicas[-1]])
+        ttft_goal_s = header.settings.service_class(arrival.service_class).first_token_s
+        entry = summary_entry(record, self._now, ttft_goal_s)
+        for group in groups:
+            group.add(entry, len(self.runs))
+
+        self._queueing.add_record(record, self._now, busy_batch_size(header.settings, header.cost))
+        self._diagnoser.add_record(record, self._now)
+        if arrival.origin == "injected":
+            self._injected += 1
+        if arrival.forced:
+            self._forced += 1
+        if record.started_s and arrival.t < self._policy_since_s <= record.started_s:
+            self._carried_over += 1
 
     def build(self, data_since: float, starved_after: float = STARVATION_FACTOR) -> Report:
-        """The model, the slots and the pool are the last run's."""
+        """Return the report. `starved_after` is the wait, in mean service times, that starves."""
         header = self.runs[-1]
-        limit_s = self.total.starvation_limit_s(starved_after)
-        settings = header.settings
-        size = header.model.kv_bytes_per_token
+        starvation_s = self._total.starvation_limit_s(starved_after)
 
-        def groups(summings: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
-            return {name: _group(summings[name], limit_s) for name in sorted(summings)}
+        def summarize(groups: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
+            return {name: _group_summary(groups[name], starvation_s) for name in sorted(groups)}
 
         return Report(
-            "mock" if any(run.source == "mock" for run in self.runs) else header.source,
-            {name: builder.build(limit_s) for name, builder in self.policies.items()},
-            self.total.build(limit_s),
-            header.run,
-            header.model,
-            settings.slots,
-            settings.auto_slots,
-            self._origins["injected"],
-            self._origins["forced"],
-            groups(self._classes),
-            groups(self._tenants),
-            self.flow.figures(),
-            KvReport(
-                self._pooled_tokens or settings.displayed_kv_tokens,
-                size,
-                self._running.held(size),
-                self._paused.held(settings.pause.unit_bytes if settings.pause else size),
-                self._idle.held(size),
-                self._oldest_s,
-            ),
-            self._symptoms.diagnosis(),
-            len(self.runs),
-            self._origins["carried"],
-            self._loads,
-            groups(self._models),
-            groups(self._replicas),
-            iso_time(data_since),
+            source="mock" if any(run.source == "mock" for run in self.runs) else header.source,
+            policies={name: group.build(starvation_s) for name, group in self.policies.items()},
+            total=self._total.build(starvation_s),
+            run=header.run,
+            model=header.model,
+            slots=header.settings.slots,
+            auto_slots=header.settings.auto_slots,
+            injected=self._injected,
+            forced=self._forced,
+            classes=summarize(self._classes),
+            tenants=summarize(self._tenants),
+            queueing=self._queueing.figures(),
+            kv=self._kv_report(header),
+            diagnosis=self._diagnoser.diagnosis(),
+            runs=len(self.runs),
+            carried_over=self._carried_over,
+            model_loads=self._model_loads,
+            models=summarize(self._models),
+            replicas=summarize(self._replicas),
+            data_since=iso_time(data_since),
+        )
+
+    def _kv_report(self, header: ev.RunStarted) -> KvReport:
+        settings = header.settings
+        token_bytes = header.model.kv_bytes_per_token
+        host_token_bytes = settings.pause.unit_bytes if settings.pause else token_bytes
+        return KvReport(
+            pool_tokens=self._kv_tokens or settings.displayed_kv_tokens,
+            bytes_per_token=token_bytes,
+            running=self._kv_running.use(token_bytes),
+            paused=self._kv_paused.use(host_token_bytes),
+            idle=self._kv_idle.use(token_bytes),
+            oldest_reservation_s=self._oldest_reservation_s,
         )
 
 
-def _group(builder: SummaryBuilder, limit_s: float) -> GroupSummary:
-    summary = builder.build(limit_s)
+class _KvGauge:
+    """Keeps the mean and the peak of a sampled number of KV tokens."""
+
+    def __init__(self) -> None:
+        self._samples = 0
+        self._total = 0
+        self._peak = 0
+
+    def add(self, tokens: int) -> None:
+        self._samples += 1
+        self._total += tokens
+        self._peak = max(self._peak, tokens)
+
+    def use(self, token_bytes: int) -> KvUse:
+        mean = self._total / (self._samples or 1)
+        return KvUse(mean, self._peak, mean * token_bytes, self._peak * token_bytes)
+
+
+def _list_group(groups: defaultdict[str, SummaryBuilder], name: str) -> SummaryBuilder:
+    """Create a group if it is missing, so that the report lists it even with no requests."""
+    return groups[name]
+
+
+def _group_summary(builder: SummaryBuilder, starvation_s: float) -> GroupSummary:
+    summary = builder.build(starvation_s)
+    prompt_tokens = summary.prompt_tokens
     return GroupSummary(
         **asdict(summary),
         service_scv=builder.service_variation,
-        prefix_reuse=summary.cached_tokens / summary.prompt_tokens
-        if summary.prompt_tokens
-        else None,
+        prefix_reuse=summary.cached_tokens / prompt_tokens if prompt_tokens else None,
         objectives_met=builder.met_objective / summary.offered if summary.offered else None,
     )
-
-
-def report_run(run: RecordedRun) -> Report:
-    digest = ReportBuilder()
-    for fact in run.facts():
-        digest.add(fact)
-    return digest.build(run.begins_at)

@@ -1,10 +1,14 @@
-"""What each tenant and each model has used."""
+"""Totals what each tenant and model used in a period, for `iq-console usage`.
+
+The usage record is a SQLite file of totals for each quarter hour, and it outlives the recordings.
+Recordings or a database have every request, so they can be cut at any time.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -23,13 +27,13 @@ from scheduler.telemetry.stats.percentiles import Percentiles, weighted_percenti
 from scheduler.telemetry.usage.sqlite_store import UsageStore, uncounted_usage
 from scheduler.telemetry.usage.totals import COUNTER_NAMES, QUARTER_S, UsageCounts, UsageKey
 
-_Rows = Iterable[tuple[UsageKey, UsageCounts]]
+_UsageRow = tuple[UsageKey, UsageCounts]
 
 
 class UsageTotals(Struct, frozen=True, kw_only=True):
-    """Tokens and service are those of requests that started, however they ended."""
+    """What one tenant or model used. Tokens and service time count however a request ended."""
 
-    requests: int  # that ended, in any of the five ways
+    requests: int  # Those that ended, with any of the five outcomes.
     completed: int
     rejected: int
     cancelled: int
@@ -40,106 +44,131 @@ class UsageTotals(Struct, frozen=True, kw_only=True):
     cached_tokens: int
     output_tokens: int
     service_s: float
-    wait: Percentiles  # of the completed
-    refusals: dict[str, int]  # the rejected, by reason
+    wait: Percentiles  # The queue waits of the completed requests.
+    refusals: dict[str, int]  # The rejected requests, by reason.
 
 
 class UsageReport(Struct, frozen=True):
-    source: ev.Source  # mock, if any of it is
+    """Everything that `usage` prints. The fields are the keys of its JSON."""
+
+    source: ev.Source  # This is "mock" if any of the runs was.
     runs: int
     data_since: str  # Nothing is known of any earlier time.
-    tenants: dict[str, UsageTotals]  # by service, the most first
+    tenants: dict[str, UsageTotals]  # The tenant with the most service time comes first.
     models: dict[str, UsageTotals]
     total: UsageTotals
 
 
 def usage_from_events(archive: RunArchive, period: Period) -> UsageReport:
-    """For a database, or for recordings that have no usage record beside them."""
-    sources: dict[str, ev.Source] = {}
-    rows = _recorded_rows(archive, period, sources)
-    return _summed(rows, sources, archive.data_since(period))
+    """Total the usage in a database, or in recordings that have no usage record beside them."""
+    source_by_run: dict[str, ev.Source] = {}
+    rows = _rows_from_events(archive, period, source_by_run)
+    return _build_report(rows, source_by_run, archive.data_since(period))
 
 
-def widen_to_quarter_hours(period: Period, folder: FolderArchive) -> Period:
-    """Widen the period to a whole quarter hour at an end where the recordings are gone."""
-    first, last = (Period(_rounded(at, math.floor), _rounded(at, math.ceil)) for at in period)
-    return Period(
-        first.since if folder.gaps(first) else period.since,
-        last.until if folder.gaps(last) else period.until,
-    )
+def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Period) -> UsageReport:
+    """Total a period's whole quarter hours from the usage record, and its ends from recordings."""
+    whole_since = min(_next_quarter(period.since), period.until)
+    whole = Period(whole_since, max(whole_since, _previous_quarter(period.until)))
+    counted_runs = store.runs()
+    starts = [run.counted_from for run in counted_runs.values()]
+    starts += [span.begins_at for span in recordings.spans(Period())]
 
+    source_by_run = {span.header.run: span.header.source for span in recordings.spans(period)}
+    for run in counted_runs.values():
+        if run.counted_from < period.until and run.counted_until >= period.since:
+            source_by_run[run.run] = run.source
 
-def usage_from_record(store: UsageStore, folder: FolderArchive, period: Period) -> UsageReport:
-    """Whole quarter hours come from the record, and the parts at each end from the recordings."""
-    since = min(_rounded(period.since, math.ceil), period.until)
-    whole = Period(since, max(since, _rounded(period.until, math.floor)))
-    counted = store.runs()
-    spans = folder.spans(Period())
-    sources = {span.header.run: span.header.source for span in folder.spans(period)} | {
-        run.run: run.source
-        for run in counted.values()
-        if run.counted_from < period.until and run.counted_until >= period.since
-    }
-    later = (
+    # A server that was killed leaves requests in its recording that the usage record lacks.
+    uncounted = (
         (key, counts)
-        for fold, _ in uncounted_usage(folder, counted, whole)
-        for key, counts in fold.changes().items()
+        for counter, _ in uncounted_usage(recordings, counted_runs, whole)
+        for key, counts in counter.changes().items()
         if whole.since <= key.quarter < whole.until
     )
-    ends = (Period(period.since, whole.since), Period(whole.until, period.until))
-    parts = (_recorded_rows(folder, end, sources) for end in ends if end.since < end.until)
-    starts = [*(run.counted_from for run in counted.values()), *(s.begins_at for s in spans)]
-    return _summed(chain(store.rows(whole), later, *parts), sources, min(starts))
+    ends = [
+        _rows_from_events(recordings, end, source_by_run)
+        for end in (Period(period.since, whole.since), Period(whole.until, period.until))
+        if end.since < end.until
+    ]
+    return _build_report(chain(store.rows(whole), uncounted, *ends), source_by_run, min(starts))
 
 
-def _rounded(moment: float, way: Callable[[float], int]) -> float:
-    return way(moment / QUARTER_S) * QUARTER_S if math.isfinite(moment) else moment
+def widen_to_quarter_hours(period: Period, recordings: FolderArchive) -> Period:
+    """Move an end of the period out to a whole quarter hour if the recordings there are gone."""
+    first = Period(_previous_quarter(period.since), _next_quarter(period.since))
+    last = Period(_previous_quarter(period.until), _next_quarter(period.until))
+    return Period(
+        first.since if recordings.gaps(first) else period.since,
+        last.until if recordings.gaps(last) else period.until,
+    )
 
 
-def _recorded_rows(
-    archive: RunArchive, period: Period, sources: dict[str, ev.Source]
-) -> Iterator[tuple[UsageKey, UsageCounts]]:
-    """A row for each request. Each run that is met is noted in `sources`."""
-    for fact in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
-        if isinstance(fact, ev.RunStarted):
-            header = fact
-            sources[header.run] = header.source
-        elif isinstance(fact, ev.RequestRecord):
+def _previous_quarter(unix_s: float) -> float:
+    return math.floor(unix_s / QUARTER_S) * QUARTER_S if math.isfinite(unix_s) else unix_s
+
+
+def _next_quarter(unix_s: float) -> float:
+    return math.ceil(unix_s / QUARTER_S) * QUARTER_S if math.isfinite(unix_s) else unix_s
+
+
+def _rows_from_events(
+    archive: RunArchive, period: Period, source_by_run: dict[str, ev.Source]
+) -> Iterator[_UsageRow]:
+    """Yield a row for each request in the period, and add each run to `source_by_run`."""
+    for item in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
+        if isinstance(item, ev.RunStarted):
+            header = item
+            source_by_run[header.run] = header.source
+        elif isinstance(item, ev.RequestRecord):
             counts = UsageCounts()
-            counts.add_request(fact)
-            yield UsageKey.for_request(fact.arrival, header), counts
+            counts.add_request(item)
+            yield UsageKey.for_request(item.arrival, header), counts
 
 
-def _summed(rows: _Rows, sources: dict[str, ev.Source], data_since: float) -> UsageReport:
-    tenants, models = (defaultdict[str, UsageCounts](UsageCounts) for _ in range(2))
+def _build_report(
+    rows: Iterable[_UsageRow], source_by_run: dict[str, ev.Source], data_since: float
+) -> UsageReport:
+    """Sum the rows. `source_by_run` is complete only once they have all been read."""
+    tenants = defaultdict[str, UsageCounts](UsageCounts)
+    models = defaultdict[str, UsageCounts](UsageCounts)
     for key, counts in rows:
         tenants[f"{key.tenant}/{key.person}" if key.person else key.tenant].add(counts)
         models[key.model].add(counts)
     total = UsageCounts()
     for counts in models.values():
         total.add(counts)
-    source: ev.Source = "mock" if "mock" in sources.values() else "real"
     return UsageReport(
-        source, len(sources), iso_time(data_since), _uses(tenants), _uses(models), _use(total)
+        source="mock" if "mock" in source_by_run.values() else "real",
+        runs=len(source_by_run),
+        data_since=iso_time(data_since),
+        tenants=_heaviest_first(tenants),
+        models=_heaviest_first(models),
+        total=_totals(total),
     )
 
 
-def _uses(groups: dict[str, UsageCounts]) -> dict[str, UsageTotals]:
+def _heaviest_first(groups: dict[str, UsageCounts]) -> dict[str, UsageTotals]:
     names = sorted(groups, key=lambda name: (-groups[name].service_s, name))
-    return {name: _use(groups[name]) for name in names}
+    return {name: _totals(groups[name]) for name in names}
 
 
-def _use(counts: UsageCounts) -> UsageTotals:
-    wait = Percentiles()
-    if completed := counts.totals["completed"]:
-        seconds, times = np.array(sorted(counts.waits.items()), dtype=float).T
-        capped = np.minimum(seconds, counts.max_wait_s)
-        p50, p95, p99 = weighted_percentiles(capped, times, (50, 95, 99))
-        wait = Percentiles(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)
+def _totals(counts: UsageCounts) -> UsageTotals:
     return UsageTotals(
         requests=sum(counts.totals[outcome] for outcome in ev.OUTCOMES),
         **{name: counts.totals[name] for name in COUNTER_NAMES},
         service_s=counts.service_s,
-        wait=wait,
+        wait=_wait_percentiles(counts),
         refusals=dict(counts.refusals),
     )
+
+
+def _wait_percentiles(counts: UsageCounts) -> Percentiles:
+    """Read percentiles from the histogram of waits. The mean and the maximum are exact."""
+    completed = counts.totals["completed"]
+    if not completed:
+        return Percentiles()
+    waits_s, frequencies = np.array(sorted(counts.waits.items()), dtype=float).T
+    waits_s = np.minimum(waits_s, counts.max_wait_s)
+    p50, p95, p99 = weighted_percentiles(waits_s, frequencies, (50, 95, 99))
+    return Percentiles(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)

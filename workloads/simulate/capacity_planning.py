@@ -1,363 +1,275 @@
-"""Sizes a server: what fits in memory, and the highest rate that meets an objective."""
+"""Sizes a server for `iq-console plan`: its KV cache, its GPUs, and what one more GPU would add."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
 
-import msgspec
-import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from scheduler.core.cost_model import CostModel
-from scheduler.core.events import MemoryFootprint, RequestRecord
+from scheduler.core.events import MemoryFootprint
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.models.sizing.fit_to_memory import ModelShape
-from scheduler.telemetry.stats.request_summary import latency_s, span_s, ttft_s
-from workloads.simulate.compare_policies import simulate_requests
-from workloads.simulate.multi_model_settings import with_uniform_model_sizes
-from workloads.simulate.scenario import Scenario
-from workloads.traffic.arrival_processes import arrival_span_s, conversation_ranges
-from workloads.traffic.send_schedule import TrafficSpec
-
-HOURS_PER_MONTH = 730
-_MOST_AGENTS = 512
-_LOADS = [percent / 100 for percent in range(1, 99)]
-_STEADY_S = 60.0  # Arrivals over less time than this say nothing of a steady rate.
-_MOST_RUNS_FOR_RATE = 10
-_MOST_RUNS_FOR_AGENTS = 15
-REJECTED_S = 1e12
-_OBJECTIVE = re.compile(
-    r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
-    r"(?P<b>mean|max|p\d\d?(?:\.\d+)?)?\s*(?:<=?|=|:|under)\s*(?P<limit>\d*\.?\d+)\s*(?P<unit>m?s)?"
+from workloads.simulate.capacity_search import (
+    LOADS,
+    MAX_AGENTS,
+    CapacitySearch,
+    PolicyCapacity,
+    is_due_to_rejections,
 )
+from workloads.traffic.arrival_processes import arrival_span_s
+
+_HOURS_PER_MONTH = 730
+# Arrivals over less time than this are a burst, and say nothing about a steady rate.
+_MIN_STEADY_S = 60.0
+# The suggested size of the KV cache is a multiple of this.
+_KV_TOKENS_STEP = 256
 
 
 @dataclass(frozen=True)
-class LatencyObjective:
-    statistic: str
-    measure: str
-    limit_s: float
+class GpuFit:
+    """What fits on one GPU beside a model's weights."""
 
-    @classmethod
-    def parse(cls, text: str) -> LatencyObjective:
-        found = _OBJECTIVE.fullmatch(text.strip().lower().replace("_", " "))
-        if found is None or not float(found["limit"]):
-            raise InferQueueError(
-                f"Cannot read the objective {text!r}. Write it like 'p95 ttft < 2s': mean, max or "
-                "a percentile, of ttft, latency or wait."
-            )
-        measure = "ttft" if found["what"].startswith("first") else found["what"]
-        limit_s = float(found["limit"]) / (1000 if found["unit"] == "ms" else 1)
-        return cls(found["a"] or found["b"] or "p95", measure, limit_s)
-
-    def __str__(self) -> str:
-        return f"{self.statistic} {self.measure} < {self.limit_s:g} s"
-
-    def figure(self, values: Sequence[float]) -> float:
-        if self.statistic == "mean":
-            return float(np.mean(values))
-        return float(
-            np.percentile(values, 100 if self.statistic == "max" else float(self.statistic[1:]))
-        )
-
-
-class PolicyCapacity(Struct, frozen=True):
-    """What one policy allows."""
-
-    rate_per_s: float  # 0 if the objective is missed even when almost idle
-    load: float
-    gpus: int | None = None
-    gpus_saved: int | None = None  # against the first policy
-    monthly_cost: float | None = None
-    monthly_saving: float | None = None
-    agents: int | None = None  # the most at once, where the workload is of agents
-    best_s: float | None = None  # the objective's figure when almost idle, where even that misses
+    shape: ModelShape
+    slots: int  # A recurrent model takes memory for each slot, so slots are limited too.
+    max_kv_tokens: int  # The largest KV cache that fits beside those slots.
+    footprint: Callable[[int], MemoryFootprint]  # The memory used with so many KV tokens.
+    assumption: str  # A sentence that tells the user how this was worked out.
 
 
 class ExtraGpu(Struct, frozen=True):
-    """What one more GPU behind the same queue would buy."""
+    """What one more replica, on one more GPU behind the same queue, would carry."""
 
     policy: str
-    replicas: int  # with it
+    replicas: int  # This counts the extra one.
     rate_per_s: float
     agents: int | None
-    times: float | None  # what is carried without it, if anything is
-    # The objective's figure at the load that is provided for:
+    times: float | None  # The ratio to what is carried without it, if anything is.
+    # These are the goal's figure at the demand, with the extra GPU and without it.
     figure_s: float | None
     figure_without_s: float | None
 
 
 class CapacityPlan(Struct, frozen=True):
+    """Everything that `plan` prints. The fields are the keys of its JSON."""
+
     source: str
     objective: str
     kv_bytes_per_token: int
-    pool_tokens_that_fit: int
-    mean_cells_per_request: float
-    max_concurrent: int
+    pool_tokens_that_fit: int  # The largest KV cache that fits.
+    mean_cells_per_request: float  # The KV tokens that a running request holds on average.
+    max_concurrent: int  # How many requests of that mean size fit at once.
     max_concurrent_at_largest: int
     slots: int
-    kv_tokens: int
-    demand_per_s: float | None
+    kv_tokens: int  # The suggested size of the KV cache.
+    demand_per_s: float | None  # The rate of requests for which GPUs are counted.
     policies: dict[str, PolicyCapacity]
     assumptions: list[str]
-    memory: MemoryFootprint  # with those slots and that pool
+    memory: MemoryFootprint  # The memory used with the suggested slots and KV cache.
     replicas: int
     one_more_gpu: ExtraGpu
 
 
 @dataclass(frozen=True)
-class GpuFit:
-    """A model on one GPU. A recurrent state takes its memory by the slot, so slots count too."""
-
-    outline: ModelShape
-    slots: int
-    pool_tokens: int  # the most that fit beside those slots
-    footprint: Callable[[int], MemoryFootprint]  # by the pool
-    assumption: str
-
-
-@dataclass
 class CapacityPlanner:
-    scenario: Scenario
-    traffic: TrafficSpec
-    settings: Settings
-    cost: CostModel
-    objective: LatencyObjective
-    seed: int = 0
-    on_progress: Callable[[int, int], object] = lambda done, total: None
-    on_offer: Callable[[str, PolicyCapacity], object] = lambda policy, capacity: None
-    _runs: int = field(default=0, init=False)
-    _most_runs: int = field(default=0, init=False)
-    # Policies mostly carry about the same, so each search starts where the last one ended.
-    _load_hint: int = field(default=len(_LOADS) - 1, init=False)
+    """Turns what fits on a GPU, and what each policy carries there, into a `CapacityPlan`."""
 
-    @property
-    def of_agents(self) -> bool:
-        """Whether the workload is conversations that set their own pace."""
-        return self.traffic.agents is not None
-
-    def _records(self, settings: Settings, **traffic: Any) -> list[RequestRecord]:
-        """Of the requests that can be judged: not those cancelled or refused in a recording."""
-        requests = self.scenario.requests(replace(self.traffic, **traffic), self.seed)
-        records = simulate_requests(requests, with_uniform_model_sizes(settings), self.cost)
-        self._advance_to(self._runs + 1)
-        stayed = [record for i, record in records.items() if not requests[i].early_exit]
-        return stayed or list(records.values())
-
-    def _advance_to(self, runs: int) -> None:
-        self._runs = runs
-        self.on_progress(runs, self._most_runs)
-
-    @property
-    def _most_runs_a_search(self) -> int:
-        return _MOST_RUNS_FOR_AGENTS if self.of_agents else _MOST_RUNS_FOR_RATE
-
-    def _figure(self, records: Sequence[RequestRecord]) -> float:
-        measure: dict[str, Callable[[RequestRecord], float | None]] = {
-            "ttft": ttft_s,
-            "latency": latency_s,
-            "wait": lambda r: r.wait_s,
-        }
-        # A request that was refused has missed any objective.
-        values = [
-            measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else REJECTED_S
-            for r in records
-        ]
-        return self.objective.figure(values)
-
-    def highest_rate(self, settings: Settings) -> PolicyCapacity:
-        """Bisects the load below saturation, past which a finite run would only seem to pass."""
-        capacity = self.scenario.capacity_per_s(settings, self.cost)
-        low, high = -1, len(_LOADS)  # The first load meets the objective, and the second misses it.
-        hints = [self._load_hint + offset for offset in (0, 1, -1, 8, -8)]
-        while high - low > 1:
-            at = next((hint for hint in hints if low < hint < high), (low + high) // 2)
-            figure_s = self._figure(self._records(settings, rate_per_s=_LOADS[at] * capacity))
-            low, high = (at, high) if figure_s <= self.objective.limit_s else (low, at)
-        self._load_hint = max(0, low)
-        if low < 0:
-            return PolicyCapacity(0.0, 0.0, best_s=figure_s)
-        return PolicyCapacity(_LOADS[low] * capacity, _LOADS[low])
-
-    def most_agents(self, settings: Settings) -> PolicyCapacity:
-        """Doubles, and then bisects. The first turns, which all come at once, are not judged."""
-        rows = self.scenario.rows
-        best = PolicyCapacity(0.0, 0.0, agents=0)
-        turns = len(rows) / len(conversation_ranges(rows))
-        low = 0
-        high = math.inf
-        while low < _MOST_AGENTS and high - low > max(1, low // 16):
-            agents = max(1, 2 * low) if high == math.inf else int(low + high) // 2
-            requests = max(self.traffic.requests or len(rows), round(2 * agents * turns))
-            records = self._records(settings, agents=agents, requests=requests)
-            last_s = max(record.arrival.t for record in records)
-            figure_s = self._figure([r for r in records if r.arrival.t or not last_s])
-            if figure_s <= self.objective.limit_s:
-                rate = len(records) / span_s(records, 0.0)
-                load = rate / self.scenario.capacity_per_s(settings, self.cost)
-                low = agents
-                best = PolicyCapacity(rate, load, agents=agents)
-            else:
-                high = agents
-                best = best if low else PolicyCapacity(0.0, 0.0, agents=0, best_s=figure_s)
-        return best
-
-    def _search(self, settings: Settings) -> PolicyCapacity:
-        """The runs that a search turns out not to need count as done."""
-        runs_after = self._runs + self._most_runs_a_search
-        found = self.most_agents(settings) if self.of_agents else self.highest_rate(settings)
-        self._advance_to(runs_after)
-        return found
-
-    def settings_for(self, slots: int, pool_tokens: int) -> Settings:
-        """Room for the largest request, and for twice what the slots hold on average."""
-        wanted = self.scenario.max_kv_tokens() + 2 * slots * self.scenario.mean_kv_tokens()
-        # Agents' prefixes can use all that there is.
-        kv_tokens = min(pool_tokens, math.inf if self.of_agents else 256 * math.ceil(wanted / 256))
-        return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=int(kv_tokens))
-
-    def offers(
-        self,
-        settings: Settings,
-        policies: Sequence[str],
-        demand_per_s: float | None,
-        price: float | None,
-    ) -> dict[str, PolicyCapacity]:
-        offers: dict[str, PolicyCapacity] = {}
-        for name in policies:
-            under = msgspec.structs.replace(settings, policy=name)
-            self.on_offer(name, offer := self._search(under))
-            demand = self.traffic.agents if self.of_agents else demand_per_s
-            if demand and offer.rate_per_s:
-                gpus = math.ceil(demand * settings.replicas / (offer.agents or offer.rate_per_s))
-                first = next(iter(offers.values())).gpus if offers else gpus
-                saved = None if first is None else first - gpus
-                month = None if price is None else price * HOURS_PER_MONTH
-                saving = None if month is None or saved is None else month * saved
-                offer = PolicyCapacity(
-                    offer.rate_per_s,
-                    offer.load,
-                    gpus,
-                    saved,
-                    month and month * gpus,
-                    saving,
-                    offer.agents,
-                )
-            offers[name] = offer
-        return offers
-
-    def upgrade(
-        self, settings: Settings, offers: dict[str, PolicyCapacity], demand_per_s: float | None
-    ) -> ExtraGpu:
-        """Under the default policy, or else the last."""
-        name = settings.policy if settings.policy in offers else [*offers][-1]
-        without = msgspec.structs.replace(settings, policy=name)
-        more = msgspec.structs.replace(without, replicas=settings.replicas + 1)
-        was = offers[name]
-        offer = self._search(more)
-        carried = was.agents or was.rate_per_s
-        times = (offer.agents or offer.rate_per_s) / carried if carried else None
-
-        def figure_s(under: Settings) -> float | None:
-            if self.of_agents or not demand_per_s:
-                return None
-            found_s = self._figure(self._records(under, rate_per_s=demand_per_s))
-            return found_s if found_s < REJECTED_S / 1e6 else None
-
-        carries = (offer.rate_per_s, offer.agents, times)
-        return ExtraGpu(name, more.replicas, *carries, figure_s(more), figure_s(without))
+    search: CapacitySearch
+    fit: GpuFit
+    gpu_price: float | None  # The price of one GPU for an hour.
+    on_result: Callable[[str, PolicyCapacity], object]  # Called as each policy's search ends.
 
     def plan(
         self,
-        room: GpuFit,
+        settings: Settings,
         policies: Sequence[str],
-        *,
-        kv_tokens: int | None = None,
-        demand_per_s: float | None = None,
-        price: float | None = None,
+        kv_tokens: int | None,
+        rate_per_s: float | None,
     ) -> CapacityPlan:
-        scenario = self.scenario
-        outline = room.outline
-        settings = self.settings_for(room.slots, room.pool_tokens)
-        fits = room.pool_tokens
-        if kv_tokens:
-            settings = msgspec.structs.replace(settings, kv_tokens=min(fits, kv_tokens))
-        file_s = 0.0 if self.of_agents else arrival_span_s(scenario.rows)
-        if not demand_per_s and file_s >= _STEADY_S:
-            demand_per_s = len(scenario.rows) / file_s
-        no_rate = (
-            f"The file's {len(scenario.rows):,} requests came within {math.ceil(file_s)} s, "
-            "which gives no steady rate"
-            if file_s
-            else "The file has no arrival times"
+        """Make the plan. A `kv_tokens` or `rate_per_s` of None is worked out from the workload."""
+        search = self.search
+        fit = self.fit
+        kv_tokens = min(fit.max_kv_tokens, kv_tokens or self._suggested_kv_tokens())
+        settings = replace(settings, slots=fit.slots, kv_tokens=kv_tokens)
+        demand_per_s = self._demand_per_s(rate_per_s)
+
+        # There is a search for each policy and one for the extra GPU. Any demand is then
+        # simulated twice, with that GPU and without it.
+        search.start_progress(len(policies) + 1, single_runs=2 if demand_per_s else 0)
+        capacities = self._find_capacities(settings, policies, demand_per_s)
+        one_more_gpu = self._extra_gpu(settings, capacities, demand_per_s)
+
+        mean_tokens = search.scenario.mean_kv_tokens()
+        largest_tokens = search.scenario.max_kv_tokens()
+        has_state_per_slot = fit.shape.state_bytes or fit.shape.window_bytes
+        max_running = settings.slots if has_state_per_slot else fit.max_kv_tokens
+        return CapacityPlan(
+            source="simulated",
+            objective=str(search.objective),
+            kv_bytes_per_token=fit.shape.kv_bytes_per_token,
+            pool_tokens_that_fit=fit.max_kv_tokens,
+            mean_cells_per_request=mean_tokens,
+            max_concurrent=min(max_running, int(fit.max_kv_tokens / mean_tokens)),
+            max_concurrent_at_largest=min(max_running, fit.max_kv_tokens // largest_tokens),
+            slots=settings.slots,
+            kv_tokens=kv_tokens,
+            demand_per_s=demand_per_s,
+            policies=capacities,
+            assumptions=self._assumptions(settings, policies[0], demand_per_s),
+            memory=fit.footprint(kv_tokens),
+            replicas=settings.replicas,
+            one_more_gpu=one_more_gpu,
         )
-        if price and self.traffic.agents == 0:
-            raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
-        if price and not demand_per_s and not self.of_agents:
-            raise InferQueueError(f"{no_rate}, so --gpu-price needs a --rate.")
-        mean = scenario.mean_kv_tokens()
-        largest = scenario.max_kv_tokens()
-        requests = self.traffic.requests or len(scenario.rows)
+
+    def _suggested_kv_tokens(self) -> int:
+        """Allow for the largest request, and for twice what full slots hold on average."""
+        if self.search.counts_agents:  # Agents' cached prefixes can use all that there is.
+            return self.fit.max_kv_tokens
+        scenario = self.search.scenario
+        wanted = scenario.max_kv_tokens() + 2 * self.fit.slots * scenario.mean_kv_tokens()
+        return _KV_TOKENS_STEP * math.ceil(wanted / _KV_TOKENS_STEP)
+
+    def _demand_per_s(self, rate_per_s: float | None) -> float | None:
+        """Return the rate to count GPUs for: `--rate`, or else the workload's own steady rate."""
+        if self.search.counts_agents:
+            if self.gpu_price and not self.search.traffic.agents:
+                raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
+            return None
+        if rate_per_s:
+            return rate_per_s
+        rows = self.search.scenario.rows
+        span_s = arrival_span_s(rows)
+        if span_s >= _MIN_STEADY_S:
+            return len(rows) / span_s
+        if self.gpu_price:
+            raise InferQueueError(f"{self._why_no_rate()}, so --gpu-price needs a --rate.")
+        return None
+
+    def _why_no_rate(self) -> str:
+        rows = self.search.scenario.rows
+        if span_s := arrival_span_s(rows):
+            return (
+                f"The file's {len(rows):,} requests came within {math.ceil(span_s)} s, "
+                "which gives no steady rate"
+            )
+        return "The file has no arrival times"
+
+    def _find_capacities(
+        self, settings: Settings, policies: Sequence[str], demand_per_s: float | None
+    ) -> dict[str, PolicyCapacity]:
+        """Search under each policy, and count and price the GPUs that the demand then needs."""
+        demand = self.search.traffic.agents if self.search.counts_agents else demand_per_s
+        capacities: dict[str, PolicyCapacity] = {}
+        for name in policies:
+            capacity = self.search.find_capacity(replace(settings, policy=name))
+            self.on_result(name, capacity)
+            if demand and capacity.rate_per_s:
+                gpus = math.ceil(demand * settings.replicas / _traffic_carried(capacity))
+                baseline_gpus = capacities[policies[0]].gpus if capacities else gpus
+                capacity = self._priced(capacity, gpus, baseline_gpus)
+            capacities[name] = capacity
+        return capacities
+
+    def _priced(
+        self, capacity: PolicyCapacity, gpus: int, baseline_gpus: int | None
+    ) -> PolicyCapacity:
+        saved = None if baseline_gpus is None else baseline_gpus - gpus
+        capacity = replace(capacity, gpus=gpus, gpus_saved=saved)
+        if self.gpu_price is None:
+            return capacity
+        gpu_month = self.gpu_price * _HOURS_PER_MONTH
+        saving = None if saved is None else gpu_month * saved
+        return replace(capacity, monthly_cost=gpu_month * gpus, monthly_saving=saving)
+
+    def _extra_gpu(
+        self, settings: Settings, capacities: dict[str, PolicyCapacity], demand_per_s: float | None
+    ) -> ExtraGpu:
+        """Search with one more replica, under the default policy or else the last one given."""
+        policy = settings.policy if settings.policy in capacities else list(capacities)[-1]
+        without_it = replace(settings, policy=policy)
+        with_it = replace(without_it, replicas=settings.replicas + 1)
+        capacity = self.search.find_capacity(with_it)
+        carried_without = _traffic_carried(capacities[policy])
+
+        def figure_at_demand(settings: Settings) -> float | None:
+            if not demand_per_s:
+                return None
+            figure_s = self.search.figure_at_rate(settings, demand_per_s)
+            return None if is_due_to_rejections(figure_s) else figure_s
+
+        return ExtraGpu(
+            policy=policy,
+            replicas=with_it.replicas,
+            rate_per_s=capacity.rate_per_s,
+            agents=capacity.agents,
+            times=_traffic_carried(capacity) / carried_without if carried_without else None,
+            figure_s=figure_at_demand(with_it),
+            figure_without_s=figure_at_demand(without_it),
+        )
+
+    def _assumptions(
+        self, settings: Settings, baseline_policy: str, demand_per_s: float | None
+    ) -> list[str]:
+        """List, as sentences for the user, what the plan's figures rest on."""
+        scenario = self.search.scenario
+        largest_tokens = scenario.max_kv_tokens()
+        context_tokens = self.fit.shape.context_tokens
         assumptions = [
-            room.assumption,
-            f"A running request holds {mean:.0f} tokens on average, and the largest {largest}.",
-            f"Each rate is one simulation of {requests} requests with {self.traffic.pattern} "
-            f"arrivals (seed {self.seed}), found to 1% of capacity and never above "
-            f"{_LOADS[-1]:.0%} of it.",
-            (
-                f"Lengths are predicted by {scenario.predictor}. A refused request misses the "
-                "objective."
-            ),
+            self.fit.assumption,
+            f"A running request holds {scenario.mean_kv_tokens():.0f} tokens on average, and the "
+            f"largest {largest_tokens}.",
+            self._method_assumption(settings),
+            f"Lengths are predicted by {scenario.predictor}. A rejected request misses the "
+            "objective.",
         ]
-        if self.of_agents:
-            assumptions[2] = (
-                f"Each count is one simulation (seed {self.seed}) of that many conversations at "
-                f"once, the next starting as one ends, found to 6% and never above {_MOST_AGENTS}. "
+        if settings.auto_slots:
+            assumptions.append(f"The scheduler chooses the batch size, up to {settings.slots}.")
+        if largest_tokens > context_tokens > 0:
+            assumptions.append(
+                f"The model's context of {context_tokens} is ignored: a server would reject "
+                "larger requests."
+            )
+        if demand_per_s:
+            assumptions.append(self._demand_assumption(settings, baseline_policy, demand_per_s))
+        elif not self.search.counts_agents:
+            assumptions.append(
+                f"{self._why_no_rate()}, so no GPUs are counted. Give --rate for that."
+            )
+        return assumptions
+
+    def _method_assumption(self, settings: Settings) -> str:
+        search = self.search
+        if search.counts_agents:
+            return (
+                f"Each count is one simulation (seed {search.seed}) of that many conversations at "
+                f"once, the next starting as one ends, found to 6% and never above {MAX_AGENTS}. "
                 f"Host memory keeps {settings.host_tokens:,} tokens. The first turns, which all "
                 "come at once, are not judged."
             )
-        if settings.auto_slots:
-            assumptions.append(f"The scheduler chooses the batch, of up to {settings.slots}.")
-        if largest > outline.context_tokens > 0:
-            assumptions.append(
-                f"The model's context of {outline.context_tokens} is ignored: larger requests "
-                "would be refused."
-            )
-        if demand_per_s:
-            spread = "are split evenly over whole GPUs, each with its own server"
-            if settings.replicas > 1:
-                spread = f"take whole GPUs, at the rate of {settings.replicas} behind one queue"
-            assumptions.append(
-                f"{demand_per_s:.3g} requests a second {spread}. Savings are against {policies[0]}"
-                + (f", at {price:g} an hour for {HOURS_PER_MONTH} hours a month." if price else ".")
-            )
-        elif not self.of_agents:
-            assumptions.append(f"{no_rate}, so no GPUs are counted. Give --rate for that.")
-        self._most_runs = (len(policies) + 1) * self._most_runs_a_search
-        if demand_per_s and not self.of_agents:
-            self._most_runs += 2  # The demand is also simulated with and without one more GPU.
-        self._advance_to(0)
-        offers = self.offers(settings, policies, demand_per_s, price)
-        most = settings.slots if outline.state_bytes or outline.window_bytes else fits
-        return CapacityPlan(
-            "simulated",
-            str(self.objective),
-            outline.kv_bytes_per_token,
-            fits,
-            mean,
-            min(most, int(fits / mean)),
-            min(most, fits // largest),
-            settings.slots,
-            settings.kv_tokens,
-            demand_per_s,
-            offers,
-            assumptions,
-            room.footprint(settings.kv_tokens),
-            settings.replicas,
-            self.upgrade(settings, offers, demand_per_s),
+        requests = search.traffic.requests or len(search.scenario.rows)
+        return (
+            f"Each rate is one simulation of {requests} requests with {search.traffic.pattern} "
+            f"arrivals (seed {search.seed}), found to 1% of capacity and never above "
+            f"{LOADS[-1]:.0%} of it."
         )
+
+    def _demand_assumption(
+        self, settings: Settings, baseline_policy: str, demand_per_s: float
+    ) -> str:
+        split = "are split evenly over whole GPUs, each with its own server"
+        if settings.replicas > 1:
+            split = f"take whole GPUs, at the rate of {settings.replicas} behind one queue"
+        text = (
+            f"{demand_per_s:.3g} requests a second {split}. Savings are against {baseline_policy}"
+        )
+        if self.gpu_price:
+            text += f", at {self.gpu_price:g} an hour for {_HOURS_PER_MONTH} hours a month"
+        return f"{text}."
+
+
+def _traffic_carried(capacity: PolicyCapacity) -> float:
+    """Return a capacity in the unit that was searched for: agents, or requests a second."""
+    return capacity.agents or capacity.rate_per_s

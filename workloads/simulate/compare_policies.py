@@ -1,14 +1,13 @@
-"""Simulates policies on the same requests."""
+"""Simulates several scheduling policies on the same requests, and averages over seeds."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import RequestRecord
@@ -18,7 +17,6 @@ from scheduler.telemetry.stats.percentiles import Percentiles
 from scheduler.telemetry.stats.request_summary import (
     STARVATION_FACTOR,
     Summary,
-    completed,
     latency_s,
     meets_objective,
     summarize,
@@ -26,82 +24,55 @@ from scheduler.telemetry.stats.request_summary import (
 from workloads.simulate.scenario import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 
+# The latency curve has a point at each of these percentiles.
 PERCENTILES = (10, 25, 50, 75, 90, 95, 99, 100)
+# These fields of a `Summary` get confidence intervals.
+_TIMED_FIELDS = ("latency", "wait", "service", "ttft", "wait_to_service", "stall")
 
 
 @dataclass(frozen=True)
 class PolicyResult:
-    """One policy, over every seed."""
+    """How one policy did over all the seeds."""
 
-    summaries: list[Summary]
-    objectives_met: float  # the share of all offered whose first token met their class's
-    latency_curve: list[float]  # at `PERCENTILES`
-    # These are of the requests that every policy completed, over all the seeds.
+    summaries: list[Summary]  # There is one for each seed.
+    objectives_met: float  # The share of all requests that met their class's TTFT goal.
+    latency_curve: list[float]  # The latency at each of `PERCENTILES`.
+    # These two are of the requests that every policy completed, which makes a fair comparison
+    # when a queue limit or a timeout drops different requests under each policy.
     common_requests: int
     common_latency: Percentiles
 
     @property
     def summary(self) -> Summary:
-        """Counts are summed over the seeds, and everything else is averaged."""
+        """One summary for all the seeds. Counts are summed, and everything else is averaged."""
         merged: dict[str, Any] = {}
         for name in Summary.__struct_fields__:
             values = [getattr(summary, name) for summary in self.summaries]
             if isinstance(values[0], Percentiles):
-                merged[name] = Percentiles(
-                    *map(_mean, zip(*map(msgspec.structs.astuple, values), strict=True))
-                )
+                by_statistic = zip(*map(astuple, values), strict=True)
+                merged[name] = Percentiles(*map(_mean, by_statistic))
+            elif isinstance(values[0], int) or name == "pause_cost_s":
+                merged[name] = sum(values)
             else:
-                summed = isinstance(values[0], int) or name == "pause_cost_s"
-                merged[name] = sum(values) if summed else _mean(values)
+                merged[name] = _mean(values)
         return Summary(**merged)
 
     def confidence(self) -> dict[str, dict[str, tuple[float, float] | None]]:
-        """Student's 95% interval for each averaged time."""
-        return {
-            name: {
-                figure: confidence_interval(
-                    [getattr(getattr(s, name), figure) for s in self.summaries]
-                )
-                for figure in Percentiles.__struct_fields__
+        """Return a 95% confidence interval over the seeds for each statistic of each time."""
+        intervals = {}
+        for name in _TIMED_FIELDS:
+            by_seed = [getattr(summary, name) for summary in self.summaries]
+            intervals[name] = {
+                statistic: confidence_interval([getattr(times, statistic) for times in by_seed])
+                for statistic in Percentiles.__struct_fields__
             }
-            for name in ("latency", "wait", "service", "ttft", "wait_to_service", "stall")
-        }
+        return intervals
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return float(np.mean(known)) if known else None
-
-
-def confidence_interval(values: Sequence[float | None]) -> tuple[float, float] | None:
-    known = [value for value in values if value is not None]
-    if len(known) < 2:
-        return None
-    from scipy.special import stdtrit
-
-    half = float(stdtrit(len(known) - 1, 0.975) * np.std(known, ddof=1) / np.sqrt(len(known)))
-    return float(np.mean(known)) - half, float(np.mean(known)) + half
-
-
-def simulate_requests(
-    requests: Sequence[SimulatedRequest],
-    settings: Settings,
-    cost: CostModel,
-    forecast: bool = False,
-) -> dict[int, RequestRecord]:
-    """Each request's record, by its position in `requests`.
-
-    A request that was cancelled or failed in its recording has no known length. So it keeps that
-    outcome under every policy, even under one that takes it to its cap first.
-    """
-    simulation = Simulation(requests, settings, cost)
-    simulation.run(forecast=forecast)
-    records = {simulation.index_by_id[r.arrival.id]: r for r in simulation.request_log.records()}
-    for position, record in records.items():
-        leaving = requests[position].early_exit
-        if leaving and record.end and record.end.outcome == "completed":
-            record.end = replace(record.end, outcome=leaving.outcome, reason=leaving.reason)
-    return records
+class _SeedResult(NamedTuple):
+    summary: Summary
+    objectives_met: float
+    latencies_s: dict[int, float]  # Each completed request's latency, by its index.
 
 
 def simulate_policies(
@@ -113,38 +84,95 @@ def simulate_policies(
     seeds: Sequence[int] = (0,),
     *,
     starved_after: float = STARVATION_FACTOR,
-    forecast: bool = False,
+    score_etas: bool = False,
     on_run: Callable[[], object] = lambda: None,
 ) -> dict[str, PolicyResult]:
-    runs: dict[str, list[tuple[Summary, float, list[float]]]] = {name: [] for name in policies}
-    common: dict[str, list[float]] = {name: [] for name in policies}
+    """Simulate each policy once for each seed. For one seed, all policies get the same requests.
+
+    `score_etas` also estimates each request's start, to measure how often the estimate holds.
+    `on_run` is called after each simulation.
+    """
+    results: dict[str, list[_SeedResult]] = {name: [] for name in policies}
+    common_latencies_s: dict[str, list[float]] = {name: [] for name in policies}
     for seed in seeds:
         requests = scenario.requests(traffic, seed)
-        latencies: dict[str, dict[int, float]] = {}
-        for name, results in runs.items():
-            by_position = simulate_requests(
-                requests, replace(settings, policy=name), cost, forecast
-            )
-            records = list(by_position.values())
-            met = sum(
-                meets_objective(r, settings.service_class(r.arrival.service_class).first_token_s)
-                for r in records
-            )
-            latencies[name] = {i: latency_s(r) for i, r in by_position.items() if completed([r])}
-            curve = np.percentile([*latencies[name].values()] or [0.0], PERCENTILES).tolist()
-            end_s = max((record.end.t for record in records if record.end), default=0.0)
-            results.append((summarize(records, end_s, starved_after), met / len(records), curve))
+        completed_by_all = set(range(len(requests)))
+        for name, by_seed in results.items():
+            records = simulate_requests(requests, replace(settings, policy=name), cost, score_etas)
+            by_seed.append(_seed_result(records, settings, starved_after))
+            completed_by_all &= by_seed[-1].latencies_s.keys()
             on_run()
-        everywhere = sorted(set(range(len(requests))).intersection(*latencies.values()))
-        for name, own in latencies.items():
-            common[name] += (own[position] for position in everywhere)
-    return {
-        name: PolicyResult(
-            [summary for summary, _, _ in results],
-            float(np.mean([met for _, met, _ in results])),
-            np.mean([curve for _, _, curve in results], axis=0).tolist(),
-            len(common[name]),
-            Percentiles.from_values(common[name]),
+        for name, by_seed in results.items():
+            latencies_s = by_seed[-1].latencies_s
+            common_latencies_s[name] += [latencies_s[index] for index in sorted(completed_by_all)]
+    return {name: _policy_result(results[name], common_latencies_s[name]) for name in results}
+
+
+def simulate_requests(
+    requests: Sequence[SimulatedRequest],
+    settings: Settings,
+    cost: CostModel,
+    score_etas: bool = False,
+) -> dict[int, RequestRecord]:
+    """Run one simulation, and return each request's record under its index in `requests`.
+
+    A request that was cancelled or failed in its recording has no known length. So it keeps that
+    outcome under every policy, even under one that is quick enough to complete it first.
+    """
+    simulation = Simulation(requests, settings, cost)
+    simulation.run(forecast=score_etas)
+    records = {simulation.index_by_id[r.arrival.id]: r for r in simulation.request_log.records()}
+    for index, record in records.items():
+        early_exit = requests[index].early_exit
+        if early_exit and record.end and record.end.outcome == "completed":
+            record.end = replace(record.end, outcome=early_exit.outcome, reason=early_exit.reason)
+    return records
+
+
+def _seed_result(
+    by_index: dict[int, RequestRecord], settings: Settings, starved_after: float
+) -> _SeedResult:
+    records = list(by_index.values())
+    on_time = [
+        record
+        for record in records
+        if meets_objective(
+            record, settings.service_class(record.arrival.service_class).first_token_s
         )
-        for name, results in runs.items()
+    ]
+    latencies_s = {
+        index: latency_s(record)
+        for index, record in by_index.items()
+        if record.end and record.end.outcome == "completed"
     }
+    end_s = max((record.end.t for record in records if record.end), default=0.0)
+    summary = summarize(records, end_s, starved_after)
+    return _SeedResult(summary, len(on_time) / len(records), latencies_s)
+
+
+def _policy_result(by_seed: list[_SeedResult], common_latencies_s: list[float]) -> PolicyResult:
+    curves = [np.percentile([*run.latencies_s.values()] or [0.0], PERCENTILES) for run in by_seed]
+    return PolicyResult(
+        summaries=[run.summary for run in by_seed],
+        objectives_met=float(np.mean([run.objectives_met for run in by_seed])),
+        latency_curve=np.mean(curves, axis=0).tolist(),
+        common_requests=len(common_latencies_s),
+        common_latency=Percentiles.from_values(common_latencies_s),
+    )
+
+
+def confidence_interval(values: Sequence[float | None]) -> tuple[float, float] | None:
+    """Return Student's 95% interval for the mean, or None with fewer than two known values."""
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    mean = float(np.mean(known))
+    half = float(stdtrit(len(known) - 1, 0.975) * np.std(known, ddof=1) / np.sqrt(len(known)))
+    return mean - half, mean + half
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None

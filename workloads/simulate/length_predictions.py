@@ -1,8 +1,13 @@
-"""Predicts the length of each row of a workload, in the ways that `--predictor` names."""
+"""Predicts the answer length of each row of a workload, in the ways that `--predictor` names.
+
+A prediction is a distribution, held as its survival function: the chance that the answer is longer
+than each length on `GRID`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,110 +19,132 @@ from scheduler.predictors.online.saved_state import load_predictor, state_path
 from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
 from workloads.workload_row import WorkloadRow
 
+# This share of a `column` prediction is uniform, so that no length in the file is impossible.
 _UNIFORM_SHARE = 0.02
-_BUCKET_ROWS = 100
+# `prompt-length` sorts rows into buckets, and wants about this many rows in each half of one.
+_ROWS_PER_HALF_BUCKET = 100
 _MAX_BUCKETS = 12
+# In a bucket, the prior weighs as much as this many rows.
 _PRIOR_ROWS = 10
-_JITTER = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
+# A survival function is averaged over lengths that differ by these factors, which smooths it.
+_SMOOTHING_FACTORS = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
 
 
-def open_learner(predictor: str, state_dir: Path | None) -> OnlinePredictor:
-    """Learned state is read only from a `state_dir`, and never written."""
+def predict_rows(
+    rows: Sequence[WorkloadRow], predictor: str, state_dir: Path | None
+) -> list[LengthDistribution]:
+    """Return a prediction for each row. A row without text falls back on its prompt's length."""
+    if predictor == "oracle":
+        return [LengthDistribution.exactly(row.output_tokens or 1) for row in rows]
+    if predictor == "column":
+        return _from_column(rows)
+    predictions = _from_prompt_length(rows)
+    if predictor == "prompt-length":
+        return predictions
+    opened = open_predictor(predictor, state_dir)
+    if with_text := [i for i, row in enumerate(rows) if row.messages]:
+        from scheduler.predictors.distilbert import DistilBertEncoder
+
+        prompts = [rows[i].prompt_summary for i in with_text]
+        embeddings = DistilBertEncoder().embed([prompt.text for prompt in prompts], progress=True)
+        for i, inputs in zip(with_text, opened.featurize(prompts, embeddings), strict=True):
+            predictions[i] = opened.predict(inputs)[0]
+    return predictions
+
+
+def open_predictor(predictor: str, state_dir: Path | None) -> OnlinePredictor:
+    """Open the predictor that `--predictor` names, with what it learned in `state_dir` if given.
+
+    What it learns from here on is never saved.
+    """
     if predictor == "prompt-length":
         return OnlinePredictor(None, only="prompt-length")
     head = RegressionHead.load(SHIPPED_HEAD if predictor == "distilbert" else Path(predictor))
     if state_dir is None:
         return OnlinePredictor(head)
-    pattern = state_path(state_dir, "", head)
-    if not (saved := list(pattern.parent.glob(f"*{pattern.name}"))):
+    # A server saves a file for each model that it serves. The most recent one is used.
+    unnamed = state_path(state_dir, "", head)
+    saved = list(unnamed.parent.glob(f"*{unnamed.name}"))
+    if not saved:
         return OnlinePredictor(head)
-    path = max(saved, key=lambda file: file.stat().st_mtime)  # the model served last
+    path = max(saved, key=lambda file: file.stat().st_mtime)
     try:
         return load_predictor(head, path)
     except ValueError as error:
         raise InferQueueError(f"Cannot use {path}: {error}. Leave out --state-dir.") from None
 
 
-def predict_rows(
-    rows: Sequence[WorkloadRow], predictor: str, state_dir: Path | None
-) -> list[LengthDistribution]:
-    if predictor == "oracle":
-        return [LengthDistribution.exactly(row.output_tokens or 1) for row in rows]
-    if predictor == "column":
-        return _from_column(rows)
-    by_length = _from_prompt_length(rows)
-    texts = [i for i, row in enumerate(rows) if row.messages]
-    if predictor == "prompt-length":
-        return by_length
-    learner = open_learner(predictor, state_dir)
-    if texts:
-        from scheduler.predictors.distilbert import DistilBertEncoder
-
-        questions = [rows[i].prompt_summary for i in texts]
-        vectors = DistilBertEncoder().embed(
-            [question.text for question in questions], progress=True
-        )
-        for i, reading in zip(texts, learner.featurize(questions, vectors), strict=True):
-            by_length[i] = learner.predict(reading)[0]
-    return by_length
-
-
-def _survival(ordered: Floats, scale: float = 1.0) -> Floats:
-    """Of a sorted sample times `scale`, a little smoothed."""
-    below = np.searchsorted(ordered, GRID[:, None] * _JITTER / scale, side="right").mean(axis=1)
-    return np.asarray(1 - below / max(1, len(ordered)), dtype=np.float64)
-
-
 def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """Each prediction times the whole file's errors."""
-    recorded = any(row.predicted for row in rows)
-    for row in rows:
-        if row.predicted_tokens is None and not recorded:
-            raise InferQueueError(
-                f"Line {row.line} has no predicted_tokens, which --predictor column needs. "
-                "Add it, or choose another --predictor."
-            )
-    pairs = [(r.output_tokens, r.predicted_tokens, r.censored) for r in rows]
-    known = np.array([p for p in pairs if p[0] and p[1]], dtype=np.float64).reshape(-1, 3)
-    cut = known[:, 2] > 0
-    ratios = np.sort(known[~cut, 0] / known[~cut, 1])
-    # Answers that ran into a cap end there whatever was predicted.
-    capped = cut.mean() * _survival(np.sort(known[cut, 0])) if cut.any() else 0.0
-    uniform = np.clip(1 - GRID / known[:, 0].max(initial=1.0), 0, 1)
-    made: dict[float, LengthDistribution] = {}
+    """Use the file's own predictions: a recording's as they are, or a column's single numbers.
 
-    def around(median: float) -> LengthDistribution:
-        if not len(ratios):
+    A single number is widened into a distribution by the errors of the whole file, which are the
+    ratios of the true length to the predicted length.
+    """
+    if not any(row.predicted for row in rows):
+        for row in rows:
+            if row.predicted_tokens is None:
+                raise InferQueueError(
+                    f"Line {row.line} has no predicted_tokens, which --predictor column needs. "
+                    "Add it, or choose another --predictor."
+                )
+    known = [row for row in rows if row.output_tokens and row.predicted_tokens]
+    actual = np.array([row.output_tokens for row in known], dtype=np.float64)
+    predicted = np.array([row.predicted_tokens for row in known], dtype=np.float64)
+    censored = np.array([row.censored for row in known], dtype=bool)
+    error_ratios = np.sort(actual[~censored] / predicted[~censored])
+    # Answers that ran into a limit of tokens end there, whatever was predicted.
+    censored_share = censored.mean() if censored.any() else 0.0
+    censored_survival = censored_share * _survival(np.sort(actual[censored]))
+    uniform = np.clip(1 - GRID / actual.max(initial=1.0), 0, 1)
+
+    @cache
+    def widen(tokens: float) -> LengthDistribution:
+        median = max(1.0, tokens)
+        if not len(error_ratios):
             return LengthDistribution.with_median(median)
-        survival = (1 - cut.mean()) * _survival(ratios, median) + capped
+        survival = (1 - censored_share) * _survival(error_ratios, median) + censored_survival
         return LengthDistribution.from_survival(
             (1 - _UNIFORM_SHARE) * survival + _UNIFORM_SHARE * uniform
         )
 
-    for row in rows:
-        if row.predicted_tokens is not None and row.predicted_tokens not in made:
-            made[row.predicted_tokens] = around(max(1.0, row.predicted_tokens))
-    return [
-        row.predicted
-        or (PRIOR_LENGTHS if row.predicted_tokens is None else made[row.predicted_tokens])
-        for row in rows
-    ]
+    def predict(row: WorkloadRow) -> LengthDistribution:
+        if row.predicted:
+            return row.predicted
+        return PRIOR_LENGTHS if row.predicted_tokens is None else widen(row.predicted_tokens)
+
+    return [predict(row) for row in rows]
 
 
 def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """The lengths of rows with prompts about as long, taken from the other half of the file."""
-    sizes = np.array([row.prompt_length for row in rows])
-    outputs = np.array([row.output_tokens or 0 for row in rows], dtype=np.float64)
-    buckets = min(_MAX_BUCKETS, max(1, len(rows) // (2 * _BUCKET_ROWS)))
-    bucket = np.searchsorted(np.quantile(sizes, np.arange(1, buckets) / buckets), sizes)
-    # Equal prompts fall in the same half, so that a repeat cannot give its twin away.
-    seen: dict[object, int] = {}
-    keys = (str(row.messages) if row.messages else i for i, row in enumerate(rows))
-    half = np.array([seen.setdefault(key, len(seen)) % 2 for key in keys])
-    made = {}
-    for key in set(zip(bucket.tolist(), half.tolist(), strict=True)):
-        sample = np.sort(outputs[(bucket == key[0]) & (half != key[1]) & (outputs > 0)])
+    """Predict each row from the answers to other prompts of about its length.
+
+    Rows are put in buckets by prompt length, and the file is split into two halves. A row is
+    predicted from its bucket's rows in the other half, so it never sees its own answer.
+    """
+    prompt_lengths = np.array([row.prompt_length for row in rows])
+    output_tokens = np.array([row.output_tokens or 0 for row in rows], dtype=np.float64)
+    bucket_count = min(_MAX_BUCKETS, max(1, len(rows) // (2 * _ROWS_PER_HALF_BUCKET)))
+    boundaries = np.quantile(prompt_lengths, np.arange(1, bucket_count) / bucket_count)
+    buckets = np.searchsorted(boundaries, prompt_lengths)
+    # Equal prompts go in the same half, so that a repeated prompt cannot give its answer away.
+    prompt_numbers: dict[object, int] = {}
+    prompts = (str(row.messages) if row.messages else i for i, row in enumerate(rows))
+    halves = np.array([prompt_numbers.setdefault(p, len(prompt_numbers)) % 2 for p in prompts])
+
+    @cache
+    def predict(bucket: int, half: int) -> LengthDistribution:
+        sample = output_tokens[(buckets == bucket) & (halves != half) & (output_tokens > 0)]
         weight = len(sample) / (len(sample) + _PRIOR_ROWS)
-        survival = weight * _survival(sample) + (1 - weight) * np.array(PRIOR_LENGTHS.survival)
-        made[key] = LengthDistribution.from_survival(survival)
-    return [made[key] for key in zip(bucket.tolist(), half.tolist(), strict=True)]
+        prior = np.array(PRIOR_LENGTHS.survival)
+        return LengthDistribution.from_survival(
+            weight * _survival(np.sort(sample)) + (1 - weight) * prior
+        )
+
+    return list(map(predict, buckets.tolist(), halves.tolist()))
+
+
+def _survival(sorted_sample: Floats, scale: float = 1.0) -> Floats:
+    """Return the smoothed survival function of a sample whose values are multiplied by `scale`."""
+    lengths = GRID[:, None] * _SMOOTHING_FACTORS / scale
+    not_longer = np.searchsorted(sorted_sample, lengths, side="right").mean(axis=1)
+    return np.asarray(1 - not_longer / max(1, len(sorted_sample)), dtype=np.float64)

@@ -1,4 +1,4 @@
-"""Latency against load, and where it turns upward."""
+"""Helps to simulate a workload at several loads, and finds the load where latency takes off."""
 
 from __future__ import annotations
 
@@ -10,25 +10,34 @@ from scheduler.telemetry.stats.request_summary import Summary
 from workloads.traffic.arrival_processes import ArrivalPattern, arrival_span_s
 from workloads.workload_row import WorkloadRow
 
-_BURST_S = 5.0
+# Requests that all arrive within this time are a single burst.
+_SINGLE_BURST_S = 5.0
 
 
 def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
-    """The file's own times, stretched or squeezed, keep their bursts.
+    """Choose an arrival pattern with which these rows can be sent at any rate.
 
-    Within one short burst the times are only jitter, so that gets Poisson arrivals.
+    The file's own times are best, since stretching or squeezing them keeps their bursts. Within a
+    single burst the times are only jitter, so such a file gets Poisson arrivals.
     """
-    return "file" if arrival_span_s(rows) > _BURST_S else "poisson"
+    return "file" if arrival_span_s(rows) > _SINGLE_BURST_S else "poisson"
 
 
 def find_knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
-    """The load with the most power (Kleinrock): the load that is served, over mean latency.
+    """Return the knee of a latency curve, which is the load with the most power.
 
-    None if that is the highest load tried, since the curve has then not turned.
+    Power, as Kleinrock defines it, is the load that is served divided by the mean latency. The
+    result is None if the highest load has the most power, since the curve has then not turned yet.
     """
-    powers = [
-        min(1.0, load * s.completed / s.offered) / s.latency.mean if s.latency.mean else 0.0
-        for load, s in zip(loads, summaries, strict=True)
-    ]
+    powers = list(map(_power, loads, summaries))
     best = loads[int(np.argmax(powers))]
-    return None if best == max(loads) or not any(powers) else best
+    if best == max(loads) or not any(powers):
+        return None
+    return best
+
+
+def _power(load: float, summary: Summary) -> float:
+    if not summary.latency.mean:
+        return 0.0
+    served_load = min(1.0, load * summary.completed / summary.offered)
+    return served_load / summary.latency.mean

@@ -1,4 +1,4 @@
-"""The models of a workload, for a simulation."""
+"""Adds the models that a workload names to a simulation's settings, so that swaps are simulated."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from scheduler.core.settings import MAX_MODELS, NO_KV_CACHE, ModelSettings, Sett
 from scheduler.errors import InferQueueError
 from workloads.workload_row import WorkloadRow
 
-ASSUMED_SWAP_S = 8.0
+# Loading a model takes this long if neither `--swap` nor a recording gives a time.
+_ASSUMED_LOAD_S = 8.0
 
 
 def add_workload_models(
@@ -23,37 +24,61 @@ def add_workload_models(
     max_loaded: int | None,
     swap_s: float | None,
 ) -> Settings:
-    """A recording's models are kept apart. Another file's are only if swaps are asked about."""
-    firsts = {row.model: row for row in reversed(rows) if row.model}
-    names = list(dict.fromkeys(row.model for row in rows if row.model))
-    asked = max_loaded is not None or swap_s is not None
-    if asked and len(names) < 2:
+    """Return the settings with an entry for each model that the rows name, if they are kept apart.
+
+    A recording's models are always kept apart. Any other file is simulated as one model, unless
+    `--max-loaded` or `--swap` is given. `recorded` is the settings of the `--cost` recording.
+    """
+    first_rows: dict[str, WorkloadRow] = {}
+    for row in rows:
+        if row.model:
+            first_rows.setdefault(row.model, row)
+    swaps_asked = max_loaded is not None or swap_s is not None
+    if swaps_asked and len(first_rows) < 2:
         raise InferQueueError("Swaps need rows of two models or more. Give each row a `model`.")
-    of_recording = any(row.model_load_s is not None for row in firsts.values())
-    if not (asked or (of_recording and (len(names) > 1 or rows[0].inputs))):
+    is_recording = any(row.model_load_s is not None for row in first_rows.values())
+    is_one_chat_model = len(first_rows) <= 1 and not rows[0].inputs
+    if not swaps_asked and (not is_recording or is_one_chat_model):
         return settings
-    if len(names) > MAX_MODELS:
-        raise InferQueueError(f"The rows name {len(names)} models. At most {MAX_MODELS} can be.")
-    known = {terms.name: terms for terms in recorded.models} if recorded else {}
-    models = []
-    for name in names:
-        row = firsts[name]
-        terms = known.get(name) or ModelSettings(name=name)
-        load_s = next(s for s in (swap_s, row.model_load_s, ASSUMED_SWAP_S) if s is not None)
-        terms = replace(terms, load_s=load_s)
-        if row.inputs:
-            sizes = {"slots": MAX_INPUTS_PER_STEP, "auto_slots": False, "kv_tokens": NO_KV_CACHE}
-            terms = replace(terms, kind="embeds", cost=terms.cost or embedding_cost(cost), **sizes)
-        models.append(terms)
-    if recorded and known.keys() >= {*names}:
+    if len(first_rows) > MAX_MODELS:
+        raise InferQueueError(
+            f"The rows name {len(first_rows)} models. At most {MAX_MODELS} can be simulated."
+        )
+
+    recorded_models = {model.name: model for model in recorded.models} if recorded else {}
+    models = tuple(
+        _model_settings(recorded_models.get(name) or ModelSettings(name=name), row, cost, swap_s)
+        for name, row in first_rows.items()
+    )
+    if recorded and recorded_models.keys() >= first_rows.keys():
+        # The recording knows every model, so its limits on what fits together hold too.
         settings = replace(settings, room_bytes=recorded.room_bytes)
         max_loaded = max_loaded or recorded.max_loaded
-    most = max_loaded or (1 if asked else None)
-    return with_uniform_model_sizes(replace(settings, models=tuple(models), max_loaded=most))
+    if swaps_asked:
+        max_loaded = max_loaded or 1
+    return with_uniform_model_sizes(replace(settings, models=models, max_loaded=max_loaded))
+
+
+def _model_settings(
+    model: ModelSettings, first_row: WorkloadRow, cost: CostModel, swap_s: float | None
+) -> ModelSettings:
+    """Give a model its time to load, and make it an embedding model if its first row embeds."""
+    load_s = next(s for s in (swap_s, first_row.model_load_s, _ASSUMED_LOAD_S) if s is not None)
+    if not first_row.inputs:
+        return replace(model, load_s=load_s)
+    return replace(
+        model,
+        load_s=load_s,
+        kind="embeds",
+        cost=model.cost or embedding_cost(cost),
+        slots=MAX_INPUTS_PER_STEP,
+        auto_slots=False,
+        kv_tokens=NO_KV_CACHE,
+    )
 
 
 def with_uniform_model_sizes(settings: Settings) -> Settings:
-    """Each model that generates gets the settings' own slots and pool."""
+    """Give every chat model the slots and the KV cache size of the settings themselves."""
     sizes = {
         "slots": settings.slots,
         "auto_slots": settings.auto_slots,
@@ -64,9 +89,12 @@ def with_uniform_model_sizes(settings: Settings) -> Settings:
 
 
 def describe_models(settings: Settings) -> str:
-    if len(models := settings.models) < 2:
+    """Say how many models are simulated and how long a swap takes, or "" for a single model."""
+    models = settings.models
+    if len(models) < 2:
         return ""
-    least, most = (f"{pick(terms.load_s for terms in models):.2g}" for pick in (min, max))
-    swap = least if least == most else f"{least} to {most}"
+    shortest = f"{min(model.load_s for model in models):.2g}"
+    longest = f"{max(model.load_s for model in models):.2g}"
+    swap = shortest if shortest == longest else f"{shortest} to {longest}"
     loaded = settings.max_loaded or len(models)
     return f"{len(models)} models, at most {loaded} loaded, swaps of {swap} s"

@@ -1,4 +1,4 @@
-"""A workload made ready to simulate: its lengths, predictions and arrival times."""
+"""Prepares a workload for simulation, with a true and a predicted answer length for every row."""
 
 from __future__ import annotations
 
@@ -19,26 +19,20 @@ from workloads.simulate.length_predictions import predict_rows
 from workloads.traffic.send_schedule import TrafficSpec, build_schedule, repeat_numbers
 from workloads.workload_row import WorkloadRow
 
-# The predictor's labels stop here, so the tail beyond is no basis for drawing a length.
-_DRAWN_CAP = 4096
-_TEMPLATE_TOKENS = 64  # A shared prefix up to this long is only the chat template's.
-
-
-def _with_length(row: WorkloadRow, guess: LengthDistribution, share: float) -> WorkloadRow:
-    """Where the length is unknown, take that quantile of the prediction."""
-    if row.output_tokens is not None and not row.interrupted:
-        return row
-    generated = row.output_tokens or 0
-    lengths = (row.predicted or guess).capped(_DRAWN_CAP + generated)
-    return replace(row, output_tokens=round(lengths.quantile(share, generated)))
+# The predictor's training labels stop at this length, so a longer one is never drawn.
+_MAX_DRAWN_TOKENS = 4096
+# A shared prefix up to this long is only the chat template's.
+_TEMPLATE_TOKENS = 64
+# These predictors are fitted to the workload itself, or were calibrated when it was recorded.
+_CALIBRATED_PREDICTORS = ("column", "oracle", "prompt-length")
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """Every row has a length."""
+    """A workload in which every row has a true answer length, and a prediction of that length."""
 
     rows: Sequence[WorkloadRow]
-    predicted: Sequence[LengthDistribution]
+    predictions: Sequence[LengthDistribution]
     predictor: str
 
     @classmethod
@@ -51,124 +45,163 @@ class Scenario:
         shuffle_seed: int | None = None,
         warn: Warn = lambda _: None,
     ) -> Scenario:
-        """With a `shuffle_seed`, the lengths are dealt out among the rows."""
-        has_text = any(row.messages for row in rows)
-        if predictor in (None, "distilbert"):
+        """Predict each row's length, and draw a true length from that where the file has none.
+
+        With a `shuffle_seed`, the true lengths are first shuffled among the rows.
+        """
+        if predictor is None or predictor == "distilbert":
+            has_text = any(row.messages for row in rows)
             predictor = "distilbert" if has_text else "prompt-length"
-        assert predictor is not None
         if shuffle_seed is not None:
-            dealt = (rows[i] for i in np.random.default_rng(shuffle_seed).permutation(len(rows)))
-            rows = [
-                replace(
-                    row,
-                    output_tokens=other.output_tokens,
-                    censored=other.censored,
-                    interrupted=other.interrupted,
-                )
-                for row, other in zip(rows, dealt, strict=True)
-            ]
-        if interrupted := sum(row.interrupted for row in rows):
-            warn(
-                f"The run ended with {interrupted} of {len(rows)} requests in flight. Each policy "
-                "serves them to their end, at lengths drawn from their predictions."
-            )
-        unsized = (row for row in rows if row.output_tokens is None)
-        if unknown := sum(not (row.early_exit or row.interrupted) for row in unsized):
-            warn(
-                f"{unknown} of {len(rows)} rows have no output_tokens. Theirs are drawn from the "
-                "predictions, which flatters the predictor; `iq-console label` measures real ones."
-            )
-        guesser = "prompt-length" if predictor == "oracle" else predictor
-        predicted = predict_rows(rows, guesser, state_dir)
-        shares = np.random.default_rng(0).random(len(rows))
-        filled = list(map(_with_length, rows, predicted, shares))
+            rows = _shuffle_lengths(rows, shuffle_seed)
+        _warn_of_unknown_lengths(rows, warn)
+        # The oracle needs the true lengths, so another predictor fills in the missing ones first.
+        first_predictor = "prompt-length" if predictor == "oracle" else predictor
+        predictions = predict_rows(rows, first_predictor, state_dir)
+        quantiles = np.random.default_rng(0).random(len(rows))
+        rows = list(map(_with_true_length, rows, predictions, quantiles))
         if predictor == "oracle":
-            predicted = predict_rows(filled, predictor, None)
-        return cls(filled, predicted, predictor)
+            predictions = predict_rows(rows, "oracle", None)
+        return cls(rows, predictions, predictor)
 
     def without_unused_cache(self) -> Scenario:
-        """Leave the cache out where no prompts share more than a template. That halves the work."""
-        shared = (row.blocks.ends[:-1].max(initial=0) for row in self.rows if row.blocks)
-        if max(shared, default=0) > _TEMPLATE_TOKENS or any(
-            row.is_follow_up or row.cached_tokens > _TEMPLATE_TOKENS for row in self.rows
-        ):
-            return self
+        """Drop the rows' blocks if prompts share no more than the chat template.
+
+        The prefix cache is then not simulated, which halves the work.
+        """
+        for row in self.rows:
+            shared_tokens = row.blocks.ends[:-1].max(initial=0) if row.blocks else 0
+            if row.is_follow_up or max(shared_tokens, row.cached_tokens) > _TEMPLATE_TOKENS:
+                return self
         return replace(self, rows=[replace(row, blocks=None) for row in self.rows])
 
-    def _tokens(self) -> tuple[Floats, Floats, Floats]:
-        rows = self.rows
-        prompt = np.array([row.prompt_length for row in rows], dtype=np.float64)
-        output = np.array([min(r.output_tokens or 1, r.max_tokens or np.inf) for r in rows])
-        return prompt, np.array([row.cached_tokens for row in rows], dtype=np.float64), output
-
-    def mean_kv_tokens(self) -> float:
-        """What a running request holds, averaged over the time that it runs."""
-        prompt, _, output = self._tokens()
-        return float(np.average(prompt + output / 2, weights=output))
-
-    def max_kv_tokens(self) -> int:
-        return max(r.prompt_tokens + r.output_tokens for r in self.requests(TrafficSpec(), seed=0))
-
-    def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
-        """Requests a second with the slots or the pool always full, or at the best width."""
-        prompt, cached, output = self._tokens()
-        cells = self.mean_kv_tokens()
-        batch = max(1, min(settings.slots, int(settings.kv_tokens / cells)))
-        if settings.auto_slots:
-            batch = max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, cells)
-        token_s = cost.decode_step_s(batch, batch * cells) / batch
-        prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
-        work = StepWork(batch, int(batch * cells))
-        gains = np.ones(len(self.rows))
-        for place, row in enumerate(self.rows):
-            if row.draft_guesses[0]:
-                own = DraftPattern.from_counts(
-                    row.prompt_length, int(output[place]), *row.draft_guesses
-                )
-                gains[place] = own.speedup(work, cost, settings)
-        return settings.replicas / float((prefill_s + output * token_s / gains).mean())
-
     def requests(self, traffic: TrafficSpec, seed: int) -> list[SimulatedRequest]:
+        """Return the requests to simulate, with arrival times from `traffic` and `seed`."""
+        predicted_by = "simulated" if self.predictor in _CALIBRATED_PREDICTORS else "distilbert"
+        schedule = build_schedule(self.rows, traffic, seed)
         requests: list[SimulatedRequest] = []
-        # The others are fitted to this very file, or were calibrated when they were recorded.
-        foreign = self.predictor not in ("column", "oracle", "prompt-length")
-        by = "distilbert" if foreign else "simulated"
-        plan = build_schedule(self.rows, traffic, seed)
-        for (position, arrival_s, think_s), play in zip(plan, repeat_numbers(plan), strict=True):
-            row = self.rows[position]
+        for scheduled, repeat in zip(schedule, repeat_numbers(schedule), strict=True):
+            row = self.rows[scheduled.row_index]
             prompt_tokens = row.prompt_length
             cached_tokens = row.cached_tokens
-            if think_s is not None and row.blocks is None:
-                # A later turn holds the one before it and its answer, and finds them cached.
+            if scheduled.is_follow_up and row.blocks is None:
+                # The prompt holds the last turn and its answer, and finds both in the cache.
                 cached_tokens = requests[-1].prompt_tokens + requests[-1].output_tokens
-                prompt_tokens = (
-                    cached_tokens + replace(row, messages=row.messages[-1:]).prompt_length
-                )
-            requests.append(
-                SimulatedRequest(
-                    arrival_s,
-                    prompt_tokens,
-                    row.output_tokens or 1,
-                    self.predicted[position],
-                    row.max_tokens,
-                    cached_tokens,
-                    row.tenant,
-                    row.service_class,
-                    row.weight,
-                    think_s,
-                    row.max_people,
-                    row.streams,
-                    by,
-                    row.blocks,
-                    f"{play} {row.cache_scope}",  # a row that comes again must not find itself cached
-                    row.conversation,
-                    row.calls_tool,
-                    row.early_exit,
-                    row.model,
-                    row.image_tokens,
-                    row.inputs,
-                    row.draft_guesses,
-                    row.has_prediction,
-                )
+                new_tokens = replace(row, messages=row.messages[-1:]).prompt_length
+                prompt_tokens = cached_tokens + new_tokens
+            request = SimulatedRequest(
+                arrival_s=scheduled.arrival_s,
+                prompt_tokens=prompt_tokens,
+                output_tokens=row.output_tokens or 1,
+                predicted=self.predictions[scheduled.row_index],
+                max_tokens=row.max_tokens,
+                cached_tokens=cached_tokens,
+                tenant=row.tenant,
+                service_class=row.service_class,
+                weight=row.weight,
+                think_s=scheduled.think_s,
+                crowd=row.max_people,
+                streams=row.streams,
+                predicted_by=predicted_by,
+                blocks=row.blocks,
+                # A row that is sent again must not find its earlier self in the cache.
+                scope=f"{repeat} {row.cache_scope}",
+                conversation=row.conversation,
+                calls_tool=row.calls_tool,
+                early_exit=row.early_exit,
+                model=row.model,
+                image_tokens=row.image_tokens,
+                inputs=row.inputs,
+                draft_guesses=row.draft_guesses,
+                has_prediction=row.has_prediction,
             )
+            requests.append(request)
         return requests
+
+    def mean_kv_tokens(self) -> float:
+        """Return the KV tokens that a running request holds, averaged over its decode steps."""
+        output_tokens = self._output_tokens()
+        return float(np.average(self._prompt_tokens() + output_tokens / 2, weights=output_tokens))
+
+    def max_kv_tokens(self) -> int:
+        """Return the KV tokens that the largest request holds when it finishes."""
+        requests = self.requests(TrafficSpec(), seed=0)
+        return max(request.prompt_tokens + request.output_tokens for request in requests)
+
+    def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
+        """Return the requests a second that the server can finish when its batch is always full.
+
+        This is the rate that a load of 1 stands for. It is worked out from the cost model, as the
+        replicas divided by the mean time for which a request occupies one.
+        """
+        kv_tokens_each = self.mean_kv_tokens()
+        if settings.auto_slots:
+            batch_size = max_throughput_batch_size(
+                cost, settings.slots, settings.kv_tokens, kv_tokens_each
+            )
+        else:
+            batch_size = max(1, min(settings.slots, int(settings.kv_tokens / kv_tokens_each)))
+        token_s = cost.decode_step_s(batch_size, batch_size * kv_tokens_each) / batch_size
+
+        prompt = self._prompt_tokens()
+        cached = np.array([row.cached_tokens for row in self.rows], dtype=np.float64)
+        output = self._output_tokens()
+        prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
+
+        step_work = StepWork(batch_size, int(batch_size * kv_tokens_each))
+        speculation_speedups = np.ones(len(self.rows))
+        for i, row in enumerate(self.rows):
+            right, wrong = row.draft_guesses
+            if right:
+                drafts = DraftPattern.from_counts(row.prompt_length, int(output[i]), right, wrong)
+                speculation_speedups[i] = drafts.speedup(step_work, cost, settings)
+        decode_s = output * token_s / speculation_speedups
+        return settings.replicas / float((prefill_s + decode_s).mean())
+
+    def _prompt_tokens(self) -> Floats:
+        return np.array([row.prompt_length for row in self.rows], dtype=np.float64)
+
+    def _output_tokens(self) -> Floats:
+        return np.array(
+            [min(row.output_tokens or 1, row.max_tokens or np.inf) for row in self.rows]
+        )
+
+
+def _shuffle_lengths(rows: Sequence[WorkloadRow], seed: int) -> list[WorkloadRow]:
+    donors = [rows[i] for i in np.random.default_rng(seed).permutation(len(rows))]
+    return [
+        replace(
+            row,
+            output_tokens=donor.output_tokens,
+            censored=donor.censored,
+            interrupted=donor.interrupted,
+        )
+        for row, donor in zip(rows, donors, strict=True)
+    ]
+
+
+def _warn_of_unknown_lengths(rows: Sequence[WorkloadRow], warn: Warn) -> None:
+    if interrupted := [row for row in rows if row.interrupted]:
+        warn(
+            f"The run ended with {len(interrupted)} of {len(rows)} requests in flight. Each policy "
+            "serves them to their end, at lengths drawn from their predictions."
+        )
+    unlabelled = [
+        row for row in rows if row.output_tokens is None and not (row.early_exit or row.interrupted)
+    ]
+    if unlabelled:
+        warn(
+            f"{len(unlabelled)} of {len(rows)} rows have no output_tokens. Theirs are drawn from "
+            "the predictions, which flatters the predictor; `iq-console label` measures real ones."
+        )
+
+
+def _with_true_length(
+    row: WorkloadRow, prediction: LengthDistribution, quantile: float
+) -> WorkloadRow:
+    """If a row's length is unknown, take a quantile of its prediction, past what it generated."""
+    if row.output_tokens is not None and not row.interrupted:
+        return row
+    generated = row.output_tokens or 0
+    lengths = (row.predicted or prediction).capped(_MAX_DRAWN_TOKENS + generated)
+    return replace(row, output_tokens=round(lengths.quantile(quantile, generated)))

@@ -1,167 +1,30 @@
-"""The commands that ask about the past, over all runs."""
+"""`iq-console usage` totals the requests and tokens of each tenant and model over a period."""
 
-import os
-import re
-import shutil
 import sys
-import textwrap
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from iq_console.cli import shared_options as opt
+from iq_console.cli.history.archive_options import (
+    Since,
+    Until,
+    open_archive,
+    parse_period,
+    reads_files,
+)
 from iq_console.cli.output import print_json, print_line, print_message, print_table
 from iq_console.reports import formatting
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from scheduler.telemetry.recordings.run_archive import Period, RunArchive
+    from scheduler.telemetry.recordings.run_archive import Period
     from workloads.analysis.usage_totals import UsageReport, UsageTotals
 
-Since = Annotated[
-    str | None, Option(metavar="WHEN", help="As 90m, 12h, 1d, 2w, or a local date and time.")
-]
-Until = Annotated[str | None, Option(metavar="WHEN", help="As for --since. [now]")]
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_LISTED_TENANTS = 40
-
-
-def parse_period(since: str | None, until: str | None) -> "Period":
-    from scheduler.telemetry.recordings.run_archive import Period
-
-    def moment(flag: str, text: str) -> float:
-        if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
-            return time.time() - float(ago[1]) * _UNITS_S[ago[2]]
-        try:
-            return datetime.fromisoformat(text.strip()).timestamp()
-        except (ValueError, OverflowError):
-            raise InferQueueError(
-                f"--{flag} is {text[:60]!r}. Write how long ago, as 90m, 12h, 1d or 2w, or a time "
-                "like '2026-01-31 15:00'."
-            ) from None
-
-    given = {"since": since, "until": until}
-    period = Period(**{flag: moment(flag, t) for flag, t in given.items() if t is not None})
-    if period.since >= period.until:
-        raise InferQueueError("--since must be earlier than --until.")
-    return period
-
-
-def _is_in_files(path: Path | None, db: str | None) -> bool:
-    """A path beats a database that only the environment names."""
-    return not db or (path is not None and db == os.environ.get("INFERQUEUE_DB"))
-
-
-@contextmanager
-def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
-    from scheduler.telemetry.recordings.run_archive import FolderArchive
-    from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
-
-    if not db or _is_in_files(path, db):
-        path = opt.resolve_state_dir(path)
-        ran = None
-        # The usage record only adds what is known of deleted recordings.
-        with suppress(InferQueueError), open_usage_for_reading(path) as store:
-            ran = store.periods() if store else None
-        if (folder := FolderArchive(path, print_message, ran)).is_empty:
-            raise InferQueueError(
-                f"{path} holds no recordings. Give the --state-dir that the server had."
-            )
-        yield folder
-        return
-    from scheduler.telemetry.postgres.connection import connect
-    from scheduler.telemetry.postgres.run_reader import PostgresArchive
-
-    with connect(db) as connection:
-        yield PostgresArchive(connection)
-
-
-def explain(
-    id: Annotated[str, Argument(help="Any id that its client was given, or '#12'.")],
-    state_dir: opt.StateDir = None,
-    db: opt.Db = None,
-    run: Annotated[str | None, Option(help="For '#12'. [the latest run that has one]")] = None,
-    json: opt.AsJson = False,
-) -> None:
-    """Tell one request's story: who it waited for and why, its pauses, and its cache."""
-    from iq_console.reports.explain_text import explanation_paragraphs
-    from scheduler.telemetry.recordings.run_archive import Period
-    from scheduler.telemetry.recordings.sequential_reader import iso_time
-    from workloads.analysis.explain_request import explain_request, parse_request_id
-
-    query = parse_request_id(id, run)
-    with open_archive(state_dir, db) as archive:
-        events = archive.events_around(query)
-        story = explain_request(events, query) if events else None
-        if story is None:
-            flags = "--run, and --state-dir or --db" if run else "--state-dir or --db"
-            raise InferQueueError(
-                f"No request {id[:80]} is on record, which has data from "
-                f"{iso_time(archive.data_since(Period()))}. Check {flags}; recordings are "
-                "deleted after --keep-days."
-            )
-    if json:
-        print_json(story)
-        return
-    names = dict.fromkeys((story.id, *[f"#{story.number}"] * (story.number is not None)))
-    print_line(f"{' '.join(names)}, of {story.source.upper()} run {story.run}", "bold")
-    for paragraph in explanation_paragraphs(story):
-        print_line()
-        for line in textwrap.wrap(paragraph, min(100, shutil.get_terminal_size().columns)):
-            print_line(line)
-
-
-def _usage_of(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
-    from scheduler.telemetry.recordings.run_archive import FolderArchive
-    from scheduler.telemetry.recordings.sequential_reader import iso_time
-    from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
-    from workloads.analysis.usage_totals import (
-        usage_from_events,
-        usage_from_record,
-        widen_to_quarter_hours,
-    )
-
-    if _is_in_files(state_dir, db):
-        path = opt.resolve_state_dir(state_dir)
-        with open_usage_for_reading(path) as store:
-            if store and (ran := store.periods()):
-                folder = FolderArchive(path / "recordings", print_message, ran)
-                rounded = widen_to_quarter_hours(period, folder)
-                for flag, asked, taken in zip(period._fields, period, rounded, strict=True):
-                    if taken != asked:
-                        print_message(
-                            f"--{flag} is taken as {iso_time(taken)}: where recordings have "
-                            "expired, usage is kept by the quarter hour."
-                        )
-                return usage_from_record(store, folder, rounded)
-    with open_archive(state_dir, db) as archive:
-        return usage_from_events(archive, period)
-
-
-def _usage_table(title: str, uses: Iterable[tuple[str, "UsageTotals"]]) -> None:
-    print_table(
-        title,
-        ("", "requests", "refused", "lost", "prompt", "cached", "output", "service", "wait", "p95"),
-        (
-            [
-                name,
-                *(f"{count:,}" for count in (use.requests, use.rejected)),
-                f"{use.timed_out + use.cancelled + use.failed:,}",
-                f"{use.prompt_tokens:,}",
-                formatting.percent(
-                    use.cached_tokens / use.prompt_tokens if use.prompt_tokens else None
-                ),
-                f"{use.output_tokens:,}",
-                *map(formatting.seconds, (use.service_s, use.wait.mean, use.wait.p95)),
-            ]
-            for name, use in uses
-        ),
-    )
+_MAX_TENANTS_LISTED = 40
 
 
 def usage(
@@ -171,39 +34,95 @@ def usage(
     db: opt.Db = None,
     json: opt.AsJson = False,
     csv: Annotated[
-        Path | None, Option(help="Also write a row for each tenant here; - prints only that.")
+        Path | None,
+        Option(help="Also write a CSV row for each tenant to this file. With -, print only that."),
     ] = None,
 ) -> None:
-    """Total each tenant's requests, tokens, waits and refusals, over all runs."""
-    from iq_console.reports.csv_export import write_usage
+    """Total each tenant's requests, tokens, queue waits and rejections, over all runs."""
+    from iq_console.reports.csv_export import write_usage_csv
 
-    if json and str(csv) == "-":
+    csv_on_stdout = str(csv) == "-"
+    if json and csv_on_stdout:
         raise InferQueueError(
             "--json and --csv - both print to standard output. Give --csv a file."
         )
     period = parse_period(since, until)
-    found = _usage_of(state_dir, db, period)
-    data_since = datetime.fromisoformat(found.data_since).timestamp()
+    report = _read_usage(state_dir, db, period)
+    data_since = datetime.fromisoformat(report.data_since).timestamp()
     if period.since < data_since and (since or period.until <= data_since):
-        print_message(f"There is data only from {found.data_since}.")
+        print_message(f"There is data only from {report.data_since}.")
     if csv is not None:
-        write_usage(found, sys.stdout if str(csv) == "-" else csv)
+        write_usage_csv(report, sys.stdout if csv_on_stdout else csv)
     if json:
-        print_json(found)
-    if json or str(csv) == "-":
-        return
-    if period.since < data_since < period.until:
-        since = found.data_since
-    title = "Use " + ", ".join(
-        f"{word} {when}" for word, when in (("since", since), ("until", until)) if when
+        print_json(report)
+    elif not csv_on_stdout:
+        data_starts_within = period.since < data_since < period.until
+        _print_usage(report, report.data_since if data_starts_within else since, until)
+
+
+def _read_usage(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
+    """Read the usage record if there is one, since it outlives recordings, or else the events."""
+    from scheduler.telemetry.recordings.run_archive import FolderArchive
+    from scheduler.telemetry.recordings.sequential_reader import iso_time
+    from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
+    from workloads.analysis.usage_totals import (
+        usage_from_events,
+        usage_from_record,
+        widen_to_quarter_hours,
     )
-    title += ", in 1 run" if found.runs == 1 else f", in {found.runs} runs"
-    label = f"  {found.source.upper()}" if found.runs else ""
-    listed = list(found.tenants.items())[:_LISTED_TENANTS]
-    _usage_table(title + label, [*listed, ("total", found.total)])
-    if len(found.models) > 1:
-        _usage_table(f"By model{label}", found.models.items())
+
+    if reads_files(state_dir, db):
+        path = opt.resolve_state_dir(state_dir)
+        with open_usage_for_reading(path) as store:
+            run_periods = store.periods() if store else None
+            if store and run_periods:
+                recordings = FolderArchive(path / "recordings", print_message, run_periods)
+                widened = widen_to_quarter_hours(period, recordings)
+                for flag, asked, taken in zip(("--since", "--until"), period, widened, strict=True):
+                    if taken != asked:
+                        print_message(
+                            f"{flag} is taken as {iso_time(taken)}: where recordings have "
+                            "expired, usage is kept by the quarter hour."
+                        )
+                return usage_from_record(store, recordings, widened)
+    with open_archive(state_dir, db) as archive:
+        return usage_from_events(archive, period)
+
+
+def _print_usage(report: "UsageReport", since: str | None, until: str | None) -> None:
+    scope = []
+    if since:
+        scope.append(f"since {since}")
+    if until:
+        scope.append(f"until {until}")
+    scope.append("in 1 run" if report.runs == 1 else f"in {report.runs} runs")
+    label = f"  {report.source.upper()}" if report.runs else ""
+    tenants = list(report.tenants.items())[:_MAX_TENANTS_LISTED]
+    _print_totals(f"Usage {', '.join(scope)}{label}", [*tenants, ("total", report.total)])
+    if len(report.models) > 1:
+        _print_totals(f"By model{label}", report.models.items())
     print_line("Lost: timed out, cancelled or failed. Prompt and output: tokens.", "dim")
-    print_line("Service: time in a slot. Wait: the mean, of those that completed.", "dim")
-    if (more := len(found.tenants) - _LISTED_TENANTS) > 0:
-        print_line(f"{more:,} more tenants used less. --csv and --json have them all.", "dim")
+    print_line("Service: time in a slot. Wait: the mean queue wait of completed requests.", "dim")
+    unlisted = len(report.tenants) - len(tenants)
+    if unlisted:
+        print_line(f"{unlisted:,} more tenants used less. --csv and --json have them all.", "dim")
+
+
+def _print_totals(title: str, totals_by_name: Iterable[tuple[str, "UsageTotals"]]) -> None:
+    counts = ("requests", "rejected", "lost", "prompt", "cached", "output")
+    rows = [
+        [
+            name,
+            f"{totals.requests:,}",
+            f"{totals.rejected:,}",
+            f"{totals.timed_out + totals.cancelled + totals.failed:,}",
+            f"{totals.prompt_tokens:,}",
+            formatting.percent_of(totals.cached_tokens, totals.prompt_tokens),
+            f"{totals.output_tokens:,}",
+            formatting.seconds(totals.service_s),
+            formatting.seconds(totals.wait.mean),
+            formatting.seconds(totals.wait.p95),
+        ]
+        for name, totals in totals_by_name
+    ]
+    print_table(title, ("", *counts, "service", "wait", "p95"), rows)

@@ -1,4 +1,4 @@
-"""The commands that look at a server in another process, or at a recording."""
+"""`iq-console attach` and `stop` control a running server, and `replay` plays a recording."""
 
 import locale
 import os
@@ -18,50 +18,22 @@ if TYPE_CHECKING:
     from iq_console.screen.state.ui_state import Role
 
 
-def open_console(
-    role: "Role",
-    link: commands.ServerLink | None,
-    player: "ReplaySource | None",
-    state_dir: Path,
-    ascii: bool,
-    read_only: bool = False,
-) -> str:
-    """Returns how it ended: detach, gone, quit, hangup or crash."""
-    from iq_console.screen.app import ConsoleApp
-    from iq_console.screen.state.event_sources import LiveSource
-    from iq_console.screen.state.ui_state import UiState
-
-    asked = os.environ.get("LC_ALL") or locale.getencoding()
-    ascii = ascii or "utf" not in asked.lower() or "utf" not in sys.stdout.encoding.lower()
-    live = LiveSource(link, hides_text=read_only) if link else None
-    app = ConsoleApp(UiState(role, live, player, read_only, state_dir / "recordings"), ascii)
-    hangup = terminal_detach.HangupWatcher(lambda: app.call_later(app.exit))
-    own_stderr, sys.__stderr__ = sys.__stderr__, terminal_detach.ErrorIgnoringStream(1, "utf-8")  # type: ignore[misc,assignment]
-    try:
-        parting = app.run()
-    except OSError:  # the terminal went while it was being put back
-        parting = None
-    finally:
-        sys.__stderr__ = own_stderr  # type: ignore[misc]
-        app.what_if_runner.close()
-    return "hangup" if hangup.happened else parting or "crash"
-
-
 def attach(
     state_dir: opt.StateDir = None,
     ascii: opt.Ascii = False,
     read_only: Annotated[
-        bool, Option("--read-only", help="For a screen that others see: no controls and no text.")
+        bool,
+        Option("--read-only", help="For a shared screen: allow no controls, and show no prompts."),
     ] = False,
 ) -> None:
-    """Open the console on a running server. Here q only detaches."""
+    """Open the console on a running server. Quitting it leaves the server running."""
     from iq_console.server.control_socket import SocketLink
 
     state_dir = opt.resolve_state_dir(state_dir)
     link = SocketLink(state_dir)
     terminal_detach.require_terminal("`iq-console report` summarises a recording without one.")
-    parting = open_console("attached", link, None, state_dir, ascii, read_only)
-    print_message("The server has stopped." if parting == "gone" else "Detached. Serving goes on.")
+    ending = open_console("attached", link, None, state_dir, ascii, read_only)
+    print_message("The server has stopped." if ending == "gone" else "Detached. Serving goes on.")
 
 
 def stop(
@@ -71,11 +43,12 @@ def stop(
         Option(
             min=0,
             callback=opt.check_finite,
-            help="Seconds for what is in flight. [the server's --drain]",
+            help="Give the requests in flight this many seconds to finish. "
+            "[default: the server's --drain]",
         ),
     ] = None,
 ) -> None:
-    """Drain a running server, and wait until it has ended."""
+    """Stop a running server once its requests have finished, and wait until it has exited."""
     from iq_console.server.control_socket import SocketLink, wait_until_unlocked
 
     state_dir = opt.resolve_state_dir(state_dir)
@@ -87,19 +60,61 @@ def stop(
 
 def replay(
     recording: Annotated[
-        Path | None, Argument(help="A file, or a bundled one's name. [offers a choice]")
+        Path | None,
+        Argument(help="A recording, or the name of a bundled one. [default: offer a choice]"),
     ] = None,
     state_dir: opt.StateDir = None,
     ascii: opt.Ascii = False,
 ) -> None:
-    """Play a recording in the console. It needs no model."""
+    """Play a recording in the console. No model is needed."""
     from iq_console.screen.state.event_sources import ReplaySource
 
-    player = ReplaySource(recordings.find(recording)) if recording else None
-    names = ", ".join(path.stem for path in recordings.bundled())
+    source = ReplaySource(recordings.find(recording)) if recording else None
+    bundled = ", ".join(path.stem for path in recordings.bundled())
     terminal_detach.require_terminal(
-        f"`iq-console report` summarises a recording without one. Bundled: {names}."
+        f"`iq-console report` summarises a recording without one. Bundled: {bundled}."
     )
-    open_console("replay", None, player, opt.resolve_state_dir(state_dir), ascii)
-    if player is not None and player.recording.warning:
-        print_message(player.recording.warning)
+    open_console("replay", None, source, opt.resolve_state_dir(state_dir), ascii)
+    if source is not None and source.recording.warning:
+        print_message(source.recording.warning)
+
+
+def open_console(
+    role: "Role",
+    link: commands.ServerLink | None,
+    replay_source: "ReplaySource | None",
+    state_dir: Path,
+    ascii: bool,
+    read_only: bool = False,
+) -> str:
+    """Run the console on a live server or a replay, and return how it ended.
+
+    The endings are "detach", "quit", "gone" (the server stopped), "hangup" (the terminal was
+    closed) and "crash".
+    """
+    from iq_console.screen.app import ConsoleApp
+    from iq_console.screen.state.event_sources import LiveSource
+    from iq_console.screen.state.ui_state import UiState
+
+    live = LiveSource(link, hides_text=read_only) if link else None
+    ui = UiState(role, live, replay_source, read_only, state_dir / "recordings")
+    app = ConsoleApp(ui, ascii or not _terminal_has_unicode())
+    hangup = terminal_detach.HangupWatcher(lambda: app.call_later(app.exit))
+    # Textual draws on `sys.__stderr__`, and a terminal that has gone must not crash the server.
+    original_stderr = sys.__stderr__
+    sys.__stderr__ = terminal_detach.ErrorIgnoringStream(1, "utf-8")  # type: ignore[misc,assignment]
+    try:
+        ending = app.run()
+    except OSError:  # The terminal closed while its settings were being restored.
+        ending = None
+    finally:
+        sys.__stderr__ = original_stderr  # type: ignore[misc]
+        app.what_if_runner.close()
+    if hangup.happened:
+        return "hangup"
+    return ending or "crash"
+
+
+def _terminal_has_unicode() -> bool:
+    locale_name = os.environ.get("LC_ALL") or locale.getencoding()
+    return "utf" in locale_name.lower() and "utf" in sys.stdout.encoding.lower()

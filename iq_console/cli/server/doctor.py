@@ -1,23 +1,42 @@
-"""The command that checks an installation."""
+"""`iq-console doctor` checks whether a server could start with these flags, and names each fix."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Exit, Option
 
 from iq_console.cli import shared_options as opt
 from iq_console.cli.config_flags import command_line_flags, flags_from_config
 from iq_console.cli.output import print_json, print_line
-from iq_console.cli.server.serve import DEFAULT_PORT
 from scheduler.cluster.options import ClusterOptions
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.cli.server.doctor_checks import DoctorChecks
+    from scheduler.backends.engine_factory import EngineOptions
+
+# A check returns what it found, perhaps with figures for `--json`. It raises if there is a problem.
+Check = Callable[[], str | tuple[str, dict[str, Any]]]
 
 
-def _checks(
+@dataclass(frozen=True)
+class _Flags:
+    """The serving flags that the checks depend on."""
+
+    models: Sequence[str]
+    engine: "EngineOptions"
+    max_loaded: int | None
+    cluster: ClusterOptions | None
+    host: str
+    port: int
+    db: str | None
+    config_file: Path | None
+    state_dir: Path
+
+
+def _doctor_flags(
     model: opt.Models = None,
     max_loaded: opt.MaxLoaded = None,
     mmproj: opt.Mmproj = None,
@@ -33,21 +52,22 @@ def _checks(
     replicas: opt.Replicas = None,
     ray: opt.Ray = None,
     allow_tokenless: opt.AllowTokenless = False,
-    host: Annotated[str, Option()] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535)] = DEFAULT_PORT,
+    host: Annotated[str, Option(help="The address on which the API would listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port on which the API would listen.")
+    ] = opt.DEFAULT_PORT,
     db: opt.Db = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.StateDir = None,
-) -> "DoctorChecks":
-    from iq_console.cli.server.doctor_checks import DoctorChecks
+) -> _Flags:
     from scheduler.backends.engine_factory import EngineOptions
 
-    cap, auto_slots = opt.parse_slots(slots)
+    max_slots, auto_slots = opt.parse_slots(slots)
     engine = EngineOptions(
         mmproj=mmproj,
         draft=draft,
         speculates=speculation == "auto",
-        slots=cap,
+        slots=max_slots,
         auto_slots=auto_slots,
         kv_tokens=kv_tokens,
         kv_type=kv_type,
@@ -56,43 +76,84 @@ def _checks(
         reuse_prefixes=not no_prefix_reuse,
         chat_template=chat_template,
     )
-    folder = opt.resolve_state_dir(state_dir)
-    cluster = ClusterOptions.from_flags(ray, replicas, allow_tokenless)
-    return DoctorChecks(
-        engine, model or (), max_loaded, host, port, db, folder, config_file, cluster
+    return _Flags(
+        models=model or (),
+        engine=engine,
+        max_loaded=max_loaded,
+        cluster=ClusterOptions.from_flags(ray, replicas, allow_tokenless),
+        host=host,
+        port=port,
+        db=db,
+        config_file=config_file,
+        state_dir=opt.resolve_state_dir(state_dir),
     )
 
 
-@opt.with_options_of(_checks)
-def doctor(
-    build: Callable[..., "DoctorChecks"], context: Context, json: opt.AsJson = False
-) -> None:
-    """Check the installation, and give the fix for each problem."""
-    from iq_console.cli.server.doctor_checks import CHECK_NAMES
-    from iq_console.config.config_file import Config, load_config
-
-    checks = build()
-    try:
-        config = load_config(checks.config_file)
-        checks = build(**flags_from_config(config, checks.config_file, context))
-        checks = checks.of(config, command_line_flags(context))
-    except InferQueueError as error:
-        checks = replace(checks, config_problem=str(error), given=checks.given[:1]).of(Config(), ())
-    found = {}
-    for name in CHECK_NAMES:
-        try:
-            said = getattr(checks, name)()
-            text, figures = (said, {}) if isinstance(said, str) else said
-            found[name] = {"ok": True, "text": text, **figures}
-        except (InferQueueError, ImportError, OSError, RuntimeError) as error:
-            found[name] = {"ok": False, "text": str(error)}
-        if not json:
-            ok = found[name]["ok"]
-            print_line(
-                f"{'ok' if ok else 'PROBLEM':<8}{name:<10}{found[name]['text']}",
-                "" if ok else "bold red",
-            )
-    healthy = all(check["ok"] for check in found.values())
+@opt.with_options_of(_doctor_flags)
+def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = False) -> None:
+    """Check the GPU, models, memory, port and config, and give the fix for each problem."""
+    results = {}
+    for name, check in _list_checks(build, context).items():
+        result = _run_check(check)
+        results[name] = result
+        if json:
+            continue
+        if result["ok"]:
+            print_line(f"{'ok':<8}{name:<10}{result['text']}")
+        else:
+            print_line(f"{'PROBLEM':<8}{name:<10}{result['text']}", "bold red")
+    healthy = all(result["ok"] for result in results.values())
     if json:
-        print_json({"ok": healthy, "checks": found})
+        print_json({"ok": healthy, "checks": results})
     raise Exit(0 if healthy else 1)
+
+
+def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Check]:
+    """Return every check under its name, in the order in which they are printed."""
+    from iq_console.cli.server import doctor_checks as checks
+    from iq_console.cli.server.doctor_model_checks import ModelChecks
+    from iq_console.config.config_file import Config, load_config
+    from iq_console.server.model_specs import build_model_specs
+
+    flags = build()
+    config_problem = ""
+    try:
+        config = load_config(flags.config_file)
+        flags = build(**flags_from_config(config, flags.config_file, context))
+        typed = command_line_flags(context)
+        specs = build_model_specs(flags.models, flags.engine, config, flags.config_file, typed)
+    except InferQueueError as error:
+        # The config check reports this error, and the other checks go on with one model.
+        config_problem = str(error)
+        first_model = flags.models[:1]
+        specs = build_model_specs(first_model, flags.engine, Config(), flags.config_file, ())
+    engine = specs[0].engine
+    models = ModelChecks(specs, flags.max_loaded, flags.cluster)
+    return {
+        "gpu": partial(checks.check_gpu, engine),
+        "model": models.check_model_file,
+        "format": models.check_chat_format,
+        "modelfile": models.check_modelfiles,
+        "drafts": models.check_speculative_decoding,
+        "memory": models.check_memory,
+        "attention": models.check_attention,
+        "models": models.check_models_fit,
+        "replicas": partial(checks.check_replicas, flags.cluster, engine),
+        "predictor": checks.check_predictor,
+        "port": partial(checks.check_port, flags.host, flags.port, flags.state_dir),
+        "state": partial(checks.check_state_dir, flags.state_dir),
+        "config": partial(checks.check_config, flags.config_file, config_problem),
+        "database": partial(checks.check_database, flags.db),
+        "terminal": checks.check_terminal,
+    }
+
+
+def _run_check(check: Check) -> dict[str, Any]:
+    try:
+        found = check()
+    except (InferQueueError, ImportError, OSError, RuntimeError) as error:
+        return {"ok": False, "text": str(error)}
+    if isinstance(found, str):
+        return {"ok": True, "text": found}
+    text, figures = found
+    return {"ok": True, "text": text, **figures}

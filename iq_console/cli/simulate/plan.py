@@ -1,4 +1,4 @@
-"""The command that sizes a server."""
+"""`iq-console plan` sizes a server: what fits on a GPU, and what traffic meets a latency goal."""
 
 import math
 import re
@@ -19,26 +19,133 @@ from iq_console.cli.simulate.simulation_options import (
     progress_bar,
     simulation_setup,
 )
-from iq_console.reports import formatting
+from iq_console.reports.formatting import byte_size, number
 from scheduler.core.settings import OffloadSize, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.core.events import MemoryFootprint
-    from workloads.simulate.capacity_planning import CapacityPlan, ExtraGpu, GpuFit, PolicyCapacity
+    from scheduler.models.sizing.fit_to_memory import ModelShape
+    from workloads.simulate.capacity_planning import CapacityPlan, ExtraGpu, GpuFit
+    from workloads.simulate.capacity_search import LatencyObjective, PolicyCapacity
+    from workloads.traffic.send_schedule import TrafficSpec
 
-_PLAN_REQUESTS = 1000
+# A plan runs dozens of simulations, so a workload far from this size is resampled to it.
+_REQUESTS_PER_RUN = 1000
 
 
-def _gibibytes(text: str) -> float:
-    found = re.fullmatch(r"(\d*\.?\d+)\s*([gm])?(?:i?b)?", text.strip().lower())
-    if found is None:
+@opt.with_options_of(simulation_setup)
+def plan(
+    build: Callable[[], SimulationSetup],
+    model: opt.Model,
+    gpu_memory: Annotated[str, Option(help="The memory of one GPU, in GiB.")],
+    objective: Annotated[
+        str,
+        Option(help="The latency goal: the mean, max or a percentile of ttft, latency or wait."),
+    ] = "p95 ttft < 2s",
+    kv_type: opt.KvType = "f16",
+    gpu_price: Annotated[float | None, opt.positive_option("What one GPU costs an hour.")] = None,
+    rate: Annotated[
+        float | None,
+        opt.positive_option(
+            "Count the GPUs that this many requests a second need. [default: the file's own rate]"
+        ),
+    ] = None,
+    agents: Annotated[
+        int | None,
+        Option(min=1, max=1_000_000, help="Count the GPUs that this many agents at once need."),
+    ] = None,
+    host_memory: opt.HostMemoryGib = None,
+    json: opt.AsJson = False,
+) -> None:
+    """Size a server: the KV cache that fits, the rate or agents it carries, and the GPUs needed."""
+    from scheduler.models.sources.pull import pull
+    from workloads.simulate.capacity_planning import CapacityPlanner
+    from workloads.simulate.capacity_search import CapacitySearch, LatencyObjective
+    from workloads.simulate.multi_model_settings import describe_models
+
+    goal = LatencyObjective.parse(objective)
+    gpu_bytes = _parse_gpu_memory(gpu_memory)
+    path = pull(str(model))
+    setup = build().with_scalable_arrivals()
+    traffic = _choose_traffic(setup, agents, rate)
+    settings = setup.settings
+    kv_tokens = None if settings.kv_tokens == UNLIMITED_KV_TOKENS else settings.kv_tokens
+    gpu_bytes //= _models_on_one_gpu(settings)
+
+    with _fit_on_gpu(path, gpu_bytes, kv_type, settings) as fit, progress_bar(1) as progress:
+        if traffic.agents is not None and settings.host_tokens is None:
+            settings = _with_host_memory(settings, fit.shape, host_memory)
+
+        def show_progress(runs: int, max_runs: int) -> None:
+            progress.total = max_runs
+            progress.update(runs - progress.n)
+
+        def show_result(policy: str, capacity: "PolicyCapacity") -> None:
+            progress.set_postfix_str(f"{policy} carries {_traffic_text(capacity)}", refresh=False)
+
+        scenario = setup.scenario.without_unused_cache()
+        search = CapacitySearch(scenario, traffic, setup.cost, goal, setup.seed, show_progress)
+        capacity_plan = CapacityPlanner(search, fit, gpu_price, show_result).plan(
+            settings, setup.policies, kv_tokens, rate
+        )
+
+    leading = [f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."]
+    if models := describe_models(settings):
+        leading.append(
+            f"{models}. Each chat model is as large as --model, and has an equal part of the GPU."
+        )
+    capacity_plan.assumptions[:0] = leading
+    if json:
+        print_json(capacity_plan)
+        return
+    print_line(f"SIMULATED plan for {capacity_plan.objective}", "bold")
+    _print_memory(capacity_plan)
+    _print_policies(capacity_plan, of_agents=traffic.agents is not None)
+    print_line()
+    print_line(_suggestion(capacity_plan, goal, settings.auto_slots), "bold")
+    print_line(_extra_gpu_text(capacity_plan, goal))
+    print_line("Assumptions:")
+    for assumption in capacity_plan.assumptions:
+        print_line(f"- {assumption}")
+
+
+def _parse_gpu_memory(text: str) -> int:
+    """Turn a size such as "24", "24GiB" or "8192MB" into bytes."""
+    size = re.fullmatch(r"(\d*\.?\d+)\s*([gm])?(?:i?b)?", text.strip().lower())
+    if size is None:
         raise InferQueueError(f"Cannot read --gpu-memory {text!r}. Write GiB, like 24 or 24GiB.")
-    return float(found[1]) / (1024 if found[2] == "m" else 1)
+    return int(float(size[1]) * (2**20 if size[2] == "m" else 2**30))
+
+
+def _choose_traffic(
+    setup: SimulationSetup, agents: int | None, rate: float | None
+) -> "TrafficSpec":
+    """Decide whether to search for a number of agents or for a rate of requests.
+
+    A workload that is mostly follow-up turns is taken to be agents, unless --rate is given. Then
+    `agents` is 0 if the user named no number of them to provide for.
+    """
+    if agents and rate:
+        raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
+    rows = setup.scenario.rows
+    follow_ups = [row for row in rows if row.is_follow_up and row.think_s is not None]
+    if agents or (not rate and len(follow_ups) > len(rows) / 2):
+        return replace(setup.traffic, agents=agents or 0)
+    if setup.traffic.requests or _REQUESTS_PER_RUN / 2 <= len(rows) <= _REQUESTS_PER_RUN:
+        return setup.traffic
+    return replace(setup.traffic, requests=_REQUESTS_PER_RUN)
+
+
+def _models_on_one_gpu(settings: Settings) -> int:
+    """Return how many chat models are loaded at once, and so share the GPU's memory."""
+    chat_models = [model for model in settings.models if model.kind == "generates"]
+    return max(1, int(min(settings.max_loaded or math.inf, len(chat_models))))
 
 
 @contextmanager
-def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Iterator["GpuFit"]:
+def _fit_on_gpu(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Iterator["GpuFit"]:
+    """Ask llama.cpp how many slots and KV tokens fit beside the model's weights on such a GPU."""
     from scheduler.backends.llama import devices
     from scheduler.backends.llama.loading import device_layout
     from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
@@ -46,178 +153,117 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Itera
     from workloads.simulate.capacity_planning import GpuFit
 
     usable = usable_bytes(gpu_bytes, gpu_bytes)
-    with closing(MemoryProfiler(path, devices.gpus()[:1], kv_type)) as sizer:
-        wishes = LoadOptions(slots=settings.slots, auto_slots=settings.auto_slots)
-        wishes = replace(
-            wishes, slots=device_layout.max_slots_within(sizer, wishes, usable, on_gpu=True)
-        )
-        pool_tokens = device_layout.max_kv_tokens_within(sizer, wishes, usable)
+    with closing(MemoryProfiler(path, devices.gpus()[:1], kv_type)) as profiler:
+        options = LoadOptions(slots=settings.slots, auto_slots=settings.auto_slots)
+        slots = device_layout.max_slots_within(profiler, options, usable, on_gpu=True)
+        options = replace(options, slots=slots)
+        max_kv_tokens = device_layout.max_kv_tokens_within(profiler, options, usable)
 
         def footprint(kv_tokens: int) -> "MemoryFootprint":
-            return device_layout.single_gpu_footprint(sizer, wishes, kv_tokens)
+            return device_layout.single_gpu_footprint(profiler, options, kv_tokens)
 
-        within = f"{formatting.byte_size(usable)} of the GPU's {formatting.byte_size(gpu_bytes)}"
-        if not pool_tokens:
-            needed = formatting.byte_size(footprint(KV_TOKENS_MULTIPLE).total_bytes)
+        budget = f"{byte_size(usable)} of the GPU's {byte_size(gpu_bytes)}"
+        if not max_kv_tokens:
+            needed = byte_size(footprint(KV_TOKENS_MULTIPLE).total_bytes)
             raise InferQueueError(
-                f"The weights and buffers take {needed}, which leaves no room for a KV pool in "
-                f"{within}. Choose a smaller quantization, fewer slots or a larger GPU."
+                f"The weights and buffers take {needed}, which leaves no room for a KV cache in "
+                f"{budget}. Choose a smaller quantization, fewer slots or a larger GPU."
             )
         assumption = (
-            f"The whole model is on the GPU, with a pool in {kv_type}, within {within}. Sizes "
-            f"are llama.cpp's own, as it lays the model out on {devices.describe_devices(sizer.devices)}."
+            f"The whole model is on the GPU, with its KV cache in {kv_type}, within {budget}. "
+            "Sizes are llama.cpp's own, as it lays the model out on "
+            f"{devices.describe_devices(profiler.devices)}."
         )
-        yield GpuFit(sizer.outline, wishes.slots, pool_tokens, footprint, assumption)
+        yield GpuFit(profiler.outline, slots, max_kv_tokens, footprint, assumption)
 
 
-def _carried(by: "PolicyCapacity | ExtraGpu") -> str:
-    return f"{by.agents} agents" if by.agents else f"{by.rate_per_s:.3g} requests a second"
+def _with_host_memory(settings: Settings, shape: "ModelShape", gib: float | None) -> Settings:
+    """Give the simulation as much host memory as a server would have for this model's cache."""
+    from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
+
+    token_bytes = shape.kv_bytes_per_token
+    state_bytes = shape.state_bytes + shape.window_bytes
+    # A purely recurrent model has no bytes per token, so its unit is a 1024th of its state.
+    unit_bytes = max(1, token_bytes or state_bytes // 1024)
+    offload = OffloadSize(
+        unit_bytes=unit_bytes,
+        cell_bytes=token_bytes,
+        state_bytes=state_bytes,
+        checkpoints=bool(state_bytes),
+    )
+    budget = HostMemoryBudget(None if gib is None else gib * 2**30)
+    host_tokens = int(budget.cache_bytes() / unit_bytes)
+    return msgspec.structs.replace(settings, host_tokens=host_tokens, pause=offload)
 
 
-def _one_more(found: "CapacityPlan") -> str:
-    more = found.one_more_gpu
-    lead = f"One more GPU (--replicas {more.replicas}, under {more.policy})"
-    if not more.rate_per_s:
-        return f"{lead} would not bring the objective within reach."
-    text = f"{lead} would carry {_carried(more)}"
-    text += f", {more.times:.2f} times as many." if more.times else "."
-    if more.figure_s is not None and more.figure_without_s is not None:
+def _print_memory(plan: "CapacityPlan") -> None:
+    rows = [
+        ["KV bytes a token", f"{plan.kv_bytes_per_token:,}"],
+        ["weights", byte_size(plan.memory.weights_bytes)],
+        ["suggested KV cache", byte_size(plan.memory.pool_bytes)],
+        ["buffers", byte_size(plan.memory.buffer_bytes)],
+        ["KV cache that fits, in tokens", f"{plan.pool_tokens_that_fit:,}"],
+        ["requests at once, of the mean size", f"{plan.max_concurrent:,}"],
+        ["requests at once, of the largest size", f"{plan.max_concurrent_at_largest:,}"],
+    ]
+    print_table("Memory", ("", "value"), rows)
+
+
+def _print_policies(plan: "CapacityPlan", of_agents: bool) -> None:
+    rows = []
+    for name, capacity in plan.policies.items():
+        row = [name, str(capacity.agents)] if of_agents else [name]
+        row += [
+            f"{capacity.rate_per_s:.3g}" if capacity.rate_per_s else "out of reach",
+            number(capacity.load),
+            number(capacity.gpus, 0),
+            number(capacity.gpus_saved, 0),
+            number(capacity.monthly_cost, 0),
+            number(capacity.monthly_saving, 0),
+        ]
+        rows.append(row)
+    columns = ("requests/s", "load", "GPUs", "saved", "a month", "saved")
+    if of_agents:
+        title = "The most agents that meet the objective  SIMULATED"
+        print_table(title, ("", "agents", *columns), rows)
+    else:
+        print_table("The highest rate that meets the objective  SIMULATED", ("", *columns), rows)
+
+
+def _suggestion(plan: "CapacityPlan", goal: "LatencyObjective", auto_slots: bool) -> str:
+    """Return the flags to serve with, or why no policy can meet the objective."""
+    from workloads.simulate.capacity_search import is_due_to_rejections
+
+    if any(capacity.rate_per_s for capacity in plan.policies.values()):
+        flags = f"--slots {'auto' if auto_slots else plan.slots} --kv-tokens {plan.kv_tokens}"
+        if plan.replicas > 1:
+            flags += f" --replicas {plan.replicas}"
+        return f"Suggested: {flags}"
+    best_s = min(capacity.best_s or 0.0 for capacity in plan.policies.values())
+    if is_due_to_rejections(best_s):
+        return "The objective is out of reach: too many requests do not fit in the KV cache."
+    return (
+        f"The objective is out of reach, even almost idle: the best is {goal.statistic} "
+        f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU."
+    )
+
+
+def _extra_gpu_text(plan: "CapacityPlan", goal: "LatencyObjective") -> str:
+    extra = plan.one_more_gpu
+    subject = f"One more GPU (--replicas {extra.replicas}, under {extra.policy})"
+    if not extra.rate_per_s:
+        return f"{subject} would not bring the objective within reach."
+    text = f"{subject} would carry {_traffic_text(extra)}"
+    text += f", {extra.times:.2f} times as many." if extra.times else "."
+    if extra.figure_s is not None and extra.figure_without_s is not None:
         text += (
-            f" At {found.demand_per_s:.3g} a second, the {found.objective.partition(' <')[0]} "
-            f"would go from {more.figure_without_s:.3g} s to {more.figure_s:.3g} s."
+            f" At {plan.demand_per_s:.3g} a second, the {goal.statistic} {goal.measure} "
+            f"would go from {extra.figure_without_s:.3g} s to {extra.figure_s:.3g} s."
         )
     return text
 
 
-@opt.with_options_of(simulation_setup)
-def plan(
-    build: Callable[[], SimulationSetup],
-    model: opt.Model,
-    gpu_memory: Annotated[str, Option(help="The GPU's memory in GiB.")],
-    objective: Annotated[
-        str, Option(help="mean, max or pNN, of ttft, latency or wait.")
-    ] = "p95 ttft < 2s",
-    kv_type: opt.KvType = "f16",
-    gpu_price: Annotated[float | None, opt.positive_option("What one GPU costs an hour.")] = None,
-    rate: Annotated[
-        float | None, opt.positive_option("Requests a second to provide for. [the file's own]")
-    ] = None,
-    agents: Annotated[
-        int | None, Option(min=1, max=1_000_000, help="Agents to provide for, all at once.")
-    ] = None,
-    host_memory: opt.HostMemoryGib = None,
-    json: opt.AsJson = False,
-) -> None:
-    """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
-    from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
-    from scheduler.models.sources.pull import pull
-    from workloads.simulate.capacity_planning import REJECTED_S, CapacityPlanner, LatencyObjective
-    from workloads.simulate.multi_model_settings import describe_models
-
-    goal = LatencyObjective.parse(objective)
-    gpu_bytes = int(_gibibytes(gpu_memory) * 2**30)
-    path = pull(str(model))
-    setup = build().scalable()
-    rows = len(setup.scenario.rows)
-    traffic = replace(
-        setup.traffic,
-        requests=setup.traffic.requests
-        or (None if _PLAN_REQUESTS / 2 <= rows <= _PLAN_REQUESTS else _PLAN_REQUESTS),
-    )
-    if agents and rate:
-        raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
-    follows = sum(row.think_s is not None and row.is_follow_up for row in setup.scenario.rows)
-    if agents or (not rate and follows > rows / 2):
-        traffic = replace(setup.traffic, agents=agents or 0)
-    settings = setup.settings
-    pool = settings.kv_tokens
-    together = min(
-        settings.max_loaded or math.inf, sum(m.kind == "generates" for m in settings.models)
-    )
-    gpu_bytes //= max(1, int(together))
-    with _room(path, gpu_bytes, kv_type, settings) as room, progress_bar(1) as bar:
-        if traffic.agents is not None and settings.host_tokens is None:
-            outline = room.outline
-            cell = outline.kv_bytes_per_token
-            state = outline.state_bytes + outline.window_bytes
-            unit = max(1, cell or state >> 10)
-            pause = OffloadSize(
-                unit_bytes=unit, cell_bytes=cell, state_bytes=state, checkpoints=bool(state)
-            )
-            tokens = int(HostMemoryBudget(host_memory and host_memory * 2**30).cache_bytes() / unit)
-            settings = msgspec.structs.replace(settings, host_tokens=tokens, pause=pause)
-
-        def advance(runs: int, most_runs: int) -> None:
-            bar.total = most_runs
-            bar.update(runs - bar.n)
-
-        def tell_early(policy: str, offer: "PolicyCapacity") -> None:
-            bar.set_postfix_str(f"{policy} carries {_carried(offer)}", refresh=False)
-
-        scenario = setup.scenario.without_unused_cache()
-        planner = CapacityPlanner(
-            scenario, traffic, settings, setup.cost, goal, setup.seed, advance, tell_early
-        )
-        found = planner.plan(
-            room,
-            setup.policies,
-            kv_tokens=None if pool == UNLIMITED_KV_TOKENS else pool,
-            demand_per_s=rate,
-            price=gpu_price,
-        )
-    found.assumptions.insert(
-        0, f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."
-    )
-    if models := describe_models(settings):
-        alike = "Each that generates is as large as --model, and has an equal part of the GPU."
-        found.assumptions.insert(1, f"{models}. {alike}")
-    if json:
-        print_json(found)
-        return
-    print_line(f"SIMULATED plan for {found.objective}", "bold")
-    facts = [
-        ["KV bytes a token", f"{found.kv_bytes_per_token:,}"],
-        ["weights", formatting.byte_size(found.memory.weights_bytes)],
-        ["suggested pool", formatting.byte_size(found.memory.pool_bytes)],
-        ["buffers", formatting.byte_size(found.memory.buffer_bytes)],
-        ["pool that fits, in tokens", f"{found.pool_tokens_that_fit:,}"],
-        ["requests at once, of the mean size", f"{found.max_concurrent:,}"],
-        ["requests at once, of the largest size", f"{found.max_concurrent_at_largest:,}"],
-    ]
-    print_table("Memory", ("", "value"), facts)
-    of_agents = traffic.agents is not None
-    best = "most agents that meet" if of_agents else "highest rate that meets"
-    print_table(
-        f"The {best} the objective  SIMULATED",
-        ("", *["agents"] * of_agents, "requests/s", "load", "GPUs", "saved", "a month", "saved"),
-        (
-            [
-                name,
-                *[str(o.agents)] * of_agents,
-                f"{o.rate_per_s:.3g}" if o.rate_per_s else "out of reach",
-                formatting.number(o.load),
-                *(
-                    formatting.number(v, 0)
-                    for v in (o.gpus, o.gpus_saved, o.monthly_cost, o.monthly_saving)
-                ),
-            ]
-            for name, o in found.policies.items()
-        ),
-    )
-    print_line()
-    if any(offer.rate_per_s for offer in found.policies.values()):
-        replicas = f" --replicas {found.replicas}" * (found.replicas > 1)
-        slots = "auto" if settings.auto_slots else found.slots
-        print_line(f"Suggested: --slots {slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
-    elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REJECTED_S / 1e6:
-        print_line("The objective is out of reach: too many requests do not fit the pool.", "bold")
-    else:
-        print_line(
-            f"The objective is out of reach, even almost idle: the best is {goal.statistic} "
-            f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU.",
-            "bold",
-        )
-    print_line(_one_more(found))
-    print_line("Assumptions:")
-    for assumption in found.assumptions:
-        print_line(f"- {assumption}")
+def _traffic_text(capacity: "PolicyCapacity | ExtraGpu") -> str:
+    if capacity.agents:
+        return f"{capacity.agents} agents"
+    return f"{capacity.rate_per_s:.3g} requests a second"

@@ -1,135 +1,182 @@
-"""The options that set up a simulation, shared by `compare`, `sweep` and `plan`."""
+"""Declares the flags that `compare`, `sweep` and `plan` share, and turns them into a setup."""
 
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
 import recordings
 from iq_console.cli import shared_options as opt
 from iq_console.cli.output import print_message
+from iq_console.reports import formatting
 from scheduler.core.cost_model import GPU_PRIOR, UNIT_COST, CostModel
 from scheduler.core.settings import CACHED_PREFIXES, DEFAULT_DIAL, MAX_REPLICAS, Placement, Settings
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE, find_policy
+from scheduler.telemetry.stats.request_summary import STARVATION_FACTOR
 
 if TYPE_CHECKING:
+    from iq_console.config.config_file import Config
+    from workloads.simulate.compare_policies import PolicyResult
     from workloads.simulate.scenario import Scenario
     from workloads.traffic.send_schedule import TrafficSpec
+    from workloads.workload_row import WorkloadRow
 
+# Without --kv-tokens, the simulated KV cache is this large, so that it never fills.
 UNLIMITED_KV_TOKENS = 1 << 30
+# A simulated step takes at most this many tokens, except at unit cost.
+_STEP_TOKENS = 512
+
+Seeds = Annotated[
+    int, Option(min=1, max=1000, help="How many runs to average. Seeds count up from --seed.")
+]
 
 
 @dataclass(frozen=True)
 class SimulationSetup:
+    """What the shared flags ask to simulate: the workload, the server and the policies."""
+
     scenario: "Scenario"
     traffic: "TrafficSpec"
-    pattern_given: bool
+    pattern_given: bool  # The user chose the arrival pattern with --arrivals.
     settings: Settings
     cost: CostModel
-    cost_text: str
+    cost_text: str  # This says where the cost model came from.
     policies: list[str]
     seed: int
 
-    def at_load(self, load: float) -> "TrafficSpec":
-        rate = load * self.scenario.capacity_per_s(self.settings, self.cost)
-        return replace(self.traffic, rate_per_s=rate, speed=1.0)
+    def with_traffic(self, **changes: Any) -> "SimulationSetup":
+        return replace(self, traffic=replace(self.traffic, **changes))
 
-    def scalable(self) -> "SimulationSetup":
+    def at_load(self, load: float) -> "SimulationSetup":
+        """Return this setup with requests arriving at a fraction of the server's capacity."""
+        rate_per_s = load * self.scenario.capacity_per_s(self.settings, self.cost)
+        return self.with_traffic(rate_per_s=rate_per_s, speed=1.0)
+
+    def with_scalable_arrivals(self) -> "SimulationSetup":
+        """Unless --arrivals was given, choose an arrival pattern that makes sense at any rate."""
         from workloads.simulate.load_sweep import scalable_pattern
 
-        pattern = (
-            self.traffic.pattern if self.pattern_given else scalable_pattern(self.scenario.rows)
-        )
-        return replace(self, traffic=replace(self.traffic, pattern=pattern))
+        if self.pattern_given:
+            return self
+        return self.with_traffic(pattern=scalable_pattern(self.scenario.rows))
 
-    def __str__(self) -> str:
+    def simulate(
+        self,
+        seeds: int,
+        progress: Any,
+        starved_after: float = STARVATION_FACTOR,
+        score_etas: bool = False,
+    ) -> dict[str, "PolicyResult"]:
+        """Simulate each policy with so many seeds, and advance the progress bar after each run."""
+        from workloads.simulate.compare_policies import simulate_policies
+
+        return simulate_policies(
+            self.scenario,
+            self.traffic,
+            self.settings,
+            self.cost,
+            self.policies,
+            range(self.seed, self.seed + seeds),
+            starved_after=starved_after,
+            score_etas=score_etas,
+            on_run=progress.update,
+        )
+
+    def describe(self) -> str:
+        """Return the line above the tables, which says what was simulated."""
         from workloads.simulate.multi_model_settings import describe_models
 
-        pool = self.settings.kv_tokens
-        models = describe_models(self.settings)
+        settings = self.settings
         agents = self.traffic.agents
-        pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
-        pace += ","
-        if (replicas := self.settings.replicas) > 1:
-            pace += f" {replicas} replicas placed {self.settings.placement}, each with"
+        arrivals = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
+        kv_tokens = "unlimited" if settings.kv_tokens == UNLIMITED_KV_TOKENS else settings.kv_tokens
+        server = f"{formatting.slots(settings.slots, settings.auto_slots)}, {kv_tokens} KV tokens"
+        if models := describe_models(settings):
+            server = f"{models}, {server}"
+        if settings.replicas > 1:
+            server = f"{settings.replicas} replicas routed {settings.placement}, each with {server}"
         return (
-            f"SIMULATED: {pace} {f'{models}, ' * bool(models)}{_slots(self.settings)}, "
-            f"{'unlimited' if pool == UNLIMITED_KV_TOKENS else pool} KV tokens, predictor "
-            f"{self.scenario.predictor}, cost {self.cost_text}"
+            f"SIMULATED: {arrivals}, {server}, predictor {self.scenario.predictor}, "
+            f"cost {self.cost_text}"
         )
-
-
-def _slots(settings: Settings) -> str:
-    return (
-        f"auto slots (up to {settings.slots})" if settings.auto_slots else f"{settings.slots} slots"
-    )
-
-
-def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
-    from workloads.analysis.recorded_run import RecordedRun
-
-    if source is None:
-        return (
-            GPU_PRIOR,
-            "assumed (an 8B model on a GPU, not measured; give --cost RECORDING)",
-            None,
-        )
-    if source == "unit":
-        return UNIT_COST, "unit (one second a step)", None
-    run = RecordedRun.read(recordings.find(Path(source)), print_message)
-    header = run.header
-    text = (
-        f"fitted to a {header.source.upper()} run of {header.model.name} on "
-        f"{header.model.device} at {_slots(header.settings)}"
-    )
-    return run.fitted_cost(), text, run.fitted_settings()
 
 
 def simulation_setup(
     workload: Annotated[Path, Argument(help="A workload file, a folder of them, or a recording.")],
     policies: Annotated[
-        str, Option(help="Comma-separated; also fifo-lru, oracle-srpt, protect, static-batch.")
+        str,
+        Option(
+            help="The policies to simulate, separated by commas. The baselines are fifo-lru, "
+            "oracle-srpt, protect and static-batch."
+        ),
     ] = ",".join(LIVE),
     slots: Annotated[
         str | None,
         Option(
             metavar="auto|N",
             callback=opt.check_slots,
-            help="Requests that decode at once. [auto; 4 with --cost unit]",
+            help="How many requests run at once. [default: auto; 4 with --cost unit]",
         ),
     ] = None,
     kv_tokens: opt.KvTokens = None,
     host_tokens: Annotated[
         int | None,
-        Option(min=0, max=1 << 40, help="Tokens that host memory keeps. [pauses, and four pools]"),
+        Option(
+            min=0,
+            max=1 << 40,
+            help="How many tokens of KV cache fit in host memory. "
+            "[default: all preempted requests, and four times --kv-tokens]",
+        ),
     ] = None,
     replicas: Annotated[
-        int, Option(min=1, max=MAX_REPLICAS, help="Behind the one queue, each of those sizes.")
+        int,
+        Option(
+            min=1,
+            max=MAX_REPLICAS,
+            help="How many replicas serve the one queue. Each has its own slots and KV cache.",
+        ),
     ] = 1,
     placement: Annotated[
-        Placement, Option(help="Among replicas. The others are a proxy's, as baselines.")
+        Placement,
+        Option(
+            help="How requests are routed to replicas. The server uses soonest; the others are "
+            "baselines that act like a proxy."
+        ),
     ] = "soonest",
     max_loaded: Annotated[
-        int | None, Option(min=1, help="Of the rows' models, so many fit at once. [1, with --swap]")
+        int | None,
+        Option(
+            min=1,
+            help="Simulate model swaps, with this many of the workload's models loaded at once. "
+            "[default: 1 with --swap]",
+        ),
     ] = None,
     swap: Annotated[
-        float | None, opt.positive_option("Seconds that loading a model takes. [as recorded, or 8]")
+        float | None,
+        opt.positive_option(
+            "Simulate model swaps, with a load taking this many seconds. "
+            "[default: as recorded, or 8]"
+        ),
     ] = None,
     scale: opt.Scale = 1.0,
     predictor: Annotated[
         str | None,
         Option(
-            help=(
-                "distilbert, prompt-length, column, oracle, or a file from `train`. "
-                "[distilbert; prompt-length without text]"
-            )
+            help="What predicts each answer's length: distilbert, prompt-length, column (the "
+            "file's own predictions), oracle (the true lengths), or a file from `train`. "
+            "[default: distilbert; prompt-length if the file has no text]"
         ),
     ] = None,
     cost: Annotated[
-        str | None, Option(metavar="RECORDING|unit", help="What a step costs. [an assumed GPU]")
+        str | None,
+        Option(
+            metavar="RECORDING|unit",
+            help="The cost model: fitted to a recording, or one second for each step. "
+            "[default: an assumed 8B model on a GPU]",
+        ),
     ] = None,
     requests: opt.Requests = None,
     seed: opt.Seed = 0,
@@ -137,42 +184,35 @@ def simulation_setup(
     think: opt.Think = 5.0,
     dial: opt.Dial = DEFAULT_DIAL,
     max_queue: Annotated[
-        int | None, Option(min=0, help="Refuse past this many waiting requests.")
+        int | None, Option(min=0, help="Reject new requests once this many are waiting.")
     ] = None,
     max_queued_work: opt.MaxQueuedWork = None,
     queue_timeout: opt.QueueTimeout = None,
     max_stall: Annotated[
-        float | None, opt.positive_option("Seconds that a begun answer may stand still. [no limit]")
+        float | None,
+        opt.positive_option(
+            "The most seconds that a started answer may go without a token. [default: no limit]"
+        ),
     ] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="A ceiling on any answer.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="Limit every answer to this many tokens.")
+    ] = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.LearnedFrom = None,
-    shuffle_lengths: Annotated[
-        bool, Option("--shuffle-lengths", help="Deal the lengths out among the rows, as a control.")
-    ] = False,
+    shuffle_lengths: opt.ShuffleLengths = False,
 ) -> SimulationSetup:
+    """Read the workload, predict its lengths, and gather the simulated server's settings."""
     from iq_console.config.config_file import load_config
     from workloads.readers import read_workload
     from workloads.simulate.multi_model_settings import add_workload_models
     from workloads.simulate.scenario import Scenario
     from workloads.traffic.send_schedule import TrafficSpec
 
-    names = [find_policy(n.strip(), simulated=True).name for n in policies.split(",") if n.strip()]
-    if not names:
-        raise InferQueueError(f"--policies is empty. Choose from: {', '.join(LIVE)}.")
+    policy_names = _parse_policies(policies)
     config = load_config(config_file)
-    model, cost_text, recorded = _cost(cost)
+    cost_model, cost_text, recorded = _choose_cost(cost)
     rows = read_workload(recordings.find(workload), print_message)
-    rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
-    if max_tokens:
-        rows = [replace(r, max_tokens=min(r.max_tokens or max_tokens, max_tokens)) for r in rows]
-    keys = {key.tenant: key for key in config.keys}
-    rows = [
-        replace(row, weight=key.weight, max_people=key.crowd)
-        if (key := keys.get(row.tenant.partition("/")[0]))
-        else row
-        for row in rows
-    ]
+    rows = _adjust_rows(rows, scale, max_tokens, config)
     scenario = Scenario.from_rows(
         rows,
         predictor,
@@ -180,17 +220,19 @@ def simulation_setup(
         shuffle_seed=seed if shuffle_lengths else None,
         warn=print_message,
     )
-    # At unit cost a row is free, so the widest batch would always be chosen.
-    cap, auto_slots = opt.parse_slots(slots or ("4" if model is UNIT_COST else "auto"))
+    is_unit_cost = cost_model is UNIT_COST
+    # At unit cost a larger batch is free, so `auto` would always choose the largest.
+    max_slots, auto_slots = opt.parse_slots(slots or ("4" if is_unit_cost else "auto"))
     settings = Settings(
-        slots=cap,
+        slots=max_slots,
         auto_slots=auto_slots,
         kv_tokens=kv_tokens or UNLIMITED_KV_TOKENS,
         host_tokens=host_tokens,
-        cached_prefixes=CACHED_PREFIXES * any(row.blocks for row in rows),
+        # The prefix cache is simulated only if the file says which prompts begin alike.
+        cached_prefixes=CACHED_PREFIXES if any(row.blocks for row in rows) else 0,
         dial=dial,
-        step_tokens=None if model is UNIT_COST else 512,
-        token_gap_s=recorded.token_gap_s if recorded else Settings().token_gap_s,
+        step_tokens=None if is_unit_cost else _STEP_TOKENS,
+        token_gap_s=(recorded or Settings()).token_gap_s,
         max_queue=max_queue,
         max_queued_work_s=max_queued_work,
         queue_timeout_s=queue_timeout,
@@ -199,24 +241,77 @@ def simulation_setup(
         replicas=replicas,
         placement=placement,
     )
-    settings = add_workload_models(settings, rows, model, recorded, max_loaded, swap)
-    traffic = TrafficSpec(pattern=arrivals or "file", requests=requests, think_s=think)
     return SimulationSetup(
-        scenario,
-        traffic,
-        bool(arrivals),
-        settings,
-        model,
-        cost_text,
-        list(dict.fromkeys(names)),
-        seed,
+        scenario=scenario,
+        traffic=TrafficSpec(pattern=arrivals or "file", requests=requests, think_s=think),
+        pattern_given=arrivals is not None,
+        settings=add_workload_models(settings, rows, cost_model, recorded, max_loaded, swap),
+        cost=cost_model,
+        cost_text=cost_text,
+        policies=policy_names,
+        seed=seed,
     )
 
 
-def progress_bar(total: int) -> Any:
+def _parse_policies(text: str) -> list[str]:
+    """Return the policies' names in the order given, without repeats."""
+    given = [name.strip() for name in text.split(",")]
+    names = [find_policy(name, simulated=True).name for name in given if name]
+    if not names:
+        raise InferQueueError(f"--policies is empty. Choose from: {', '.join(LIVE)}.")
+    return list(dict.fromkeys(names))
+
+
+class _CostChoice(NamedTuple):
+    model: CostModel
+    text: str
+    recorded_settings: Settings | None = None
+
+
+def _choose_cost(source: str | None) -> _CostChoice:
+    """Turn `--cost` into a cost model, with a description and any recording's settings."""
+    from workloads.analysis.recorded_run import RecordedRun
+
+    if source is None:
+        text = "assumed (an 8B model on a GPU, not measured; give --cost RECORDING)"
+        return _CostChoice(GPU_PRIOR, text)
+    if source == "unit":
+        return _CostChoice(UNIT_COST, "unit (one second a step)")
+    run = RecordedRun.read(recordings.find(Path(source)), print_message)
+    header = run.header
+    slots = formatting.slots(header.settings.slots, header.settings.auto_slots)
+    text = (
+        f"fitted to a {header.source.upper()} run of {header.model.name} on "
+        f"{header.model.device} with {slots}"
+    )
+    return _CostChoice(run.fitted_cost(), text, run.fitted_settings())
+
+
+def _adjust_rows(
+    rows: list["WorkloadRow"], scale: float, max_tokens: int | None, config: "Config"
+) -> list["WorkloadRow"]:
+    """Apply `--scale`, `--max-tokens`, and the weights that the config gives to tenants."""
+    keys = {key.tenant: key for key in config.keys}
+    adjusted = []
+    for row in rows:
+        if scale != 1:
+            row = row.scaled(scale)
+        if max_tokens:
+            row = replace(row, max_tokens=min(row.max_tokens or max_tokens, max_tokens))
+        tenant, _, _person = row.tenant.partition("/")
+        if key := keys.get(tenant):
+            row = replace(row, weight=key.weight, max_people=key.crowd)
+        adjusted.append(row)
+    return adjusted
+
+
+def progress_bar(total_runs: int) -> Any:
+    """Return a tqdm bar. Without a terminal, it prints a line every five seconds instead."""
     from tqdm import tqdm
 
     if sys.stderr.isatty():
-        return tqdm(desc="Simulating", total=total, unit="run", leave=False)
-    lines = "Simulating: {n} of {total} runs in {elapsed}{postfix}\n"
-    return tqdm(total=total, bar_format=lines, delay=5, mininterval=5, maxinterval=5, miniters=1)
+        return tqdm(desc="Simulating", total=total_runs, unit="run", leave=False)
+    line = "Simulating: {n} of {total} runs in {elapsed}{postfix}\n"
+    return tqdm(
+        total=total_runs, bar_format=line, delay=5, mininterval=5, maxinterval=5, miniters=1
+    )

@@ -11,8 +11,8 @@ def test_an_unfinished_answers_length_is_drawn_from_its_prediction_and_stays_the
     for id in range(200):
         arrival = ev.Arrived(t=0.0, id=id, prompt_tokens=9, max_tokens=9999)
         record = ev.RequestRecord(arrival, [(0.0, "decode")], "fifo", generated=50)
-        draws = what_if._answer_tokens(record, lengths, 4)
-        assert draws == what_if._answer_tokens(record, lengths, 4) and min(draws) > 50
+        draws = what_if._draw_lengths(record, lengths, 4)
+        assert draws == what_if._draw_lengths(record, lengths, 4) and min(draws) > 50
         first_draws.append(draws[0])
     low, _, high = lengths.interval(50)
     in_range = [tokens for tokens in first_draws if low <= tokens <= high]

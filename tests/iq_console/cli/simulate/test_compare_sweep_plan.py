@@ -14,12 +14,16 @@ from scheduler.telemetry.stats.request_summary import summarize
 from workloads.analysis.queueing_theory import (
     QueueLab,
     mg1_wait_s,
-    squared_coefficient_of_variation,
 )
 from workloads.readers import read_workload
 from workloads.simulate.scenario import Scenario
 from workloads.traffic.arrival_processes import draw_arrival_times
 from workloads.traffic.send_schedule import TrafficSpec
+
+
+def squared_coefficient_of_variation(values):
+    return np.var(values) / np.mean(values) ** 2
+
 
 OUTCOMES = ("completed", "rejected", "cancelled", "timed_out", "failed", "unfinished")
 UNIT_FLAGS = ("--predictor", "column", "--slots", 1, "--cost", "unit")
@@ -77,7 +81,7 @@ def test_summaries_obey_littles_law(workload, policy):
     while simulation.request_log.totals["completed"] < len(requests):
         moment = 20.0 * len(counts)
         simulation.run(until_s=moment)
-        counts.append(len(simulation.dispatcher.requests))
+        counts.append(simulation.in_flight)
     summary = summarize(simulation.request_log.records(), simulation.now)
     assert np.mean(counts) == pytest.approx(len(requests) / moment * summary.latency.mean, rel=0.03)
 

@@ -1,0 +1,252 @@
+"""The checks that `doctor` makes of the models: their files, chat formats, drafts and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from iq_console.reports.formatting import byte_size
+from scheduler.backends.engine_factory import EngineOptions, open_codec
+from scheduler.backends.interface import Codec
+from scheduler.cluster.options import ClusterOptions
+from scheduler.core.settings import ModelKind
+from scheduler.errors import InferQueueError
+from scheduler.models.hardware import host_memory_limits
+from scheduler.models.sizing.fit_to_memory import KV_TOKENS_MULTIPLE, LoadOptions, MemoryLayout
+from scheduler.models.sizing.format_sizes import describe_memory_use
+from scheduler.models.sources import ollama_store, pull
+from scheduler.serving.registry.catalog import ModelSpec
+from scheduler.serving.registry.catalog_builder import CatalogBuilder
+from scheduler.serving.registry.model_opener import MemorySurvey, survey_local_memory
+
+if TYPE_CHECKING:
+    from scheduler.backends.llama.devices import Device
+
+
+class ModelChecks:
+    """Checks the configured models without downloading them or loading their weights.
+
+    Each `check_` method returns what it found, or raises an error that names the problem and its
+    fix. Most look only at the first model. They import llama.cpp late, so that a broken build
+    fails single checks and not the whole command.
+    """
+
+    def __init__(
+        self, specs: Sequence[ModelSpec], max_loaded: int | None, cluster: ClusterOptions | None
+    ) -> None:
+        self._specs = specs
+        self._max_loaded = max_loaded
+        self._cluster = cluster
+        self._engine = specs[0].engine
+        self._is_mock = self._engine.model == "mock"
+
+    def check_model_file(self) -> str:
+        """Check that llama.cpp reads the model, and that a chat model has a chat template."""
+        if self._is_mock:
+            return "MOCK: no model is loaded"
+        from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
+        from scheduler.backends.llama.metadata.model_card import gguf_chat_template
+
+        path = self._model_path(self._engine.model)
+        if self._kind != "generates":
+            return f"{path} {self._kind}"
+        _, options = self._bare_model
+        has_other_template = self._engine.chat_template or options.modelfile_template
+        with closing(MemoryProfiler(path, (), "f16")) as profiler:
+            if gguf_chat_template(profiler.model) is None and not has_other_template:
+                raise InferQueueError(
+                    f"{path} has no chat template, so ChatML is used. Use an instruct model, "
+                    "or give --chat-template."
+                )
+        return f"{path} loads"
+
+    def check_chat_format(self) -> str:
+        """Check that the chat template renders, and describe the format that was recognised."""
+        if self._is_mock:
+            return "the mock writes only filler"
+        if self._kind != "generates":
+            return f"none is needed: the model {self._kind}"
+        codec, _ = self._open(replace(self._engine, mmproj=None, draft=None))
+        if codec.chat.template_error:
+            raise InferQueueError(codec.chat.template_error)
+        return codec.chat.description
+
+    def check_modelfiles(self) -> str:
+        """For each model from Ollama's store, list the parts of its Modelfile that are ignored."""
+        findings = []
+        for spec in self._specs:
+            if ollama_store.listed_name(spec.engine.model or ""):
+                codec, _ = self._open(replace(spec.engine, draft=None))
+                notices = " ".join(codec.card.notices) or "all of its Modelfile is applied."
+                findings.append(f"{spec.label}: {notices}")
+        return " ".join(findings) or "no model is from Ollama's store"
+
+    def check_speculative_decoding(self) -> str:
+        """Say for each model whether speculative decoding is on, and where its drafts come from."""
+        if not self._engine.speculates:
+            return "speculation is off, by --speculation"
+        if self._is_mock:
+            open_codec(self._engine)  # This raises for options that the mock cannot take.
+            return "none are needed"
+        if len(self._specs) == 1:
+            return self._draft_sources(self._engine)
+        findings = (f"{spec.label}: {self._draft_sources(spec.engine)}" for spec in self._specs)
+        return "; ".join(findings)
+
+    def _draft_sources(self, engine: EngineOptions) -> str:
+        from scheduler.backends.llama.draft_model import can_speculate
+
+        codec, options = self._open(engine)
+        if codec.kind != "generates":
+            return "none are needed"
+        path = self._model_path(engine.model)
+        if not can_speculate(path):
+            text = f"speculation is off, since {path.name} cannot roll back rejected tokens"
+            return f"{text}, and its draft model is not used" if engine.draft else text
+        sources = "a request's own text, its predicted output, and its tenant's recent answers"
+        if engine.draft:
+            sources = f"{Path(options.draft or '').name}, {sources}"
+        return f"speculation is on, with drafts from {sources}"
+
+    def check_memory(self) -> str | tuple[str, dict[str, Any]]:
+        """Lay the model out in memory as a server would, and check that it fits."""
+        if self._is_mock:
+            return "the mock needs none"
+        from scheduler.backends.llama.loading import device_layout
+        from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
+
+        if self._kind != "generates":
+            [model] = CatalogBuilder(survey=self._survey).build(self._specs[:1], None).models
+            size = byte_size(model.terms.size_bytes)
+            return f"{size}, for inputs of {model.context_tokens} tokens"
+        options = self._engine
+        if options.draft or options.mmproj:
+            # Opening the model sizes its draft model and projector. Other checks report errors.
+            with suppress(InferQueueError):
+                _, options = self._open(options)
+        survey = self._survey
+        path = self._model_path(self._engine.model)
+        with closing(MemoryProfiler(path, self._gpus, options.kv_type)) as profiler:
+            slots = device_layout.max_slots_within(
+                profiler, options, survey.budget_bytes, survey.on_gpu
+            )
+            options = replace(options, slots=slots)
+            layout = device_layout.choose_layout(profiler, options)
+            shape = profiler.outline
+            footprints = profiler.measure(layout, options)
+            text = describe_memory_use(layout.kv_tokens, shape.kv_bytes_per_token, footprints)
+            if options.reserved_bytes:
+                text += f", and {byte_size(options.reserved_bytes)} for its draft or projector"
+            text += f". Up to {slots} slots. {device_layout.expert_notice(shape, layout)}".rstrip()
+            if warning := device_layout.fit_warning(profiler, options, layout, footprints):
+                raise InferQueueError(f"{warning} {text}")
+        self._check_local_replicas_fit(host_bytes_each=footprints[-1].total_bytes)
+        return text, {
+            "slots": slots,
+            "kv_tokens": layout.kv_tokens,
+            "kv_bytes_per_token": shape.kv_bytes_per_token,
+            "total_bytes": sum(footprint.total_bytes for footprint in footprints),
+            "places": msgspec.to_builtins(footprints),
+        }
+
+    def _check_local_replicas_fit(self, host_bytes_each: int) -> None:
+        if self._cluster is None or not self._cluster.is_local:
+            return
+        replicas = self._cluster.replicas or 1
+        host_bytes = host_memory_limits.total_bytes()
+        if replicas > 1 and replicas * host_bytes_each > host_bytes:
+            raise InferQueueError(
+                f"{replicas} replicas of {byte_size(host_bytes_each)} each do not fit this "
+                f"machine's {byte_size(host_bytes)}. Lower --replicas or --kv-tokens."
+            )
+
+    def check_attention(self) -> str:
+        """Say whether a step attends to each request's own KV cache, or to all that is in use."""
+        if self._is_mock or self._kind != "generates":
+            return "no KV cache is kept"
+        from scheduler.backends.llama import bindings
+        from scheduler.backends.llama.loading import device_layout
+        from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
+
+        path = self._model_path(self._engine.model)
+        with closing(MemoryProfiler(path, self._gpus, self._engine.kv_type)) as profiler:
+            on_gpu = self._gpus and self._engine.gpu_layers != 0
+            layout = MemoryLayout(KV_TOKENS_MULTIPLE, (profiler.outline.layers,) if on_gpu else ())
+            # llama.cpp says how it attends only in its log, as it makes a context.
+            bindings.log_messages.clear()
+            profiler.measure(layout, LoadOptions())
+        if notice := device_layout.quantized_kv_notice(self._engine, layout):
+            return notice
+        if bindings.attends_per_sequence():
+            return "each request attends only to its own part of the KV cache"
+        return (
+            "on this back end every step attends over the whole used KV cache, so idle prefixes "
+            "are offloaded to host memory where that is quicker"
+        )
+
+    def check_models_fit(self) -> str:
+        """Check every configured model, and say whether they can all be loaded at once."""
+        if len(self._specs) == 1 and not self._engine.mmproj:
+            return "one is listed"
+        survey = None
+        if not self._is_mock:
+            for spec in self._specs:
+                try:
+                    self._model_path(spec.engine.model)
+                except InferQueueError as error:
+                    raise InferQueueError(f"{spec.label}: {error}") from None
+            survey = self._survey
+        catalog = CatalogBuilder(survey=survey).build(self._specs, self._max_loaded)
+        for unavailable in catalog.unavailable:
+            raise InferQueueError(f"{unavailable.terms.name}: {unavailable.error}")
+        models = [served.terms for served in catalog.models]
+        listed = "; ".join(f"{m.name} {m.kind}, {byte_size(m.size_bytes)}" for m in models)
+        fit = sum(model.size_bytes for model in models) <= (catalog.memory_budget_bytes or 0)
+        if fit and len(models) <= (self._max_loaded or len(models)):
+            return f"{listed}. They fit together"
+        return f"{listed}. They will take turns, by model swaps"
+
+    @cached_property
+    def _gpus(self) -> list[Device]:
+        """The GPUs of one replica. On a cluster that is one GPU, assumed to be like our first."""
+        from scheduler.backends.llama.devices import gpus
+
+        return gpus()[:1] if self._cluster else gpus()
+
+    @cached_property
+    def _survey(self) -> MemorySurvey:
+        if self._gpus:
+            return MemorySurvey.from_gpus(self._gpus)
+        return survey_local_memory(host_memory_limits.HostMemoryBudget())
+
+    @cached_property
+    def _bare_model(self) -> tuple[Codec, EngineOptions]:
+        """The first model, opened without the extra files whose faults other checks report."""
+        return self._open(replace(self._engine, mmproj=None, draft=None, chat_template=None))
+
+    @property
+    def _kind(self) -> ModelKind:
+        codec, _ = self._bare_model
+        return codec.kind
+
+    def _model_path(self, name: str | None) -> Path:
+        """Return the file of a model, or of the default model. Raise if it is not downloaded."""
+        if name is None:
+            name = self._survey.default_model_name
+        path = pull.cached_path(name)
+        if path is None:
+            raise InferQueueError(f"{name} is not downloaded yet. Run `iq-console pull {name}`.")
+        return path
+
+    def _open(self, engine: EngineOptions) -> tuple[Codec, EngineOptions]:
+        """Open a model's tokenizer and chat format, but raise rather than download anything."""
+        self._model_path(engine.model)
+        if engine.draft and engine.speculates:
+            self._model_path(engine.draft)
+        return open_codec(engine)

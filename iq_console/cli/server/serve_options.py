@@ -1,0 +1,194 @@
+"""Declares the serving flags, and combines them with the config file into `ServerOptions`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Context, Option
+
+from iq_console.cli import shared_options as opt
+from iq_console.cli.config_flags import command_line_flags, flags_from_config
+from scheduler.cluster.options import ClusterOptions
+from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
+
+if TYPE_CHECKING:
+    from iq_console.server.options import ServerOptions
+
+
+def server_options(
+    model: opt.Models = None,
+    max_loaded: opt.MaxLoaded = None,
+    mmproj: opt.Mmproj = None,
+    draft: opt.DraftModel = None,
+    speculation: opt.Speculation = "auto",
+    policy: Annotated[
+        str, Option(help="The scheduling policy: fifo, sejf, adaptive, mc-sf, boost or deadline.")
+    ] = "boost",
+    slots: opt.Slots = "auto",
+    kv_tokens: opt.KvTokens = None,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port of the HTTP API. 0 picks a free one.")
+    ] = opt.DEFAULT_PORT,
+    host: Annotated[str, Option(help="The address on which the HTTP API listens.")] = "127.0.0.1",
+    no_api: Annotated[bool, Option("--no-api", help="Serve no HTTP API.")] = False,
+    config_file: opt.ConfigFile = None,
+    allow_keyless: Annotated[
+        bool,
+        Option(
+            "--allow-keyless", help="Let other machines connect although there are no API keys."
+        ),
+    ] = False,
+    state_dir: opt.StateDir = None,
+    record: Annotated[
+        Path | None,
+        Option(help="Record the run to this new file, which is never rotated or deleted."),
+    ] = None,
+    record_text: Annotated[
+        bool, Option("--record-text", help="Also record API clients' prompts and answers.")
+    ] = False,
+    keep_days: Annotated[
+        float, opt.positive_option("Delete the state directory's recordings after this many days.")
+    ] = 30,
+    keep_gib: Annotated[
+        float,
+        opt.positive_option("Keep at most this many GiB of the state directory's recordings."),
+    ] = 2,
+    db: opt.Db = None,
+    workload: Annotated[
+        Path | None, Option(help="Send this file's requests once the server is ready.")
+    ] = None,
+    arrivals: opt.Arrivals = None,
+    rate: opt.Rate = None,
+    speed: opt.Speed = 1.0,
+    think: opt.Think = 5.0,
+    requests: opt.Requests = None,
+    seed: opt.Seed = 0,
+    predictor: Annotated[
+        str,
+        Option(
+            help="What predicts each answer's length: distilbert, prompt-length, or a file from "
+            "`train`."
+        ),
+    ] = "distilbert",
+    dial: opt.Dial = DEFAULT_DIAL,
+    max_queue: Annotated[
+        int, Option(min=0, help="Reject new requests once this many are waiting.")
+    ] = 256,
+    max_queued_work: opt.MaxQueuedWork = None,
+    queue_timeout: opt.QueueTimeout = None,
+    max_stall: Annotated[
+        float, opt.positive_option("The most seconds that a started answer may go without a token.")
+    ] = DEFAULT_MAX_STALL_S,
+    max_tokens: Annotated[
+        int | None,
+        Option(min=1, help="Limit every answer to this many tokens. [default: the context]"),
+    ] = None,
+    token_gap: Annotated[
+        float,
+        opt.positive_option(
+            "The most seconds that chunked prefill may add to other requests' inter-token latency."
+        ),
+    ] = 0.05,
+    host_memory: opt.HostMemoryGib = None,
+    kv_type: opt.KvType = "f16",
+    chat_template: opt.ChatTemplate = None,
+    no_prefix_reuse: opt.NoPrefixReuse = False,
+    threads: opt.Threads = None,
+    gpu_layers: opt.GpuLayers = None,
+    replicas: opt.Replicas = None,
+    ray: opt.Ray = None,
+    allow_tokenless: opt.AllowTokenless = False,
+    drain: Annotated[
+        float,
+        Option(
+            min=0,
+            callback=opt.check_finite,
+            help="On a stop, give the requests in flight this many seconds to finish.",
+        ),
+    ] = 30,
+) -> "ServerOptions":
+    """Build the options from the flags alone. `serve` and the console both take these flags."""
+    from iq_console.server.options import ServerOptions
+    from scheduler.backends.engine_factory import EngineOptions
+    from scheduler.telemetry.recordings.recorder import Retention
+    from workloads.traffic.send_schedule import TrafficSpec
+
+    max_slots, auto_slots = opt.parse_slots(slots)
+    keep_bytes = int(keep_gib * 2**30)
+    # Recordings are deleted a part at a time, so a part is at most an eighth of what is kept.
+    part_bytes = min(Retention.part_bytes, keep_bytes // 8)
+    return ServerOptions(
+        state_dir=opt.resolve_state_dir(state_dir),
+        models=tuple(model or ()),
+        engine=EngineOptions(
+            mmproj=mmproj,
+            draft=draft,
+            speculates=speculation == "auto",
+            slots=max_slots,
+            auto_slots=auto_slots,
+            kv_tokens=kv_tokens,
+            kv_type=kv_type,
+            threads=threads,
+            gpu_layers=gpu_layers,
+            reuse_prefixes=not no_prefix_reuse,
+            chat_template=chat_template,
+        ),
+        settings=Settings(
+            policy=policy,
+            dial=dial,
+            token_gap_s=token_gap,
+            max_queue=max_queue,
+            max_queued_work_s=max_queued_work,
+            queue_timeout_s=queue_timeout,
+            max_stall_s=max_stall,
+            max_loaded=max_loaded,
+        ),
+        cluster=ClusterOptions.from_flags(ray, replicas, allow_tokenless),
+        config_file=config_file and config_file.absolute(),
+        host_memory_bytes=host_memory and host_memory * 2**30,
+        ceiling=max_tokens,
+        predictor=predictor,
+        host=host,
+        port=None if no_api else port,
+        allow_keyless=allow_keyless,
+        record=record,
+        record_text=record_text,
+        retention=Retention(part_bytes, keep_bytes, keep_days),
+        db=db,
+        workload=workload,
+        traffic=TrafficSpec.from_flags(
+            arrivals, rate, speed=speed, requests=requests, think_s=think
+        ),
+        seed=seed,
+        drain_s=drain,
+    )
+
+
+def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "ServerOptions":
+    """Return the options that the flags and the config file give together.
+
+    `build` calls `server_options` with the command line's flags. The config may also set a flag
+    that only one command has, such as `ascii`; that value is stored in `context.params`.
+    """
+    from iq_console.config.config_file import Config, load_config
+
+    config_path = build().config_file
+    shared_names = inspect.signature(server_options).parameters
+
+    def with_config(config: Config) -> "ServerOptions":
+        """Build the options under one version of the config. The server calls this on a reload."""
+        flags = flags_from_config(config, config_path, context)
+        context.params |= {name: value for name, value in flags.items() if name not in shared_names}
+        options = build(**{name: value for name, value in flags.items() if name in shared_names})
+        return replace(
+            options,
+            config=config,
+            settings=msgspec.structs.replace(options.settings, classes=config.service_classes()),
+            flags=command_line_flags(context),
+            with_config=with_config,
+        )
+
+    return with_config(load_config(config_path))
