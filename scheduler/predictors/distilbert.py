@@ -87,4 +87,5 @@ class DistilBertEncoder:
             states = self._model(**batch).last_hidden_state.float()
             mask = batch["attention_mask"][..., None]
             mean = (states * mask).sum(1) / mask.sum(1)
-            return torch.cat([mean, states[:, 0]], dim=1).numpy()
+            embeddings: NDArray[np.float32] = torch.cat([mean, states[:, 0]], dim=1).numpy()
+        return embeddings

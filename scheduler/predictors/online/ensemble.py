@@ -59,7 +59,7 @@ class OnlinePredictor:
         self._experts: dict[str, KalmanExpert] = {}  # The preferred expert is first.
         if head is not None:
             prior_variances = [
-                [0.5, 0.05],  # The intercept, and the slope on the head's own prediction.
+                np.array([0.5, 0.05]),  # The intercept, and the slope on the head's own prediction.
                 np.full(_REQUEST_FEATURES, 0.1),
                 np.full(len(head.cue_weights), 0.015),
                 np.full(_COMPONENTS, 0.2),

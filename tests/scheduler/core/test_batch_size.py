@@ -1,4 +1,4 @@
-"""`--slots auto`: the choice itself, and the core under it."""
+"""`--slots auto`: the choice of a batch size, and the scheduler that runs under it."""
 
 import random
 import statistics
@@ -20,21 +20,21 @@ from scheduler.telemetry.stats.request_summary import latency_s, summarize
 AUTO = {"slots": 128, "auto_slots": True}
 
 
-def linear(fixed_s, row_s):
+def linear_cost(fixed_s, row_s):
     return CostModel(tuple(fixed_s + row_s * rows for rows in BATCH_SIZES), prefill_s=row_s / 4)
 
 
-def width(cost, count=200, cap=128, cells=100, streams=False):
+def chosen_size(cost, count=200, cap=128, cells=100, streams=False):
     order = [BatchCandidate(1.0 + n, cells, streams) for n in range(count)]
     return choose_batch_size(order, count, cost, cap)
 
 
-def test_it_is_wide_where_rows_are_free_and_narrow_where_steps_grow_with_them():
-    assert width(linear(0.01, 0.0)) == (128, "cap")
-    assert width(linear(0.0, 0.01)) == (1, "compute")
-    rows = [width(linear(0.01, row_s)).rows for row_s in (0.0003, 0.001, 0.003, 0.01)]
+def test_the_batch_is_large_where_rows_are_free_and_small_where_steps_grow_with_them():
+    assert chosen_size(linear_cost(0.01, 0.0)) == (128, "cap")
+    assert chosen_size(linear_cost(0.0, 0.01)) == (1, "compute")
+    rows = [chosen_size(linear_cost(0.01, row_s)).slots for row_s in (0.0003, 0.001, 0.003, 0.01)]
     assert rows == sorted(set(rows), reverse=True)
-    assert width(CPU_PRIOR, count=20).rows < width(CPU_PRIOR, count=200).rows
+    assert chosen_size(CPU_PRIOR, count=20).slots < chosen_size(CPU_PRIOR, count=200).slots
 
 
 def test_requests_that_are_alike_all_run_and_leave_room_for_more():
@@ -61,53 +61,55 @@ def test_streams_keep_a_readable_pace_where_one_alone_would():
 
 
 def test_any_choice_is_within_the_cap():
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(300):
-        table = tuple(sorted(draw.expovariate(30) for _ in BATCH_SIZES))
-        cost = CostModel(table, draw.choice((0, 1e-6)), upload_s=draw.choice((0, 1)))
-        sizes = [draw.expovariate(1) for _ in range(draw.randint(0, 60))]
-        order = [BatchCandidate(size, draw.randint(1, 9000), draw.random() < 0.5) for size in sizes]
-        rows, limit = choose_batch_size(order, len(order), cost, cap := draw.randint(1, 40))
+        table = tuple(sorted(rng.expovariate(30) for _ in BATCH_SIZES))
+        cost = CostModel(table, rng.choice((0, 1e-6)), upload_s=rng.choice((0, 1)))
+        sizes = [rng.expovariate(1) for _ in range(rng.randint(0, 60))]
+        order = [BatchCandidate(size, rng.randint(1, 9000), rng.random() < 0.5) for size in sizes]
+        cap = rng.randint(1, 40)
+        rows, limit = choose_batch_size(order, len(order), cost, cap)
         assert 1 <= rows <= cap and (limit == "cap") == (rows == cap)
 
 
-def test_the_fullest_batch_is_bounded_by_the_pool_and_stops_short_of_an_upload():
+def test_the_fastest_batch_is_bounded_by_the_kv_cache_and_stops_short_of_an_upload():
     assert max_throughput_batch_size(GPU_PRIOR, 128, 16384, 1000) == 16
     assert max_throughput_batch_size(replace(GPU_PRIOR, upload_s=1.0), 128, 1 << 20, 1000) == 24
 
 
-@pytest.mark.parametrize("dear_row_s", [0.0, 0.004])
-def test_a_width_that_was_never_tried_is_tried_and_then_known(dear_row_s):
-    """The prior says that every row is dear. Up to 24 they are not, and beyond that they may be."""
-    real = CostModel(tuple(0.01 + 1e-4 * n + dear_row_s * max(0, n - 24) for n in BATCH_SIZES))
+@pytest.mark.parametrize("extra_row_s", [0.0, 0.004])
+def test_a_batch_size_that_was_never_tried_is_tried_and_then_known(extra_row_s):
+    """The prior says that every row is costly. In truth only those beyond 24 may be."""
+    real = CostModel(tuple(0.01 + 1e-4 * n + extra_row_s * max(0, n - 24) for n in BATCH_SIZES))
     fitter = CostFitter(CPU_PRIOR)
     rows = 1
     for second in range(120):
         fitter.observe(StepWork(rows), 1.0, steps=round(1 / real.batch_s(rows)))
         fitter.close_period()
-        rows = 1 + second % 4 if second < 8 else width(fitter.model, cells=0).rows
-    assert rows == pytest.approx(width(real, cells=0).rows, rel=0.35)
-    assert rows != pytest.approx(width(CPU_PRIOR, cells=0).rows, rel=0.35) or dear_row_s
+        rows = 1 + second % 4 if second < 8 else chosen_size(fitter.model, cells=0).slots
+    assert rows == pytest.approx(chosen_size(real, cells=0).slots, rel=0.35)
+    assert rows != pytest.approx(chosen_size(CPU_PRIOR, cells=0).slots, rel=0.35) or extra_row_s
     assert fitter.decode_slowdown == pytest.approx(1, abs=0.2)
 
 
-def requests(count, per_s=None):
-    draw = random.Random(1)
+def workload(count, per_s=None):
+    """Returns requests that arrive at this rate, or without one in a single burst."""
+    rng = random.Random(1)
     made = []
     at_s = 0.0
     for _ in range(count):
-        guess = draw.lognormvariate(5, 0.7)
-        tokens = min(2000, 1 + int(guess * draw.lognormvariate(0, 0.5)))
+        median = rng.lognormvariate(5, 0.7)
+        tokens = min(2000, 1 + int(median * rng.lognormvariate(0, 0.5)))
         made.append(
             SimulatedRequest(
-                at_s, draw.randint(20, 300), tokens, LengthDistribution.with_median(guess, 0.3)
+                at_s, rng.randint(20, 300), tokens, LengthDistribution.with_median(median, 0.3)
             )
         )
-        at_s += draw.expovariate(per_s) if per_s else 0.0
+        at_s += rng.expovariate(per_s) if per_s else 0.0
     return made
 
 
-def records(traffic, cost, **settings):
+def simulated_records(traffic, cost, **settings):
     return simulate(traffic, Settings(step_tokens=512, **settings), cost).records()
 
 
@@ -123,21 +125,21 @@ def records(traffic, cost, **settings):
         (CPU_PRIOR, 0.8, 65536, None),
     ],
 )
-def test_it_is_as_good_as_the_best_fixed_number(cost, per_s, kv_tokens, host_tokens):
+def test_auto_is_as_good_as_the_best_fixed_number(cost, per_s, kv_tokens, host_tokens):
     def mean_s(**settings):
-        pool = {"kv_tokens": kv_tokens, "host_tokens": host_tokens}
+        memory = {"kv_tokens": kv_tokens, "host_tokens": host_tokens}
         return statistics.fmean(
-            map(latency_s, records(requests(120, per_s), cost, **pool, **settings))
+            map(latency_s, simulated_records(workload(120, per_s), cost, **memory, **settings))
         )
 
     fixed = [mean_s(policy=p, slots=n) for p in ("fifo", "boost") for n in (4, 8, 16, 32, 64)]
     assert mean_s(**AUTO) <= 1.03 * min(fixed)
 
 
-def test_a_pool_whose_pauses_are_recomputed_is_not_overfilled():
+def test_the_kv_cache_is_not_overfilled_where_preemption_means_recomputing():
     def lost_s(**slots):
-        found = records(
-            requests(80), GPU_PRIOR, policy="fifo", kv_tokens=4096, host_tokens=0, **slots
+        found = simulated_records(
+            workload(80), GPU_PRIOR, policy="fifo", kv_tokens=4096, host_tokens=0, **slots
         )
         return sum(record.pause_cost_s for record in found)
 
@@ -145,12 +147,14 @@ def test_a_pool_whose_pauses_are_recomputed_is_not_overfilled():
 
 
 def test_the_stall_limit_holds():
-    found = records(requests(80, 1.5), CPU_PRIOR, kv_tokens=16384, max_stall_s=5.0, **AUTO)
+    found = simulated_records(
+        workload(80, 1.5), CPU_PRIOR, kv_tokens=16384, max_stall_s=5.0, **AUTO
+    )
     summary = summarize(found, 0.0)
     assert summary.pauses and summary.stall.max <= 5.0
 
 
-def test_the_batch_narrows_once_predictions_tell_the_requests_apart():
+def test_the_batch_shrinks_once_predictions_tell_the_requests_apart():
     rig = Rig(cost=CPU_PRIOR, **AUTO)
     ids = [
         rig.add(10 * 2 ** (n // 4), LengthDistribution.with_median(100), prompt=1, streams=False)
@@ -173,7 +177,7 @@ def test_the_batch_narrows_once_predictions_tell_the_requests_apart():
 @pytest.mark.parametrize(
     ("limit", "sizes"), [("memory", {"kv_tokens": 500}), ("cap", {"slots": 3})]
 )
-def test_it_says_what_limits_the_batch(limit, sizes):
+def test_the_scheduler_says_what_limits_the_batch(limit, sizes):
     rig = Rig(cost=GPU_PRIOR, **AUTO | sizes)
     for _ in range(8):
         rig.add(50, prompt=100)
@@ -187,9 +191,9 @@ def test_a_flood_slows_another_keys_stream_by_about_half_a_gap():
     other = SimulatedRequest(
         20.0, 20, 200, LengthDistribution.exactly(200), tenant="b", streams=False
     )
-    found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, **AUTO)
-    (own,) = (record for record in found if record.arrival.tenant == "b")
-    assert own.service_s / 200 < 1.2 * (CPU_PRIOR.batch_s(1) + Settings().token_gap_s / 2)
+    found = simulated_records([*flood, other], CPU_PRIOR, kv_tokens=65536, **AUTO)
+    (of_b,) = (record for record in found if record.arrival.tenant == "b")
+    assert of_b.service_s / 200 < 1.2 * (CPU_PRIOR.batch_s(1) + Settings().token_gap_s / 2)
 
 
 def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
@@ -204,7 +208,7 @@ def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
     found = simulate([*flood, *other], settings, CPU_PRIOR, forecast=True).records()
     last_s = max(record.end.t for record in found)
     assert max(r.end.t for r in found if r.arrival.tenant == "b") < last_s / 2
-    alone = simulate(requests(150, 1.0), settings, CPU_PRIOR, forecast=True).records()
+    alone = simulate(workload(150, 1.0), settings, CPU_PRIOR, forecast=True).records()
     assert 0.6 < summarize(alone, 0.0).start_range_held <= 1
 
 
@@ -222,37 +226,37 @@ def test_a_hold_is_not_taken_for_a_lack_of_memory():
 
 
 def test_a_full_queue_refuses_in_a_burst_too():
-    found = records(requests(120), CPU_PRIOR, kv_tokens=65536, max_queue=0, **AUTO)
-    assert 5 < sum(record.end.outcome == "completed" for record in found) < 40
+    found = simulated_records(workload(120), CPU_PRIOR, kv_tokens=65536, max_queue=0, **AUTO)
+    assert 5 < sum(1 for record in found if record.end.outcome == "completed") < 40
 
 
-def test_whoever_another_is_paused_for_starts():
-    draw = random.Random(0)
+def test_a_request_that_preempts_another_starts_at_once():
+    rng = random.Random(0)
     rig = Rig(cost=GPU_PRIOR, kv_tokens=2000, host_tokens=0, **AUTO)
     for step in range(3000):
         if step % 40 == 0:
-            rig.add(draw.choice((10, 30, 600)), prompt=draw.randint(50, 300))
+            rig.add(rng.choice((10, 30, 600)), prompt=rng.randint(50, 300))
         rig.step()
     starts = {(start.id, start.t) for start in rig.events_of(ev.Started)}
-    swaps = [pause for pause in rig.events_of(ev.Paused) if pause.gave_way_to]
-    assert swaps and all((pause.gave_way_to, pause.t) in starts for pause in swaps)
+    preemptions = [pause for pause in rig.events_of(ev.Paused) if pause.gave_way_to]
+    assert preemptions and all((pause.gave_way_to, pause.t) in starts for pause in preemptions)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
-    draw = random.Random(seed)
-    limits = {"max_queue": draw.choice((0, 8, 40)), "max_queued_work_s": draw.choice((None, 5.0))}
-    limits |= {"max_stall_s": draw.choice((None, 2.0)), "host_tokens": draw.choice((None, 0))}
-    sizes = {"kv_tokens": draw.choice((1000, 16384)), "replicas": draw.choice((1, 1, 3))}
+    rng = random.Random(seed)
+    limits = {"max_queue": rng.choice((0, 8, 40)), "max_queued_work_s": rng.choice((None, 5.0))}
+    limits |= {"max_stall_s": rng.choice((None, 2.0)), "host_tokens": rng.choice((None, 0))}
+    sizes = {"kv_tokens": rng.choice((1000, 16384)), "replicas": rng.choice((1, 1, 3))}
     rig = Rig(cost=CPU_PRIOR, cached_prefixes=4, step_tokens=512, **AUTO, **limits, **sizes)
     for step in range(120):
-        for _ in range(draw.choice((0, 0, 1, 12))):
-            tenant = draw.choice("aaab") if step > 10 else "a"
-            tokens = draw.choice((3, 20, 60))
-            rig.add(tokens, tokens=[draw.randint(1, 3)] * draw.randint(1, 30), tenant=tenant)
+        for _ in range(rng.choice((0, 0, 1, 12))):
+            tenant = rng.choice("aaab") if step > 10 else "a"
+            tokens = rng.choice((3, 20, 60))
+            rig.add(tokens, tokens=[rng.randint(1, 3)] * rng.randint(1, 30), tenant=tenant)
         if step % 20 == 0:
-            rig.set_policy(draw.choice(list(LIVE)))
+            rig.set_policy(rng.choice(list(LIVE)))
         rig.step()
         rig.dispatcher.queue_positions(rig.now, 16, quoted=True)
     rig.finish()
@@ -262,14 +266,14 @@ def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
 def test_a_prompt_is_not_kept_waiting_by_another_keys_many_better_ones():
     flood = [SimulatedRequest(n / 20, 100, 10, LengthDistribution.exactly(10)) for n in range(200)]
     other = SimulatedRequest(2.0, 100, 400, LengthDistribution.exactly(400), tenant="b")
-    found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, dial=0.01, **AUTO)
-    (own,) = (record for record in found if record.arrival.tenant == "b")
-    assert own.first_token_s - own.started_s < 2.0
+    found = simulated_records([*flood, other], CPU_PRIOR, kv_tokens=65536, dial=0.01, **AUTO)
+    (of_b,) = (record for record in found if record.arrival.tenant == "b")
+    assert of_b.first_token_s - of_b.started_s < 2.0
 
 
 @pytest.mark.parametrize("others", [1, 16])
-def test_a_narrow_batch_does_not_stop_one_keys_stream_for_anothers_requests(others):
-    rig = Rig(cost=linear(0.0, 0.0002), kv_tokens=65536, **AUTO)
+def test_a_small_batch_does_not_stop_one_keys_stream_for_anothers_requests(others):
+    rig = Rig(cost=linear_cost(0.0, 0.0002), kv_tokens=65536, **AUTO)
     stream = rig.add(5000, streams=True, tenant="a")
     for _ in range(20):
         rig.step()

@@ -14,7 +14,7 @@ from scheduler.core.request import Account, DispatcherRequest, RequestSpec
 from scheduler.core.settings import ModelSettings
 
 CONTEXT = 131_072
-# A predictor that has learned from answers that were cut off leaves such a share that never ends.
+# A predictor that has learned from answers that were cut off gives some answers no end.
 PREDICTED = LengthDistribution.from_survival(
     0.025 + 0.975 * np.array(LengthDistribution.with_median(200).survival)
 )
@@ -44,14 +44,15 @@ def test_as_many_are_admitted_and_run_at_once_as_under_a_small_cap():
         last = rig.dispatcher.queue_positions(rig.now, None, False)[-1]
         return len(rig.dispatcher.requests), len(rig.replica_view.running), last.latest_s
 
-    (admitted, width, start_s), uncapped = outcome(4096), outcome(CONTEXT)
-    assert uncapped[:2] == (admitted, width) and uncapped[2] < 1.5 * start_s
+    admitted, running, start_s = outcome(4096)
+    uncapped = outcome(CONTEXT)
+    assert uncapped[:2] == (admitted, running) and uncapped[2] < 1.5 * start_s
 
 
 def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
-    def after(longest):
+    def estimates_after(longest):
         history = SizeHistory()
-        terms = ModelSettings(name="", slots=128, auto_slots=True, kv_tokens=CONTEXT)
+        model = ModelSettings(name="", slots=128, auto_slots=True, kv_tokens=CONTEXT)
         for tokens in [*range(100, 500, 4), longest]:
             request = DispatcherRequest.from_spec(
                 RequestSpec(0, 0.0, 50, CONTEXT, Account("", "")), PRIOR_LENGTHS
@@ -59,10 +60,10 @@ def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
             request.generated = tokens
             request.service_s = tokens / 40
             history.add(request)
-        found = history.estimates([(terms, GPU_PRIOR)], 0.4)[""]
+        found = history.estimates([(model, GPU_PRIOR)], 0.4)[""]
         return found.window_s, found.slack_s, found.batch_size, found.mean_service_s
 
-    assert all(map(math.isclose, after(CONTEXT), after(4096)))
+    assert all(map(math.isclose, estimates_after(CONTEXT), estimates_after(4096)))
 
 
 def test_a_smaller_replica_takes_requests_and_hands_over_an_answer_that_outgrows_it():

@@ -1,30 +1,24 @@
 """One tenant's traffic does not evict what another has cached within its share."""
 
-import random
-
 import pytest
+from cache_traffic import HYBRID, words
 from core_rig import Rig
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR
-from scheduler.core.kvcache import tiered_store
+from scheduler.core.kvcache import host_memory
 from scheduler.core.kvcache.tenant_quotas import ACTIVE_S
-from scheduler.core.settings import OffloadSize
 
-HYBRID = OffloadSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
+# Each entry has the settings that make one part of the cache run out.
 SHORTAGES = {
-    "pool cells": {"host_tokens": 0},
-    "pool cells, with some kept free for drafts": {"host_tokens": 0, "draft_rows": 16},
+    "KV cells": {"host_tokens": 0},
+    "KV cells, with some kept free for drafts": {"host_tokens": 0, "draft_rows": 16},
     "host memory": {"kv_tokens": 400, "host_tokens": 500},
     "host memory, with checkpoints": {"kv_tokens": 400, "host_tokens": 500, "pause": HYBRID},
     "a little of each": {"host_tokens": 100},
-    "prefixes in the pool": {"kv_tokens": 9000, "host_tokens": 0, "cached_prefixes": 1},
-    "prefixes in host memory": {"kv_tokens": 400, "most_hosted": 4},
+    "prefixes in the KV cache": {"kv_tokens": 9000, "host_tokens": 0, "cached_prefixes": 1},
+    "prefixes in host memory": {"kv_tokens": 400, "max_host_nodes": 4},
 }
-
-
-def words(seed, count):
-    return random.Random(seed).choices(range(10, 1000), k=count)
 
 
 def rig_with(**settings):
@@ -32,20 +26,20 @@ def rig_with(**settings):
     return Rig(cost=CPU_PRIOR, **usual | settings)
 
 
-def say(rig, tenant, tokens, output=1, **more):
+def submit(rig, tenant, tokens, output=1, **more):
     return rig.add(output, tokens=tokens, tenant=tenant, scope=tenant.partition("/")[0], **more)
 
 
-def cached_after_a_flood(rig, owner, flooders, idle_s=0.0, tokens=200, **terms):
-    """The owner's conversation, after eight chats of two turns that run together."""
-    say(rig, owner, words("own", tokens), **terms)
+def cached_after_a_flood(rig, owner, flooders, idle_s=0.0, tokens=200, **owner_fields):
+    """Returns the owner's cache hit after the flooders have run eight chats of two turns."""
+    submit(rig, owner, words("own", tokens), **owner_fields)
     rig.finish()
     rig.now += idle_s
     for length in (60, 110):
         for chat in range(8):
-            say(rig, flooders[chat % len(flooders)], words(chat, length), 25, calls=True)
+            submit(rig, flooders[chat % len(flooders)], words(chat, length), 25, calls=True)
         rig.finish()
-    id = say(rig, owner, words("own", tokens + 10), **terms)
+    id = submit(rig, owner, words("own", tokens + 10), **owner_fields)
     rig.finish()
     return rig.start_of(id).cached_tokens
 
@@ -54,7 +48,7 @@ def cached_after_a_flood(rig, owner, flooders, idle_s=0.0, tokens=200, **terms):
 @pytest.mark.parametrize("shortage", SHORTAGES)
 def test_a_flood_evicts_only_its_own_prefixes(shortage, owner, flooder, monkeypatch):
     settings = SHORTAGES[shortage].copy()
-    monkeypatch.setattr(tiered_store, "_HOSTED_NODES", settings.pop("most_hosted", 4096))
+    monkeypatch.setattr(host_memory, "_MAX_NODES", settings.pop("max_host_nodes", 4096))
     assert cached_after_a_flood(rig_with(**settings), owner, [flooder]) == 200
 
 
@@ -79,9 +73,9 @@ def test_a_tenant_that_has_gone_away_keeps_no_share():
 
 def test_idle_prefixes_hold_nobody_back_where_host_memory_can_take_them():
     rig = rig_with(host_tokens=450)
-    say(rig, "ann", words("own", 200))
+    submit(rig, "ann", words("own", 200))
     rig.finish()
     for chat in range(4):
-        say(rig, "batch", words(chat, 100), 5)
+        submit(rig, "batch", words(chat, 100), 5)
     rig.step()
     assert len(rig.replica_view.running) == 4 and not rig.events_of(ev.Paused)

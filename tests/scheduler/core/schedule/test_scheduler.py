@@ -1,4 +1,4 @@
-"""The pure core, driven by hand on a virtual clock."""
+"""The scheduler under each policy: its order, preemption, chunked prefill and limits."""
 
 import random
 from collections import Counter
@@ -9,105 +9,107 @@ from core_rig import Rig, seeds
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, UNIT_COST
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
-from scheduler.core.schedule import preemption
+from scheduler.core.schedule import start_conditions
 from scheduler.policies import LIVE
 
 
 @pytest.mark.parametrize("seed", seeds(60))
 def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     rig = Rig(
-        draw.choice(list(LIVE)),
-        draw.choice([UNIT_COST, CPU_PRIOR]),
-        slots=draw.randint(1, 6),
-        kv_tokens=draw.randint(90, 400),
-        host_tokens=draw.choice([None, 0, 80]),
-        cached_prefixes=draw.choice([0, 3]),
-        step_tokens=draw.choice([None, 16]),
-        max_queue=draw.choice([None, 6]),
-        queue_timeout_s=draw.choice([None, 1.0, 40.0]),
+        rng.choice(list(LIVE)),
+        rng.choice([UNIT_COST, CPU_PRIOR]),
+        slots=rng.randint(1, 6),
+        kv_tokens=rng.randint(90, 400),
+        host_tokens=rng.choice([None, 0, 80]),
+        cached_prefixes=rng.choice([0, 3]),
+        step_tokens=rng.choice([None, 16]),
+        max_queue=rng.choice([None, 6]),
+        queue_timeout_s=rng.choice([None, 1.0, 40.0]),
     )
+    view = rig.replica_view
 
-    def no_slot_idles():
-        head = rig.replica_view.queue.head()
-        assert head or rig.dispatcher.queue_length <= len(rig.replica_view.running)
-        assert head is None or not (
-            preemption.fits(head, rig.replica_view)
-            and rig.replica_view.policy.admits(head, rig.replica_view)
-            and not rig.replica_view.kv_cache.awaits_prefix(head)
-        )
+    def assert_no_slot_idles():
+        head = view.queue.head()
+        if head is None:
+            assert rig.dispatcher.queue_length <= len(view.running)
+        elif start_conditions.fits(head, view) and view.policy.admits(head, view):
+            assert view.kv_cache.awaits_prefix(head)
+
+    def any_id():
+        return rng.randint(0, rig.last_id)
+
+    def any_prediction():
+        return LengthDistribution.with_median(rng.randint(1, 80))
 
     for _ in range(400):
-        roll = draw.random()
+        roll = rng.random()
         if roll < 0.2:
-            tokens = [draw.randrange(2)] * draw.randint(1, 30) + [draw.randrange(9)] * draw.randint(
-                0, 30
-            )
-            who = {
-                "tenant": draw.choice("abc"),
-                "service_class": draw.choice(["interactive", "batch"]),
-            }
+            opening = [rng.randrange(2)] * rng.randint(1, 30)
+            ending = [rng.randrange(9)] * rng.randint(0, 30)
+            tenant = rng.choice("abc")
+            service_class = rng.choice(["interactive", "batch"])
             rig.add(
-                draw.randint(1, 80),
-                LengthDistribution.with_median(draw.randint(1, 80)),
-                tokens=tokens,
-                **who,
+                rng.randint(1, 80),
+                any_prediction(),
+                tokens=opening + ending,
+                tenant=tenant,
+                service_class=service_class,
             )
         elif roll < 0.23:
-            rig.cancel(draw.randint(0, rig.last_id))
+            rig.cancel(any_id())
         elif roll < 0.25:
-            rig.set_policy(draw.choice(list(LIVE)))
+            rig.set_policy(rng.choice(list(LIVE)))
         elif roll < 0.26:
-            rig.dispatcher.move_to_front(draw.randint(0, rig.last_id))
+            rig.dispatcher.move_to_front(any_id())
         elif roll < 0.29:
-            rig.dispatcher.set_prediction(
-                draw.randint(0, rig.last_id),
-                LengthDistribution.with_median(draw.randint(1, 80)),
-                "test",
-                rig.now,
-            )
+            rig.dispatcher.set_prediction(any_id(), any_prediction(), "test", rig.now)
         elif roll < 0.31:
             assert len(set(rig.queue_order())) == rig.dispatcher.queue_length
-        rig.step(no_slot_idles)
+        rig.step(assert_no_slot_idles)
     rig.finish()
     rig.step()
-    assert Counter(event.id for event in rig.events_of(ev.Ended)) == Counter(
-        range(1, rig.last_id + 1)
-    )
-    assert all(event.outcome != "failed" for event in rig.events_of(ev.Ended))
-    assert rig.replica_view.kv_cache.available == rig.dispatcher.settings.kv_tokens
-    assert rig.instance.engine.cells == rig.replica_view.kv_cache.idle_cells
+    endings = rig.events_of(ev.Ended)
+    assert Counter(ended.id for ended in endings) == Counter(range(1, rig.last_id + 1))
+    assert all(ended.outcome != "failed" for ended in endings)
+    assert view.kv_cache.available == rig.dispatcher.settings.kv_tokens
+    assert rig.instance.engine.cells == view.kv_cache.idle_cells
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_under_boost_nobody_is_overtaken_after_their_window(seed):
-    draw = random.Random(seed)
-    rig = Rig(slots=draw.randint(1, 3), dial=40.0, kv_tokens=draw.choice([300, 9000]))
-    windows = {}
-    passes = 0
-    old = 0
+    rng = random.Random(seed)
+    rig = Rig(slots=rng.randint(1, 3), dial=40.0, kv_tokens=rng.choice([300, 9000]))
+    dispatcher = rig.dispatcher
+    windows_s = {}  # The widest window that each request has lived under.
+    was_overtaken = False
+    outlasted_window = False
     for _ in range(2500):
-        if draw.random() < 0.05 * rig.dispatcher.settings.slots:
-            rig.add(draw.choice([4, 8, 12, 120]))
-        if draw.random() < 0.003:
-            rig.cancel(draw.randint(0, rig.last_id))
+        if rng.random() < 0.05 * rig.settings.slots:
+            rig.add(rng.choice([4, 8, 12, 120]))
+        if rng.random() < 0.003:
+            rig.cancel(rng.randint(0, rig.last_id))
         seen = len(rig.events)
         rig.step()
-        arrivals = {id: request.arrival_s for id, request in rig.dispatcher.requests.items()}
-        for id in arrivals:
-            windows[id] = max(windows.get(id, 0), rig.dispatcher.estimates.window_s)
-        for start in (
-            e for e in rig.events[seen:] if isinstance(e, ev.Started) and e.id in arrivals
-        ):
-            for waiting in rig.dispatcher.waiting_in_order():
-                if waiting.id < start.id:
-                    passes += 1
-                    assert arrivals[start.id] - waiting.arrival_s <= windows[waiting.id]
-        old += any(rig.now - r.arrival_s > windows[r.id] for r in rig.dispatcher.waiting_in_order())
-    assert passes and old, "the traffic must both overtake and outlast a window"
+        window_s = dispatcher.estimates.window_s
+        for id in dispatcher.requests:
+            windows_s[id] = max(windows_s.get(id, 0), window_s)
+        for event in rig.events[seen:]:
+            if not isinstance(event, ev.Started) or event.id not in dispatcher.requests:
+                continue
+            started = dispatcher.requests[event.id]
+            for waiting in dispatcher.waiting_in_order():
+                if waiting.id < started.id:
+                    was_overtaken = True
+                    assert started.arrival_s - waiting.arrival_s <= windows_s[waiting.id]
+        outlasted_window = outlasted_window or any(
+            rig.now - waiting.arrival_s > windows_s[waiting.id]
+            for waiting in dispatcher.waiting_in_order()
+        )
+    assert was_overtaken and outlasted_window, "the traffic must both overtake and outlast a window"
 
 
-def test_a_switch_sorts_the_queue_at_once_and_loses_nothing():
+def test_a_change_of_policy_sorts_the_queue_at_once_and_loses_nothing():
     rig = Rig("fifo", slots=1)
     rig.add(50)
     rig.step()
@@ -139,8 +141,8 @@ def test_a_short_request_takes_a_slot_from_long_ones_which_resume_whole():
     assert [event.output_tokens for event in rig.events_of(ev.Ended)] == [8, 400, 400, 400, 400]
 
 
-def test_a_swap_that_costs_more_than_it_gains_is_not_made():
-    def swaps(host_tokens):
+def test_a_preemption_that_costs_more_than_it_gains_is_not_made():
+    def preemptions(host_tokens):
         rig = Rig(cost=CPU_PRIOR, slots=1, host_tokens=host_tokens)
         rig.add(60, prompt=4000)
         while not rig.events_of(ev.Prefilled):
@@ -149,11 +151,11 @@ def test_a_swap_that_costs_more_than_it_gains_is_not_made():
         rig.finish()
         return len(rig.events_of(ev.Paused))
 
-    assert (swaps(None), swaps(0)) == (1, 0)
+    assert (preemptions(None), preemptions(0)) == (1, 0)
 
 
 @pytest.mark.parametrize(("host_tokens", "kept"), [(None, "host"), (0, "recompute")])
-def test_a_full_pool_pauses_and_fails_nobody(host_tokens, kept):
+def test_a_full_kv_cache_preempts_and_fails_nobody(host_tokens, kept):
     rig = Rig("fifo", kv_tokens=1024, host_tokens=host_tokens)
     for _ in range(4):
         rig.add(400, prompt=36)
@@ -168,17 +170,17 @@ def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
     rig = Rig(cost=CPU_PRIOR)
     stream = rig.add(900)
     rig.step()
-    vast = rig.add(4, prompt=3000)
+    long_prompt = rig.add(4, prompt=3000)
     rig.step()
-    hi = rig.add(8)
-    while vast in rig.dispatcher.requests:
+    greeting = rig.add(8)
+    while long_prompt in rig.dispatcher.requests:
         plan = rig.step()
-        assert stream in [feed.id for feed in plan.batch]
+        assert stream in [item.id for item in plan.batch]
         assert CPU_PRIOR.step_s(plan.work) < 0.08
-    assert [event.id for event in rig.events_of(ev.Ended)] == [hi, vast]
+    assert [event.id for event in rig.events_of(ev.Ended)] == [greeting, long_prompt]
 
 
-def test_short_prompts_that_come_just_behind_a_first_token_are_read_in_one_step():
+def test_short_prompts_that_come_just_behind_a_first_token_are_prefilled_in_one_step():
     def prefilled(steps_before, prompt):
         rig = Rig(cost=CPU_PRIOR)
         rig.add(100)
@@ -201,8 +203,8 @@ def test_one_tenants_flood_does_not_hold_back_anothers_chat(policy):
     rig.finish()
     started_s = next(event.t for event in rig.events_of(ev.Started) if event.id == chat)
     ends = {event.id: event.t for event in rig.events_of(ev.Ended)}
-    assert sum(t <= started_s for t in ends.values()) < 40
-    assert sum(started_s < t < ends[chat] for t in ends.values()) > 25
+    assert sum(1 for t in ends.values() if t <= started_s) < 40
+    assert sum(1 for t in ends.values() if started_s < t < ends[chat]) > 25
 
 
 def test_tenants_are_served_in_proportion_to_their_weights():
@@ -212,7 +214,7 @@ def test_tenants_are_served_in_proportion_to_their_weights():
         rig.add(20, tenant="heavy", weight=3.0)
     while len(rig.events_of(ev.Ended)) < 240:
         rig.step()
-    heavy = sum(event.id % 2 == 0 for event in rig.events_of(ev.Ended))
+    heavy = sum(1 for event in rig.events_of(ev.Ended) if event.id % 2 == 0)
     assert heavy / (240 - heavy) == pytest.approx(3, rel=0.15)
 
 
@@ -234,17 +236,17 @@ def test_a_cached_prompt_counts_as_cheaper_within_its_scope_only():
     rig.finish()
     rig.add(50)
     rig.step()
-    cold = rig.add(20, tokens=[2] * 2000)
-    warm = rig.add(20, tokens=[1] * 7950 + [3] * 50)
-    stranger = rig.add(20, tokens=[1] * 7950 + [3] * 50, scope="other")
-    assert rig.queue_order() == [warm, cold, stranger]
+    uncached = rig.add(20, tokens=[2] * 2000)
+    cached = rig.add(20, tokens=[1] * 7950 + [3] * 50)
+    other_scope = rig.add(20, tokens=[1] * 7950 + [3] * 50, scope="other")
+    assert rig.queue_order() == [cached, uncached, other_scope]
     rig.finish()
     assert {e.id: e.cached_tokens for e in rig.events_of(ev.Started) if e.cached_tokens} == {
-        warm: 7950
+        cached: 7950
     }
 
 
-def test_idle_prefixes_give_way_before_anyone_is_paused():
+def test_idle_prefixes_are_evicted_before_anyone_is_preempted():
     rig = Rig("fifo", kv_tokens=300, cached_prefixes=4)
     rig.add(2, tokens=[1] * 200)
     rig.finish()
@@ -274,7 +276,7 @@ def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
     assert [event.reason for event in rig.events_of(ev.Ended)] == ["work_limit"] * 2
 
 
-def test_a_range_is_judged_only_while_what_it_rested_on_stands():
+def test_an_estimated_start_is_judged_only_if_its_prediction_still_stands():
     rig = Rig("sejf", slots=1)
     rig.add(20)
     rig.step()
@@ -310,3 +312,18 @@ def test_mc_sf_waits_where_fifo_overflows():
         return len(rig.events_of(ev.Paused))
 
     assert pauses("mc-sf") == 0 < pauses("fifo")
+
+
+@pytest.mark.parametrize(
+    ("costly", "answer", "prefills"), [(True, 20, False), (True, 2000, True), (False, 20, True)]
+)
+def test_a_prompt_waits_only_for_short_answers_and_only_where_small_chunks_are_costly(
+    costly, answer, prefills
+):
+    rig = Rig(cost=CPU_PRIOR, small_chunks_dear=costly)
+    rig.add(answer)
+    for _ in range(3):
+        rig.step()
+    rig.add(5, prompt=600)
+    assert bool(rig.step().work.prefill) == prefills
+    rig.finish()

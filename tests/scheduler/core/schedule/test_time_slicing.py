@@ -1,4 +1,4 @@
-"""Loaded models share a device, and none of their streams stands still for long."""
+"""Loaded models share a device, and none of their streams stalls for long."""
 
 from core_rig import Rig
 
@@ -6,7 +6,8 @@ from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.schedule.time_slicing import TimeSlicer
 
 
-def scheduler_of(tenant, streams):
+def busy_scheduler(tenant, streams):
+    """Returns a scheduler that is decoding one long answer, and the time on its clock."""
     rig = Rig(cost=GPU_PRIOR.scaled(0.1, 0.1), kv_tokens=8192)
     rig.add(5000, tenant=tenant, streams=streams)
     for _ in range(3):
@@ -15,14 +16,16 @@ def scheduler_of(tenant, streams):
 
 
 def test_a_stream_whose_model_is_over_its_share_slows_down_and_does_not_stop():
-    rota = TimeSlicer()
-    rota.schedulers["a"], _ = scheduler_of("ann", streams=True)
-    rota.schedulers["b"], now = scheduler_of("bob", streams=False)
-    list(rota.schedule(now))
-    rota.charge("a", 5.0)
-    turns = []
+    slicer = TimeSlicer()
+    slicer.schedulers["a"], _ = busy_scheduler("ann", streams=True)
+    slicer.schedulers["b"], now = busy_scheduler("bob", streams=False)
+    list(slicer.schedule(now))
+    slicer.charge("a", 5.0)
+    models_in_turn = ""
     for _ in range(200):
-        [(model, _)] = rota.schedule(now := now + 0.01)
-        rota.charge(model, 0.01)
-        turns.append(model)
-    assert max(map(len, "".join(turns).split("a"))) <= 11 and turns.count("a") <= 20
+        now += 0.01
+        [(model, _)] = slicer.schedule(now)
+        slicer.charge(model, 0.01)
+        models_in_turn += model
+    assert max(len(run_of_b) for run_of_b in models_in_turn.split("a")) <= 11
+    assert models_in_turn.count("a") <= 20
