@@ -14,7 +14,7 @@ from itertools import islice
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
 from scheduler.core.request import Account, Request, State
-from scheduler.core.schedule.preemption import headroom
+from scheduler.core.schedule.start_conditions import headroom
 
 
 def excess_work_s(view: QueueView) -> float:

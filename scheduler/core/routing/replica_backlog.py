@@ -9,7 +9,8 @@ from typing import NamedTuple
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Rank, Request
-from scheduler.core.schedule.preemption import grounds_for_preemption, headroom
+from scheduler.core.schedule.preemption import grounds_for_preemption
+from scheduler.core.schedule.start_conditions import headroom
 
 # Instances are shortlisted by how soon they would finish an answer of this length.
 _TYPICAL_ANSWER_TOKENS = 100

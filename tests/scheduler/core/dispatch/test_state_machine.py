@@ -278,7 +278,7 @@ class Core(RuleBasedStateMachine):
             assert kv_cache.available == rig.settings.kv_tokens
             assert instance.engine.cells == kv_cache.idle_cells
             assert not (instance.scheduler.requests or instance.view.stalled)
-            assert not kv_cache.eviction.host_reservations
+            assert not kv_cache.host_reservations
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_a_baseline_that_waits_for_full_batches_ends_though_its_models_take_turn
     settings = Settings(policy="static-batch", models=tuple(map(model, "ab")), max_loaded=1)
     simulation = Simulation(requests, settings, GPU_PRIOR)
     simulation.run(until_s=100.0)
-    assert not simulation.dispatcher.requests
+    assert not simulation.in_flight
 
 
 def client(name, tenant, count, tokens, first_s=0.0, think_s=0.0):
