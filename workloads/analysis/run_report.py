@@ -148,7 +148,7 @@ class ReportBuilder:
             self._model_loads += 1
         self._queueing.next_run()
         self._kv_tokens = 0
-        self._diagnoser.held_until_s = {}
+        self._diagnoser.start_run()
         self._switch_policy(header.settings.policy, 0.0)
 
     def _switch_policy(self, policy: str, t: float) -> None:
