@@ -1,4 +1,4 @@
-"""How each real client is set up and run, with its telemetry, updates and probes off."""
+"""Sets up and runs each real client for `try_clients`, with its telemetry and updates off."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ import httpx
 
 from benchmarks.harness.servers import free_port
 
+# A client is asked to read a file that holds PROOF. Once it has, the model answers DONE.
 PROOF = "the-file-was-read"
 DONE = "All-done."
 _TASK = "Read proof.txt."
+# Open WebUI can take minutes to start.
 _LIMIT_S = 420
 _TOOL = {"name": "read", "description": "Reads a file", "parameters": {"type": "object"}}
 _TOOLS = [{"type": "function", "function": _TOOL}]
@@ -26,23 +28,29 @@ _TOOLS = [{"type": "function", "function": _TOOL}]
 
 @dataclass(frozen=True)
 class ClientSandbox:
-    installed: Path
+    """The folders in which one client runs, and the server that it talks to."""
+
+    installed: Path  # The folder that scripts/install-clients.sh filled.
     home: Path
     work: Path
     url: str
     key: str
-    context: int
+    context: int  # The model's context, in tokens.
 
     def environment(self, **more: str) -> dict[str, str]:
-        """None of the user's own settings or credentials."""
+        """Return a bare environment, without any of the user's own settings or credentials."""
         return {"PATH": os.environ["PATH"], "HOME": str(self.home), "DO_NOT_TRACK": "1", **more}
 
     def program(self, pattern: str) -> Path:
+        """Find an installed file by a glob pattern."""
         if found := sorted(self.installed.glob(pattern)):
             return found[0]
-        raise RuntimeError(f"It is not installed: there is no {pattern} in {self.installed}.")
+        raise RuntimeError(
+            f"The client is not installed: there is no {pattern} in {self.installed}."
+        )
 
     def run(self, *command: object, **environment: str) -> str:
+        """Run a command in the work folder, and return all its output. Raise if it fails."""
         ran = subprocess.run(
             list(map(str, command)),
             cwd=self.work,
@@ -55,7 +63,9 @@ class ClientSandbox:
             check=False,
         )
         if ran.returncode:
-            raise RuntimeError(f"It ended with status {ran.returncode}:\n{ran.stdout[-3000:]}")
+            raise RuntimeError(
+                f"The client ended with status {ran.returncode}:\n{ran.stdout[-3000:]}"
+            )
         return ran.stdout
 
     def npm_version(self, package: str) -> str:
@@ -69,12 +79,13 @@ class ClientSandbox:
         return path.stem.partition("-")[2]
 
 
-def _codex(trial: ClientSandbox) -> tuple[str, str]:
-    (home := trial.home / ".codex").mkdir()
+def _codex(sandbox: ClientSandbox) -> tuple[str, str]:
+    home = sandbox.home / ".codex"
+    home.mkdir()
     (home / "config.toml").write_text(f"""
 model = "local"
 model_provider = "inferqueue"
-model_context_window = {trial.context}
+model_context_window = {sandbox.context}
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -83,38 +94,39 @@ features = {{ plugins = false, apps = false }}
 
 [model_providers.inferqueue]
 name = "InferQueue"
-base_url = "{trial.url}/v1"
+base_url = "{sandbox.url}/v1"
 env_key = "INFERQUEUE_KEY"
 """)
     flags = ("--skip-git-repo-check", "--sandbox", "read-only")
-    program = trial.program("node_modules/.bin/codex")
-    said = trial.run(program, "exec", *flags, _TASK, INFERQUEUE_KEY=trial.key)
-    return trial.npm_version("@openai/codex"), said
+    program = sandbox.program("node_modules/.bin/codex")
+    output = sandbox.run(program, "exec", *flags, _TASK, INFERQUEUE_KEY=sandbox.key)
+    return sandbox.npm_version("@openai/codex"), output
 
 
-def _opencode(trial: ClientSandbox) -> tuple[str, str]:
+def _opencode(sandbox: ClientSandbox) -> tuple[str, str]:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{trial.url}/v1", "apiKey": trial.key},
-        "models": {"local": {"limit": {"context": trial.context, "output": 4096}}},
+        "options": {"baseURL": f"{sandbox.url}/v1", "apiKey": sandbox.key},
+        "models": {"local": {"limit": {"context": sandbox.context, "output": 4096}}},
     }
     config = {"model": "inferqueue/local", "provider": {"inferqueue": provider}}
-    (trial.work / "opencode.json").write_text(json.dumps(config | {"share": "disabled"}))
+    (sandbox.work / "opencode.json").write_text(json.dumps(config | {"share": "disabled"}))
     off = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
     quiet = {f"OPENCODE_DISABLE_{name}": "true" for name in off}
-    program = trial.program("node_modules/opencode-linux-*/bin/opencode")
-    said = trial.run(program, "run", _TASK, **quiet, npm_config_offline="true")
-    return trial.npm_version("opencode-ai"), said
+    program = sandbox.program("node_modules/opencode-linux-*/bin/opencode")
+    output = sandbox.run(program, "run", _TASK, **quiet, npm_config_offline="true")
+    return sandbox.npm_version("opencode-ai"), output
 
 
-def _claude_code(trial: ClientSandbox) -> tuple[str, str]:
+def _claude_code(sandbox: ClientSandbox) -> tuple[str, str]:
     off = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
-    settings = {"ANTHROPIC_BASE_URL": trial.url, "ANTHROPIC_AUTH_TOKEN": trial.key}
-    program = trial.program("node_modules/@anthropic-ai/claude-code-linux-*/claude")
-    said = trial.run(program, "--print", _TASK, **settings, **dict.fromkeys(off, "1"))
-    return trial.npm_version("@anthropic-ai/claude-code"), said
+    settings = {"ANTHROPIC_BASE_URL": sandbox.url, "ANTHROPIC_AUTH_TOKEN": sandbox.key}
+    program = sandbox.program("node_modules/@anthropic-ai/claude-code-linux-*/claude")
+    output = sandbox.run(program, "--print", _TASK, **settings, **dict.fromkeys(off, "1"))
+    return sandbox.npm_version("@anthropic-ai/claude-code"), output
 
 
+# This program makes a tool call through each of three APIs, and then overflows the context.
 _LITELLM = """
 import json, sys
 import litellm
@@ -132,39 +144,41 @@ for provider, base in (("openai", url + "/v1"), ("anthropic", url), ("ollama_cha
         litellm.completion(messages=[{"role": "user", "content": "x" * int(context)}], **where)
     except litellm.ContextWindowExceededError:
         continue
-    except litellm.BadRequestError:  # it sorts none of Ollama's errors
+    except litellm.BadRequestError:  # LiteLLM does not classify Ollama's errors.
         assert provider == "ollama_chat"
     else:
         sys.exit("An overflow was answered.")
 """
 
 
-def _litellm(trial: ClientSandbox) -> tuple[str, str]:
-    given = (trial.url, trial.key, json.dumps(_TOOLS), PROOF, trial.context)
+def _litellm(sandbox: ClientSandbox) -> tuple[str, str]:
+    given = (sandbox.url, sandbox.key, json.dumps(_TOOLS), PROOF, sandbox.context)
     local = {
         f"LITELLM_LOCAL_{name}": "True" for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS")
     }
-    said = trial.run(trial.program("litellm/bin/python"), "-c", _LITELLM, *given, **local)
-    return trial.pip_version("litellm"), said
+    output = sandbox.run(sandbox.program("litellm/bin/python"), "-c", _LITELLM, *given, **local)
+    return sandbox.pip_version("litellm"), output
 
 
-def _webui_settings(trial: ClientSandbox) -> dict[str, str]:
+def _webui_settings(sandbox: ClientSandbox) -> dict[str, str]:
     off = ("ANONYMIZED_TELEMETRY", "ENABLE_VERSION_UPDATE_CHECK", "ENABLE_OTEL")
     on = ("OFFLINE_MODE", "HF_HUB_OFFLINE", "SCARF_NO_ANALYTICS", "BYPASS_MODEL_ACCESS_CONTROL")
-    return trial.environment(
+    return sandbox.environment(
         **dict.fromkeys(off, "false"),
         **dict.fromkeys((*on, "ENABLE_FORWARD_USER_INFO_HEADERS"), "true"),
-        DATA_DIR=str(trial.home),
-        RAG_EMBEDDING_ENGINE="openai",  # or it would load a model of its own
-        OPENAI_API_BASE_URL=f"{trial.url}/v1",
-        OPENAI_API_KEY=trial.key,
-        OLLAMA_BASE_URL=trial.url,
-        OLLAMA_API_CONFIGS=json.dumps({"0": {"key": trial.key, "prefix_id": "ollama"}}),
+        DATA_DIR=str(sandbox.home),
+        RAG_EMBEDDING_ENGINE="openai",  # Otherwise it would load a model of its own.
+        OPENAI_API_BASE_URL=f"{sandbox.url}/v1",
+        OPENAI_API_KEY=sandbox.key,
+        OLLAMA_BASE_URL=sandbox.url,
+        OLLAMA_API_CONFIGS=json.dumps({"0": {"key": sandbox.key, "prefix_id": "ollama"}}),
         FORWARD_USER_INFO_HEADER_JWT_SECRET="only-for-this-trial-" * 2,
     )
 
 
 def _webui_loop(web: httpx.Client, token: str, model: str) -> str:
+    """Make a tool call through Open WebUI as one person, and return the answer after it."""
+
     def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
         body = {"model": model, "messages": messages, "tools": _TOOLS, "stream": False}
         headers = {"authorization": f"Bearer {token}"}
@@ -174,20 +188,21 @@ def _webui_loop(web: httpx.Client, token: str, model: str) -> str:
         return dict(response.json()["choices"][0]["message"])
 
     chat = [{"role": "user", "content": _TASK * 40}]
-    [call] = (message := answer(chat))["tool_calls"]
+    message = answer(chat)
+    [call] = message["tool_calls"]
     result = {"role": "tool", "tool_call_id": call["id"], "content": PROOF}
     return str(answer([*chat, message, result])["content"])
 
 
-def _open_webui(trial: ClientSandbox) -> tuple[str, str]:
-    """One person goes through its OpenAI connection, and another through its Ollama one."""
+def _open_webui(sandbox: ClientSandbox) -> tuple[str, str]:
+    """Have one person chat through Open WebUI's OpenAI connection, and another through Ollama's."""
     port = str(free_port())
-    program = trial.program("open-webui/bin/open-webui")
+    program = sandbox.program("open-webui/bin/open-webui")
     command = [str(program), "serve", "--host", "127.0.0.1", "--port", port]
     with (
-        (trial.home / "log").open("w") as log,
+        (sandbox.home / "log").open("w") as log,
         subprocess.Popen(
-            command, cwd=trial.work, env=_webui_settings(trial), stdout=log, stderr=log
+            command, cwd=sandbox.work, env=_webui_settings(sandbox), stdout=log, stderr=log
         ) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as web,
     ):
@@ -204,21 +219,23 @@ def _open_webui(trial: ClientSandbox) -> tuple[str, str]:
             second = web.post("/api/v1/auths/add", json=other, headers=admin).json()["token"]
             listed = web.get("/api/models", headers=admin).json()["data"]
             models = {model["owned_by"]: model["id"] for model in listed}
-            said = _webui_loop(web, first, models["openai"]) + _webui_loop(
+            output = _webui_loop(web, first, models["openai"]) + _webui_loop(
                 web, second, models["ollama"]
             )
         except (httpx.HTTPError, KeyError) as error:
-            raise RuntimeError(f"{error!r}\n{(trial.home / 'log').read_text()[-3000:]}") from None
+            raise RuntimeError(f"{error!r}\n{(sandbox.home / 'log').read_text()[-3000:]}") from None
         finally:
             process.terminate()
-    return trial.pip_version("open-webui"), said
+    return sandbox.pip_version("open-webui"), output
 
 
 class Client(NamedTuple):
-    run: Callable[[ClientSandbox], tuple[str, str]]  # gives its version, and what it said
+    """How to run one client, and the tool call with which that client reads a file."""
+
+    run: Callable[[ClientSandbox], tuple[str, str]]  # This returns its version and its output.
     tool: str = "read"
-    arguments: dict[str, str] = {}
-    loops: int = 1  # of a call and its result
+    arguments: dict[str, str] = {}  # "{file}" in a value stands for the file's path.
+    loops: int = 1  # How many tool calls the client makes, each followed by its result.
 
 
 CLIENTS = {

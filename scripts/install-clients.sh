@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the clients that scripts/try_clients.py runs into a folder. It needs npm, and runs none
-# of their install scripts. One that cannot be installed is skipped.
+# Installs into a folder the clients that scripts/try_clients.py runs. It needs npm, and runs none
+# of the clients' install scripts. A client that cannot be installed is skipped.
 set -uo pipefail
 mkdir -p "${1:?Name a folder to install into.}" && cd "$1" || exit 1
 

@@ -2,8 +2,9 @@
 
     scripts/install-clients.sh FOLDER && python -m scripts.try_clients FOLDER [CLIENT...]
 
-Small models cannot drive an agent, so a made one stands in. It calls the client's tool to read a
-file, and gives its last answer only once the file's text has come back.
+Small models cannot drive an agent, so a scripted model stands in. It calls the client's tool to
+read a file, and gives its last answer only once the file's text has come back. A client passes if
+it gets that answer, and if its turn after the call finds the first turn in the prefix cache.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ from benchmarks.synthetic_models.scripted_model import write_scripted_model
 from iq_console.server.api_key_editing import add_key
 from scripts.client_setups import CLIENTS, DONE, PROOF, Client, ClientSandbox
 
-_CONTEXT = 1 << 17  # each byte is a token
-# Hermes' format, and then a cue that tells the model which of its three answers is due.
+# The scripted model has a token for each byte, so an agent's prompt needs a large context.
+_CONTEXT = 1 << 17
+# The template has Hermes' format, and then a cue that tells the model which answer to give.
 _TEMPLATE = """
 {%- if tools %}<|im_start|>system
 <tools>{{ tools | tojson }}</tools><|im_end|>
@@ -46,6 +48,7 @@ _TEMPLATE = """
 
 
 def write_model(path: Path, tool: str, arguments: dict[str, str]) -> Path:
+    """Write a GGUF that follows each cue of the template with a fixed chain of tokens."""
     kinds = gguf.TokenType
     call = f"\n{json.dumps({'name': tool, 'arguments': arguments})}\n"
     chains = (
@@ -62,45 +65,55 @@ def write_model(path: Path, tool: str, arguments: dict[str, str]) -> Path:
     return write_scripted_model(path, vocabulary, _TEMPLATE, np.full(_CONTEXT, 2), following)
 
 
-def _second_turns(served: RunningServer) -> list[tuple[str, int, int]]:
-    """Of each turn after a call: its tenant, its cached tokens, and the first turn's prompt."""
-    records = sorted(served.run().records, key=lambda record: record.arrival.id)
+def _second_turns(server: RunningServer) -> list[tuple[str, int, int]]:
+    """Find each turn that answers a tool call.
+
+    Return its tenant, its cached tokens, and the prompt tokens of the turn that made the call.
+    """
+    records = sorted(server.run().records, key=lambda record: record.arrival.id)
     by_id = {record.arrival.id: record for record in records}
-    return [
-        (record.arrival.tenant, record.cached_tokens, earlier.arrival.prompt_tokens)
-        for record in records
-        if (earlier := by_id.get(record.arrival.earlier or 0))
-        and earlier.end
-        and earlier.end.called
-        and record.end
-        and not record.end.called
-        and record.arrival.prompt_tokens > earlier.arrival.prompt_tokens
-    ]
+    turns = []
+    for record in records:
+        earlier = by_id.get(record.arrival.earlier or 0)
+        if earlier is None or earlier.end is None or record.end is None:
+            continue
+        first_tokens = earlier.arrival.prompt_tokens
+        answers_call = earlier.end.called and not record.end.called
+        if answers_call and record.arrival.prompt_tokens > first_tokens:
+            turns.append((record.arrival.tenant, record.cached_tokens, first_tokens))
+    return turns
 
 
 def try_one(name: str, client: Client, installed: Path, folder: Path) -> bool:
-    (work := folder / "work").mkdir()
-    (proof := work / "proof.txt").write_text(f"{PROOF}\n")
+    """Run one client against a server of its own, print how it did, and say whether it passed."""
+    work = folder / "work"
+    work.mkdir()
+    proof = work / "proof.txt"
+    proof.write_text(f"{PROOF}\n")
     arguments = {key: value.format(file=proof) for key, value in client.arguments.items()}
-    model = write_model(folder / "made.gguf", client.tool, arguments)
-    key = add_key(config := folder / "keys.toml", tenant=name, trust_user_headers=True)
+    model = write_model(folder / "scripted.gguf", client.tool, arguments)
+    config = folder / "keys.toml"
+    key = add_key(config, tenant=name, trust_user_headers=True)
     flags = ("--config", config, "--kv-tokens", _CONTEXT, "--predictor", "prompt-length")
-    with run_server(*flags, model=str(model)) as served:
+    with run_server(*flags, model=str(model)) as server:
         try:
-            version, said = client.run(
-                ClientSandbox(installed, folder, work, served.url, key, _CONTEXT)
+            version, output = client.run(
+                ClientSandbox(installed, folder, work, server.url, key, _CONTEXT)
             )
         except (OSError, subprocess.SubprocessError, RuntimeError) as error:
             print(f"{name}: FAILED. {error}", flush=True)
             return False
-        turns = _second_turns(served)
-    finished = said.count(DONE) >= client.loops
-    cached = len(turns) >= client.loops and all(found >= 0.95 * of for _, found, of in turns)
+        turns = _second_turns(server)
+    finished = output.count(DONE) >= client.loops
+    cached = len(turns) >= client.loops and all(
+        cached_tokens >= 0.95 * first_tokens for _, cached_tokens, first_tokens in turns
+    )
     print(f"{name} {version}: {'ok' if finished and cached else 'FAILED'}", flush=True)
-    for tenant, found, of in turns:
-        print(f"  {tenant}: the second turn found {found:,} of the first's {of:,} tokens cached")
+    for tenant, cached_tokens, first_tokens in turns:
+        found = f"{cached_tokens:,} of the first's {first_tokens:,} tokens"
+        print(f"  {tenant}: the second turn found {found} cached")
     if not finished:
-        print(said[-3000:])
+        print(output[-3000:])
     return finished and cached
 
 

@@ -1,10 +1,10 @@
-"""Installs InferQueue into .venv, with llama.cpp built for this box's GPU.
+"""Installs InferQueue into .venv, with llama.cpp built for this machine's GPU.
 
-`__main__` has the steps. `hardware` chooses the back end, `toolchains` finds what compiles it, and
-`conda_forge` fetches the tools that the box lacks. `lavapipe` builds a Vulkan device that runs on
-the CPU, for `make test-device`.
+`__main__` has the steps. `gpu_detection` chooses the back end, `toolchains` finds what compiles it,
+and `conda_forge` fetches the tools that the machine lacks. `lavapipe` builds a Vulkan device that
+runs on the CPU, for `make test-device`.
 
-These run before anything is installed, so they use only the standard library of Python 3.10.
+Nothing is installed yet when these run, so they use only the standard library of Python 3.10.
 """
 
 from pathlib import Path
@@ -14,4 +14,4 @@ TOOLS = ROOT / ".tools"
 
 
 class InstallError(Exception):
-    """Its message names the cause and the fix."""
+    """The installation cannot go on. The message names the cause and the fix."""

@@ -1,4 +1,4 @@
-"""The steps of `make install`. Its one argument is the back end, or `auto`."""
+"""Runs the six steps of `make install`. The one argument is llama.cpp's back end, or `auto`."""
 
 from __future__ import annotations
 
@@ -17,28 +17,30 @@ VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin/python")
 PIP_INSTALL = [PYTHON, "-m", "pip", "install", "--constraint", str(ROOT / "constraints.txt")]
 _OLDEST_PYTHON = (3, 11)
-_LIBRARIES = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan", "metal": "metal"}
-_NO_DEVICE = {
+# A build of llama.cpp for each back end has a library named libggml-NAME.
+_GGML_LIBRARY_NAMES = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan", "metal": "metal"}
+_NO_DEVICE_ADVICE = {
     "cuda": "Check that `nvidia-smi` works, and that CUDA_VISIBLE_DEVICES does not hide the card.",
     "rocm": "Check that `rocminfo` lists the card, and that you are in the group `render`.",
     "vulkan": "Install the card's driver (mesa-vulkan-drivers), and join the group `render`.",
 }
-_LIST_DEVICES = """
+# These two programs need the installed packages, so the new environment's Python runs them.
+LIST_DEVICES = """
 import sys
 try:
     from scheduler.backends.llama import devices
 except (OSError, RuntimeError) as error:
     sys.exit(str(error))
-print(devices.describe(devices.gpus()))
+print(devices.describe_devices(devices.gpus()))
 """
-_FETCH_ENCODER = """
+FETCH_DISTILBERT = """
 from huggingface_hub import snapshot_download
-from scheduler.predictors.distilbert import NAME
-snapshot_download(NAME, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+from scheduler.predictors.distilbert import DISTILBERT_REPO
+snapshot_download(DISTILBERT_REPO, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
 """
 
 
-def say(text: str) -> None:
+def announce(text: str) -> None:
     print(f"\n==> {text}", flush=True)
 
 
@@ -52,19 +54,23 @@ def pip_install(*arguments: str, env: Environment | None = None) -> None:
         raise InstallError(f"pip could not install {arguments[-1]}. Its reason is above.")
 
 
-def pinned(package: str) -> str:
+def pinned_version(package: str) -> str:
+    """Return a package's version in constraints.txt."""
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     return next(line for line in lines if line.startswith(f"{package}==")).partition("==")[2]
 
 
 def recent_python() -> str:
-    """This one, or a newer one on PATH, or else conda-forge's, as on Ubuntu 22.04."""
+    """Return a Python that is new enough: this one, one on PATH, or else conda-forge's.
+
+    Ubuntu 22.04, for one, has only Python 3.10.
+    """
     if sys.version_info >= _OLDEST_PYTHON:
         return sys.executable
-    found = (shutil.which(f"python3.{minor}") for minor in (12, 13, 11))
-    return next(filter(None, found), None) or str(
-        conda_forge.fetch("python", ["python=3.12"]) / "bin/python"
-    )
+    for name in ("python3.12", "python3.13", "python3.11"):
+        if path := shutil.which(name):
+            return path
+    return str(conda_forge.fetch("python", ["python=3.12"]) / "bin/python")
 
 
 def make_venv() -> None:
@@ -75,12 +81,15 @@ def make_venv() -> None:
 
 
 def install_torch() -> None:
-    """The predictor runs on the CPU, and torch's default build brings 3 GB of CUDA libraries."""
-    torch = f"torch=={pinned('torch')}"
+    """Install torch's CPU-only build if it can be found.
+
+    The predictor runs on the CPU, and torch's default build brings 3 GB of CUDA libraries.
+    """
+    torch = f"torch=={pinned_version('torch')}"
     if sys.platform != "linux" or succeeds(PYTHON, "-m", "pip", "show", "torch", quiet=True):
         pip_install(torch)
     elif not succeeds(*PIP_INSTALL, f"{torch}+cpu", quiet=True):
-        pip_install("uv")  # It knows where the CPU's build is.
+        pip_install("uv")  # uv knows which index has the CPU-only build.
         uv = [str(VENV / "bin/uv"), "pip", "install", "--python", PYTHON]
         if not succeeds(*uv, "--torch-backend", "cpu", torch):
             print("No CPU-only torch could be reached, so the larger default build is used.")
@@ -88,10 +97,10 @@ def install_torch() -> None:
 
 
 def built_backend() -> str | None:
-    """The back end that the pinned llama.cpp is installed with, if it is installed."""
-    release = f"lib/*/site-packages/llama_cpp_python-{pinned('llama_cpp_python')}.dist-info"
-    for record in VENV.glob(release):
-        for backend, library in _LIBRARIES.items():
+    """Return the back end of the installed llama.cpp, or None if the pinned version is missing."""
+    version = pinned_version("llama_cpp_python")
+    for record in VENV.glob(f"lib/*/site-packages/llama_cpp_python-{version}.dist-info"):
+        for backend, library in _GGML_LIBRARY_NAMES.items():
             if any(record.parent.glob(f"llama_cpp/lib/libggml-{library}.*")):
                 return backend
         return "cpu"
@@ -99,6 +108,7 @@ def built_backend() -> str | None:
 
 
 def build_llama_cpp(backend: str, compiler: Environment) -> None:
+    """Have pip compile llama.cpp for the back end, unless it is already built for that one."""
     built = built_backend()
     if built == backend:
         print("It is already built. To build it again, as with another compiler, remove .venv.")
@@ -111,13 +121,13 @@ def build_llama_cpp(backend: str, compiler: Environment) -> None:
     if built or backend != "cpu":  # pip's cache does not tell the back ends' builds apart.
         command += ["--force-reinstall", "--no-cache-dir"]
     log = VENV / "llama-cpp-build.log"
-    if not _logged(command, env, log):
+    if not _run_logged(command, env, log):
         print("", *log.read_text().splitlines()[-30:], sep="\n", file=sys.stderr)
         raise InstallError(f"llama.cpp did not build for {backend}. The whole log is {log}.")
 
 
-def _logged(command: list[str], env: Environment, log: Path) -> bool:
-    """Runs a build with its output in the log, and only its progress on the terminal."""
+def _run_logged(command: list[str], env: Environment, log: Path) -> bool:
+    """Run a build with its output in the log and its progress on the terminal. Say if it passed."""
     build = subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     )
@@ -130,34 +140,36 @@ def _logged(command: list[str], env: Environment, log: Path) -> bool:
 
 
 def check_device(backend: str) -> None:
-    listed = subprocess.run([PYTHON, "-c", _LIST_DEVICES], cwd=ROOT, capture_output=True, text=True)
+    """Fail unless llama.cpp loads and, if it was built for a GPU, sees one."""
+    listed = subprocess.run([PYTHON, "-c", LIST_DEVICES], cwd=ROOT, capture_output=True, text=True)
     device = listed.stdout.strip()
     if listed.returncode == 0 and (backend == "cpu" or device != "CPU"):
         print(f"llama.cpp will run on: {device}")
         return
     problem = "does not load" if listed.returncode else "sees no GPU"
+    advice = _NO_DEVICE_ADVICE.get(backend, "")
     print(listed.stderr.strip(), file=sys.stderr)
     raise InstallError(
-        f"llama.cpp was built for {backend}, but {problem}. {_NO_DEVICE.get(backend, '')} "
+        f"llama.cpp was built for {backend}, but {problem}. {advice} "
         "To use another back end, add BACKEND=vulkan or BACKEND=cpu to this command."
     )
 
 
-def install(named: str) -> None:
-    backend, reason = gpu_detection.choose_backend(named)
-    say(f"1/6 Making .venv. The back end is {backend}, since {reason}.")
+def install(requested_backend: str) -> None:
+    backend, reason = gpu_detection.choose_backend(requested_backend)
+    announce(f"1/6 Making .venv. The back end is {backend}, since {reason}.")
     make_venv()
     compiler = toolchains.host_compiler()
-    say("2/6 Installing torch")
+    announce("2/6 Installing torch")
     install_torch()
-    say(f"3/6 Compiling llama.cpp for {backend}. The first time, this takes many minutes.")
+    announce(f"3/6 Compiling llama.cpp for {backend}. The first time, this takes many minutes.")
     build_llama_cpp(backend, compiler)
-    say("4/6 Installing InferQueue")
+    announce("4/6 Installing InferQueue")
     pip_install("--editable", ".[dev]", env=compiler)
-    say("5/6 Fetching DistilBERT")
-    if not succeeds(PYTHON, "-c", _FETCH_ENCODER):
+    announce("5/6 Fetching DistilBERT")
+    if not succeeds(PYTHON, "-c", FETCH_DISTILBERT):
         print("It could not be fetched now. The first start will try again.")
-    say("6/6 Checking that llama.cpp sees the device")
+    announce("6/6 Checking that llama.cpp sees the device")
     check_device(backend)
 
 

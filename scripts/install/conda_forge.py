@@ -10,11 +10,12 @@ from pathlib import Path
 
 from scripts.install import ROOT, TOOLS, InstallError
 
-_CLIENT = "py-rattler>=0.30,<0.31"  # conda's own library, which pip can install
+# This is a conda client that pip can install. It gets a small virtual environment of its own.
+_CLIENT = "py-rattler>=0.30,<0.31"
 
 
 def fetch(name: str, packages: list[str]) -> Path:
-    """The folder that holds these packages. They are fetched only once."""
+    """Install the packages into .tools/NAME, unless they are there already, and return it."""
     prefix = TOOLS / name
     wanted = " ".join(packages)
     receipt = prefix / "fetched"
@@ -39,15 +40,16 @@ def fetch(name: str, packages: list[str]) -> Path:
 
 
 async def _install(prefix: str, packages: list[str]) -> None:
+    """Solve and install the packages. This runs in the client's environment, which has rattler."""
     import rattler
 
-    box = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], packages, virtual_packages=box)
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
 
 if __name__ == "__main__":
     try:
         asyncio.run(_install(sys.argv[1], sys.argv[2:]))
-    except Exception as error:  # its own message names the package or the address
+    except Exception as error:  # rattler's own message names the package or the address.
         sys.exit(str(error))

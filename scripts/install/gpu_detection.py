@@ -1,4 +1,4 @@
-"""Finds the box's GPUs, and chooses llama.cpp's back end for them."""
+"""Finds the machine's GPUs, and chooses llama.cpp's back end for them."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ Version = tuple[int, int]
 
 
 class NvidiaDriver(NamedTuple):
-    cuda: Version | None  # the newest toolkit whose code it runs
-    capabilities: tuple[Version, ...]  # the cards' compute capabilities
+    """What `nvidia-smi` says about the driver and its cards."""
+
+    cuda: Version | None  # The newest CUDA toolkit whose code the driver runs.
+    capabilities: tuple[Version, ...]  # The cards' compute capabilities.
 
 
 def output_of(*command: str) -> str:
-    """What a command prints, or nothing if it is missing or fails."""
+    """Return what a command prints, or "" if the command is missing or fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -33,11 +35,13 @@ def output_of(*command: str) -> str:
 
 
 def versions_in(text: str, after: str) -> list[Version]:
+    """Find every version such as "12.8" that follows a match of the pattern `after`."""
     found = re.findall(after + r"(\d+)\.(\d+)", text, re.MULTILINE)
     return [(int(major), int(minor)) for major, minor in found]
 
 
 def nvidia_driver() -> NvidiaDriver | None:
+    """Ask `nvidia-smi` about the driver. The result is None if it lists no GPU."""
     if not re.search("^GPU", output_of("nvidia-smi", "-L"), re.MULTILINE):
         return None
     cuda = versions_in(output_of("nvidia-smi"), r"CUDA (?:UMD )?Version *: *")
@@ -46,11 +50,12 @@ def nvidia_driver() -> NvidiaDriver | None:
 
 
 def hipconfig() -> str | None:
+    """Return the path of ROCm's `hipconfig`, which shows that its compiler is installed."""
     return shutil.which("hipconfig") or shutil.which("hipconfig", path=ROCM_PROGRAMS)
 
 
 def choose_backend(named: str) -> tuple[str, str]:
-    """The back end, and the reason for it."""
+    """Return the back end that BACKEND names, or that suits the GPU if it is "auto", and why."""
     if named in BACKENDS:
         return named, "BACKEND names it"
     if named != "auto":
@@ -62,15 +67,15 @@ def choose_backend(named: str) -> tuple[str, str]:
     vendors = gpu_vendors()
     if "NVIDIA" in vendors:
         raise InstallError(
-            "This box has an NVIDIA card, but `nvidia-smi -L` does not list it. Install NVIDIA's "
-            "driver, or start the container with `--gpus all`. To do without the card, add "
-            "BACKEND=cpu to this command."
+            "This machine has an NVIDIA card, but `nvidia-smi -L` does not list it. Install "
+            "NVIDIA's driver, or start the container with `--gpus all`. To do without the card, "
+            "add BACKEND=cpu to this command."
         )
     has_amd = "AMD" in vendors or "gfx" in output_of("rocminfo")
     if has_amd and hipconfig():
-        return "rocm", "this box has an AMD GPU and ROCm"
+        return "rocm", "this machine has an AMD GPU and ROCm"
     if has_amd:
-        return "vulkan", "this box has an AMD GPU, and no ROCm compiler"
+        return "vulkan", "this machine has an AMD GPU, and no ROCm compiler"
     if "Intel" in vendors:
-        return "vulkan", "this box has an Intel GPU"
+        return "vulkan", "this machine has an Intel GPU"
     return "cpu", "no NVIDIA, AMD or Intel card was found"

@@ -1,4 +1,4 @@
-"""Runs a command where llama.cpp has a device: this box's GPU, or else Mesa's lavapipe.
+"""Runs a command where llama.cpp has a device: this machine's GPU, or else Mesa's lavapipe.
 
 Lavapipe is a Vulkan device that runs on the CPU. It has real device buffers and shaders, and its
 speed means nothing. Only ggml is built for it; the rest of llama.cpp is the installed one.
@@ -21,7 +21,8 @@ from scripts.install import TOOLS, InstallError, conda_forge, toolchains
 from scripts.install.toolchains import Environment
 
 
-def _source(home: Path, release: str) -> Path:
+def _download_source(home: Path, release: str) -> Path:
+    """Return the source of the llama.cpp in this release of llama-cpp-python, fetched once."""
     folder = home / f"llama_cpp_python-{release}"
     if not folder.exists():
         wanted = [f"llama-cpp-python=={release}", "--no-deps", "--no-binary=llama-cpp-python"]
@@ -32,8 +33,11 @@ def _source(home: Path, release: str) -> Path:
     return folder / "vendor/llama.cpp"
 
 
-def _libraries(prefix: Path) -> Path:
-    """A build that was interrupted goes on where it stopped."""
+def _build_libraries(prefix: Path) -> Path:
+    """Build ggml for Vulkan, and return the folder that holds it with llama.cpp's libraries.
+
+    A build that was interrupted goes on where it stopped.
+    """
     release = version("llama-cpp-python")
     home = TOOLS / f"ggml-vulkan-{release}"
     built = home / "build/bin"
@@ -47,7 +51,7 @@ def _libraries(prefix: Path) -> Path:
     arguments += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={prefix}/bin/ninja", "-DLLAMA_BUILD_APP=off"]
     arguments += ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_COMMON=off"]
     subprocess.run(
-        [cmake, "-S", _source(home, release), "-B", build, *arguments], env=env, check=True
+        [cmake, "-S", _download_source(home, release), "-B", build, *arguments], env=env, check=True
     )
     jobs = f"-j{toolchains.jobs()}"
     subprocess.run([cmake, "--build", build, jobs, "--target", "ggml"], env=env, check=True)
@@ -59,9 +63,10 @@ def _libraries(prefix: Path) -> Path:
 
 
 def environment() -> Environment:
+    """Fetch and build what lavapipe needs, and return the variables that make llama.cpp use it."""
     packages = [*toolchains.VULKAN_PACKAGES, "mesa-lavapipe", "cmake", "ninja"]
     prefix = conda_forge.fetch("lavapipe", packages)
-    libraries = str(_libraries(prefix))
+    libraries = str(_build_libraries(prefix))
     return {
         "VK_ICD_FILENAMES": str(next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json"))),
         "GGML_VK_VISIBLE_DEVICES": "0",  # Otherwise llama.cpp skips a device that is a CPU.

@@ -25,9 +25,11 @@ _CUDA_PACKAGES = [
     "cuda-nvml-dev",
     "libcublas-dev",
 ]
+# These are the compute capabilities of two generations of NVIDIA's cards.
 _TURING = (7, 5)
 _BLACKWELL = (10, 0)
-_BYTES_A_JOB = 2 << 30
+# Each parallel compiler may take this much memory.
+_BYTES_PER_JOB = 2 << 30
 
 Environment = dict[str, str]
 
@@ -38,26 +40,27 @@ def _gcc_in(prefix: Path) -> Environment:
 
 
 def host_compiler() -> Environment:
-    """Nothing is set where the box has a C++ compiler, or CXX names one."""
+    """Fetch GCC if the machine has no C++ compiler, and return the variables that select it."""
     if os.environ.get("CXX") or shutil.which("c++"):
         return {}
     return _gcc_in(conda_forge.fetch("gcc", [_GCC]))
 
 
 def jobs() -> int:
-    """One compiler for each core, as far as free memory and a container's limit allow."""
+    """Return how many compilers to run: one a core, as far as free or container memory allows."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    memory = [int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10]
+    available_kib = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    memory = [available_kib * 1024]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         limit = Path("/sys/fs/cgroup", name)
         if limit.exists() and limit.read_text().strip().isdigit():
             memory.append(int(limit.read_text()))
-    return max(1, min(len(os.sched_getaffinity(0)), min(memory) // _BYTES_A_JOB))
+    return max(1, min(len(os.sched_getaffinity(0)), min(memory) // _BYTES_PER_JOB))
 
 
 def for_backend(backend: str) -> tuple[list[str], Environment]:
-    """CMake's arguments, and the variables to build with."""
+    """Return CMake's arguments and the environment variables that build for this back end."""
     if backend == "cuda":
         return _cuda(gpu_detection.nvidia_driver() or NvidiaDriver(None, ()))
     if backend == "rocm":
@@ -68,7 +71,7 @@ def for_backend(backend: str) -> tuple[list[str], Environment]:
 
 
 def cuda_versions(driver: NvidiaDriver) -> tuple[Version, Version]:
-    """The oldest and the newest toolkit that suit this driver and its cards."""
+    """Return the oldest and the newest CUDA toolkit that suit this driver and its cards."""
     oldest = (12, 0)
     newest = driver.cuda or (12, 9)
     if any(card >= _BLACKWELL for card in driver.capabilities):
@@ -88,7 +91,7 @@ def _dotted(version: Version) -> str:
 
 
 def installed_nvcc(oldest: Version, newest: Version) -> Path | None:
-    """The newest one within those versions that accepts this box's C++ compiler."""
+    """Find the newest nvcc within those versions that works with this machine's C++ compiler."""
     folders = [Path(folder) for folder in os.get_exec_path()]
     folders += [*TOOLKITS.glob("cuda*/bin"), Path(os.environ.get("CUDA_HOME", "/opt/cuda"), "bin")]
     suitable = []
@@ -107,6 +110,7 @@ def _compiles(nvcc: Path) -> bool:
 
 
 def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
+    """Use the nvcc that CUDACXX names, or an installed one that suits, or else conda-forge's."""
     # Only these cards' code is built. Where no card is known, llama.cpp has a list of its own.
     cards = ";".join(f"{major}{minor}-real" for major, minor in driver.capabilities)
     arguments = ["-DGGML_CUDA=on"]
@@ -129,17 +133,22 @@ def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
 def _rocm() -> tuple[list[str], Environment]:
     if (hipconfig := gpu_detection.hipconfig()) is None:
         raise InstallError("ROCm's hipconfig is not on PATH. Install ROCm, or use BACKEND=vulkan.")
-    compilers, root = (output_of(hipconfig, flag).strip() for flag in ("-l", "-R"))
+    compilers = output_of(hipconfig, "-l").strip()
+    root = output_of(hipconfig, "-R").strip()
     compiler = os.environ.get("HIPCXX", f"{compilers}/clang")
     return ["-DGGML_HIP=on"], {"HIPCXX": compiler, "HIP_PATH": root}
 
 
 def vulkan(prefix: Path) -> tuple[list[str], Environment]:
-    """The distributions' shader compilers are often too old, so conda-forge's is always used."""
+    """Build for Vulkan with the conda-forge packages in `prefix`.
+
+    The distributions' shader compilers are often too old, so they are never used.
+    """
     arguments = ["-DGGML_VULKAN=on", f"-DVulkan_GLSLC_EXECUTABLE={HERE / 'glslc.sh'}"]
     return arguments, {"VULKAN_SDK": str(prefix)} | _links_from(prefix)
 
 
 def _links_from(prefix: Path) -> Environment:
+    """Make the built libraries find those in `prefix` when they are loaded."""
     rpath = shlex.quote(f"-Wl,-rpath,{prefix}/lib")
     return {"LDFLAGS": f"{os.environ.get('LDFLAGS', '')} {rpath}".strip()}

@@ -1,22 +1,26 @@
-"""The installer's choices, on boxes made of stand-ins for their tools and their PCI bus."""
+"""The installer's choices, on machines made of stand-ins for their tools and their PCI bus."""
 
 import os
 import subprocess
+import sys
 
 import pytest
 
 from scheduler.models.hardware import gpu_status, pci_gpus
-from scripts.install import InstallError, conda_forge, gpu_detection, toolchains
+from scripts.install import ROOT, InstallError, conda_forge, gpu_detection, toolchains
 from scripts.install import __main__ as steps
 
 
-class Box:
+class FakeMachine:
+    """A folder of fake programs and PCI devices, which also notes what conda-forge is asked for."""
+
     def __init__(self, folder):
         self.folder = folder
         self.fetched = []
 
     def program(self, path, script):
-        (path := self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        path = self.folder / path
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"#!/bin/sh\n{script}\n")
         path.chmod(0o755)
         return path
@@ -33,10 +37,11 @@ class Box:
         version = (
             f'[ "$1" = --version ] && echo "Cuda compilation tools, release {release}," && exit'
         )
-        return str(self.program(f"{folder}/nvcc", f"{version}\nexit {int(not compiles)}"))
+        return str(self.program(f"{folder}/nvcc", f"{version}\nexit {0 if compiles else 1}"))
 
     def card(self, vendor, address="0000:03:00.0", kind="0x030000"):
-        (device := self.folder / "pci" / address).mkdir(parents=True)
+        device = self.folder / "pci" / address
+        device.mkdir(parents=True)
         (device / "vendor").write_text(f"{vendor}\n")
         (device / "class").write_text(f"{kind}\n")
 
@@ -47,8 +52,8 @@ class Box:
 
 
 @pytest.fixture
-def box(tmp_path, monkeypatch):
-    box = Box(tmp_path)
+def machine(tmp_path, monkeypatch):
+    machine = FakeMachine(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "none"))
     for name in ("CUDACXX", "CXX"):
@@ -56,36 +61,36 @@ def box(tmp_path, monkeypatch):
     monkeypatch.setattr(pci_gpus, "PCI_DEVICES", tmp_path / "pci")
     monkeypatch.setattr(gpu_detection, "ROCM_PROGRAMS", tmp_path / "rocm")
     monkeypatch.setattr(toolchains, "TOOLKITS", tmp_path / "local")
-    monkeypatch.setattr(conda_forge, "fetch", box.fetch)
-    return box
+    monkeypatch.setattr(conda_forge, "fetch", machine.fetch)
+    return machine
 
 
 def backend(named="auto"):
     return gpu_detection.choose_backend(named)[0]
 
 
-def test_the_back_end_follows_the_card(box):
-    box.card("0x1a03", "0000:01:00.0")  # a server's management console
-    box.card("0x8086", "0000:00:02.0")  # built into the CPU
-    box.card("0x8086", "0000:02:00.0", kind="0x020000")  # a network card
+def test_the_back_end_follows_the_card(machine):
+    machine.card("0x1a03", "0000:01:00.0")  # a server's management console
+    machine.card("0x8086", "0000:00:02.0")  # built into the CPU
+    machine.card("0x8086", "0000:02:00.0", kind="0x020000")  # a network card
     assert backend() == "cpu"
-    box.card("0x8086", "0000:04:00.0")
+    machine.card("0x8086", "0000:04:00.0")
     assert backend() == "vulkan"
-    box.card("0x1002")
+    machine.card("0x1002")
     assert gpu_detection.choose_backend("auto") == (
         "vulkan",
-        "this box has an AMD GPU, and no ROCm compiler",
+        "this machine has an AMD GPU, and no ROCm compiler",
     )
-    box.program("rocm/hipconfig", '[ "$1" = -l ] && echo /rocm/llvm || echo /rocm')
+    machine.program("rocm/hipconfig", '[ "$1" = -l ] && echo /rocm/llvm || echo /rocm')
     assert backend() == "rocm"
     assert toolchains.for_backend("rocm")[1] == {"HIPCXX": "/rocm/llvm/clang", "HIP_PATH": "/rocm"}
-    box.nvidia()
+    machine.nvidia()
     assert (backend(), backend("cpu")) == ("cuda", "cpu")
 
 
-def test_a_card_without_its_driver_is_never_silently_left_out(box):
-    box.card("0x10de")
-    box.program("bin/nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
+def test_a_card_without_its_driver_is_never_silently_left_out(machine):
+    machine.card("0x10de")
+    machine.program("bin/nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
     with pytest.raises(InstallError, match=r"driver.*BACKEND=cpu"):
         backend()
     with pytest.raises(InstallError, match="Choose auto, cuda"):
@@ -100,63 +105,79 @@ def test_a_card_without_its_driver_is_never_silently_left_out(box):
         ("13.1", ["12.0"], ">=12.8,<=13.1", "120-real"),
     ],
 )
-def test_a_driver_without_a_toolkit_gets_one_that_suits_it(box, cuda, capabilities, wanted, built):
-    box.nvidia(cuda, *capabilities)
+def test_a_driver_without_a_toolkit_gets_one_that_suits_it(
+    machine, cuda, capabilities, wanted, built
+):
+    machine.nvidia(cuda, *capabilities)
     arguments, variables = toolchains.for_backend("cuda")
-    assert f"cuda-version{wanted}" in box.fetched
+    assert f"cuda-version{wanted}" in machine.fetched
     assert {"-DGGML_CUDA=on", f"-DCMAKE_CUDA_ARCHITECTURES={built}"} <= set(arguments)
-    assert variables["CUDACXX"] == str(box.folder / "cuda/bin/nvcc")
+    assert variables["CUDACXX"] == str(machine.folder / "cuda/bin/nvcc")
 
 
-def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(box, monkeypatch):
-    box.nvidia("12.8")
-    old = box.nvcc("bin", "11.5")
-    right = box.nvcc("local/cuda-12.4/bin", "12.4")
-    box.nvcc("local/cuda-12.6/bin", "12.6", compiles=False)
-    box.nvcc("local/cuda-13.0/bin", "13.0")
+def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(machine, monkeypatch):
+    machine.nvidia("12.8")
+    old = machine.nvcc("bin", "11.5")
+    right = machine.nvcc("local/cuda-12.4/bin", "12.4")
+    machine.nvcc("local/cuda-12.6/bin", "12.6", compiles=False)
+    machine.nvcc("local/cuda-13.0/bin", "13.0")
     assert toolchains.for_backend("cuda")[1] == {"CUDACXX": right}
     monkeypatch.setenv("CUDACXX", old)
-    assert toolchains.for_backend("cuda")[1] == {} and not box.fetched
+    assert toolchains.for_backend("cuda")[1] == {} and not machine.fetched
     monkeypatch.setenv("CUDACXX", "/nowhere/nvcc")
     with pytest.raises(InstallError, match="not a program"):
         toolchains.for_backend("cuda")
 
 
-def test_serving_says_when_an_amd_card_is_left_unused(box, monkeypatch):
+def test_serving_says_when_an_amd_card_is_left_unused(machine, monkeypatch):
     monkeypatch.setattr(gpu_status, "_nvidia_gpu_count", lambda: 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert not gpu_status.unused_gpu_warning()
-    box.card("0x1002")
+    machine.card("0x1002")
     assert "GPU NOT USED: an AMD" in gpu_status.unused_gpu_warning()
 
 
-def test_a_driver_that_is_too_old_is_named(box):
-    box.nvidia("11.4")
+def test_a_driver_that_is_too_old_is_named(machine):
+    machine.nvidia("11.4")
     with pytest.raises(InstallError, match=r"CUDA 11\.4.*Update the driver"):
         toolchains.for_backend("cuda")
 
 
-def test_a_box_without_a_compiler_or_a_recent_python_gets_them(box, monkeypatch):
-    assert toolchains.host_compiler()["CXX"].startswith(str(box.folder / "gcc"))
-    box.program("bin/c++", "")
+def test_a_machine_without_a_compiler_or_a_recent_python_gets_them(machine, monkeypatch):
+    assert toolchains.host_compiler()["CXX"].startswith(str(machine.folder / "gcc"))
+    machine.program("bin/c++", "")
     assert toolchains.host_compiler() == {}
     monkeypatch.setattr(steps.sys, "version_info", (3, 10, 12))
-    assert steps.recent_python() == str(box.folder / "python/bin/python")
-    assert str(box.program("bin/python3.11", "")) == steps.recent_python()
+    assert steps.recent_python() == str(machine.folder / "python/bin/python")
+    assert str(machine.program("bin/python3.11", "")) == steps.recent_python()
 
 
 @pytest.mark.parametrize(
     ("script", "problem"), [("echo CPU", "sees no GPU"), ("exit 1", "does not load")]
 )
-def test_a_gpu_build_that_sees_no_device_fails(box, monkeypatch, script, problem):
-    monkeypatch.setattr(steps, "PYTHON", str(box.program("python", script)))
+def test_a_gpu_build_that_sees_no_device_fails(machine, monkeypatch, script, problem):
+    monkeypatch.setattr(steps, "PYTHON", str(machine.program("python", script)))
     with pytest.raises(InstallError, match=f"built for cuda, but {problem}"):
         steps.check_device("cuda")
 
 
-def test_a_shader_that_cannot_be_optimized_is_compiled_without(box):
-    box.program("sdk/bin/glslc", 'case "$*" in *-O*bad*) exit 1;; *) echo "$*";; esac')
-    env = {"VULKAN_SDK": str(box.folder / "sdk"), "PATH": os.defpath}
+def test_the_installer_needs_no_installed_package():
+    without_site_packages = [sys.executable, "-S", "-c", "import scripts.install.__main__"]
+    subprocess.run(without_site_packages, cwd=ROOT, check=True)
+
+
+@pytest.mark.model
+def test_the_programs_that_the_installer_holds_as_text_still_run(monkeypatch, capsys):
+    fetched = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: fetched.append(repo))
+    exec(steps.FETCH_DISTILBERT, {})
+    exec(steps.LIST_DEVICES, {})
+    assert "distilbert" in fetched[0] and capsys.readouterr().out.strip()
+
+
+def test_a_shader_that_cannot_be_optimized_is_compiled_without(machine):
+    machine.program("sdk/bin/glslc", 'case "$*" in *-O*bad*) exit 1;; *) echo "$*";; esac')
+    env = {"VULKAN_SDK": str(machine.folder / "sdk"), "PATH": os.defpath}
     for name, run_with in (("good", "-O good"), ("bad", "bad")):
         command = [toolchains.HERE / "glslc.sh", "-O", name]
         assert subprocess.check_output(command, env=env, text=True).strip() == run_with
