@@ -129,7 +129,7 @@ def _conclusion(ui: UiState, result: WhatIfResult, width: int) -> Text:
         name, gain = suggestion
         prompt = f"Press {policy_key(name)}: " if ui.controls_server else ""
         return Text(f"{prompt}{name} would cut the mean {gain:.0%}", "bold green")
-    error = f"Error against the real run: {result.simulation_error:+.0%}"
+    error = f"Error against the actual run: {result.simulation_error:+.0%}"
     means = (
         f"mean {fmt.seconds(result.as_run.mean)}, "
         f"against {fmt.seconds(result.real.mean)} {ui.dashboard.source_label}"

@@ -133,7 +133,10 @@ def _history_sentence(record: RequestRecord, now: float) -> str:
     phases = ", ".join(
         f"{phase} +{fmt.seconds(t - record.arrival.t)}" for t, phase in record.phases[-12:]
     )
-    return (
-        f"Waited {fmt.seconds(waited_s(record, now))}, "
-        f"served {fmt.seconds(served_s(record, now))}, preempted {record.pauses} times: {phases}."
-    )
+    totals = f"Waited {fmt.seconds(waited_s(record, now))}"
+    totals += f", served {fmt.seconds(served_s(record, now))}"
+    if record.pauses == 1:
+        totals += ", preempted once"
+    elif record.pauses:
+        totals += f", preempted {record.pauses} times"
+    return f"{totals}: {phases}."
