@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from iq_console.server.commands import Command
-from iq_console.server.state_lock import lock_holder as lock_holder
+from iq_console.server.state_lock import lock_holder
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error

@@ -28,10 +28,6 @@ class ModelStatus(NamedTuple):
         return self.settings.name
 
     @property
-    def terms(self) -> ModelSettings:
-        return self.settings
-
-    @property
     def takes_memory(self) -> bool:
         return self.state in ("loaded", "loading")
 

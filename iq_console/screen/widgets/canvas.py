@@ -13,7 +13,6 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from iq_console.screen.widgets.ascii_filter import to_ascii as to_ascii
 from iq_console.screen.widgets.pane_content import ClickTarget, PaneContent
 
 # A line's text and styles in a hashable form. Lines with equal keys look the same.
