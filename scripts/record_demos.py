@@ -72,7 +72,7 @@ class Demo:
         ]
         return self.service.submit(tasks)
 
-    def chat(self, agent: str, messages: list[Message], output_tokens: int) -> str:
+    def chat(self, agent: str, messages: list[Message], output_tokens: int | None) -> str:
         """Run one turn of an agent's conversation, and return the answer."""
         task = Task(
             tokens=self.service.catalog.find().codec.encode_chat(messages),
