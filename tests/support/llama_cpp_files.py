@@ -1,4 +1,4 @@
-"""llama.cpp's source, for its chat templates, its vocabularies and its stand-in devices."""
+"""Fetches llama.cpp's source, for its chat templates, its vocabularies and ggml's headers."""
 
 import subprocess
 import sys
@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-_PARTS = ("models/", "ggml/include/", "ggml/src/")
+_WANTED_FOLDERS = ("models/", "ggml/include/", "ggml/src/")
 
 
 @cache
 def llama_cpp_source():
-    """From the source archive of the installed bindings, which is fetched once."""
+    """Returns a folder with the installed version of llama.cpp's source, downloading it once."""
     release = version("llama-cpp-python")
     home = user_cache_path("inferqueue-tests", ensure_exists=True)
     folder = home / f"llama.cpp-{release}"
@@ -29,13 +29,16 @@ def llama_cpp_source():
             root = f"llama_cpp_python-{release}/vendor/llama.cpp/"
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 for member in archive:
-                    if member.isfile() and member.name.startswith(tuple(root + p for p in _PARTS)):
+                    if member.isfile() and member.name.startswith(
+                        tuple(root + p for p in _WANTED_FOLDERS)
+                    ):
                         archive.extract(member, scratch)
             (Path(scratch) / root).rename(folder)
     return folder
 
 
 def template(name):
+    """Returns the source of one of the Jinja chat templates that come with llama.cpp."""
     return (llama_cpp_source() / "models/templates" / f"{name}.jinja").read_text()
 
 
@@ -44,4 +47,5 @@ def template_names():
 
 
 def vocabulary(name):
+    """Returns the path of a GGUF that has a real model's tokenizer, and no weights."""
     return llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"

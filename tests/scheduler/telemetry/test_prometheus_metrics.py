@@ -1,4 +1,4 @@
-"""The gauges of /metrics speak for all the models together."""
+"""The gauges of /metrics are totals over all the models."""
 
 import pytest
 from helpers import CHAT, FORMATS, SHORT, http, until
@@ -11,7 +11,8 @@ from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 from scheduler.telemetry.recordings.sequential_reader import read_recording
 
 
-def series(text):
+def parse_metrics(text):
+    """Parses Prometheus's text format into values, keyed by a short name and the label values."""
     families = text_string_to_metric_families(text)
     return {
         (sample.name.removeprefix("inferqueue_"), *sample.labels.values()): sample.value
@@ -21,18 +22,18 @@ def series(text):
 
 
 @pytest.mark.model
-def test_the_pools_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
+def test_the_kv_caches_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
     path = architectures.write_random_model(tmp_path / "tiny.gguf", architectures.full_attention())
     sizes = {"kv_tokens": 1024, "host_memory_bytes": 1 << 26, "threads": 1}
     server = servers(model=None, models=(f"a={path}", f"b={path}"), **sizes)
     for model in "ab":
         assert http(server, "POST", CHAT, json=SHORT | {"model": model}).is_success
 
-    def figures():
-        return series(http(server, "GET", "/metrics").text)
+    def scrape():
+        return parse_metrics(http(server, "GET", "/metrics").text)
 
-    until(lambda: figures()["kv_capacity_tokens", "pool"] == 2048)
-    found = figures()
+    until(lambda: scrape()["kv_capacity_tokens", "pool"] == 2048)
+    found = scrape()
     assert found["model_loaded", "a"] == found["model_loaded", "b"] == 1
     assert found["host_cache_limit_bytes",] == 1 << 26
     assert not {"tokens_total", "kv_tokens"} & {name for name, *_ in found}
@@ -41,7 +42,7 @@ def test_the_pools_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
 def test_host_memory_is_the_replicas_total_and_not_the_sampled_models():
     bus = EventBus(next(read_recording(FORMATS / "recording-1.jsonl", print)))
     metrics = PrometheusMetrics(bus)
-    own = ev.CacheUsage((), 0, 0, 0, host=7)
-    bus.publish([ev.Sample(t=1, model="b", cache=own, host_tokens=30, host_bytes=900)])
-    found = series(metrics.render().decode())
+    model_cache = ev.CacheUsage((), 0, 0, 0, host=7)
+    bus.publish([ev.Sample(t=1, model="b", cache=model_cache, host_tokens=30, host_bytes=900)])
+    found = parse_metrics(metrics.render().decode())
     assert (found["kv_used_tokens", "idle", "host"], found["host_cache_bytes",]) == (30, 900)

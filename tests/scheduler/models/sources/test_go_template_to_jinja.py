@@ -44,7 +44,7 @@ WITH_VARIABLES = (
         (WITH_VARIABLES, "{% é😀 s|s|u1\\na1\\n{% é😀 s|s|u2\\n>"),
     ],
 )
-def test_it_writes_the_prompt_that_ollama_writes(template, prompt):
+def test_a_translated_template_renders_the_prompt_that_ollama_does(template, prompt):
     messages = [{"role": role, "content": text} for role, text in CHAT]
     assert JinjaTemplate(to_jinja(template), {}).render({"messages": messages}) == prompt
 
@@ -65,6 +65,6 @@ def test_it_writes_the_prompt_that_ollama_writes(template, prompt):
         "{{ if .System }}{{ else }}{{ else }}{{ end }}",
     ],
 )
-def test_anything_else_is_refused(template):
+def test_an_unsupported_template_is_rejected(template):
     with pytest.raises(UnsupportedTemplateError):
         to_jinja(template)

@@ -1,7 +1,8 @@
-"""`--model` on a store that is laid out as Ollama's."""
+"""`--model` finds and serves models in a folder that is laid out like Ollama's store."""
 
 import hashlib
 import json
+import shutil
 
 import pytest
 from helpers import CHAT, cli, events_of, http, user
@@ -17,30 +18,42 @@ from scheduler.models.sources.pull import check_name, pull
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
-    def add(name, **layers):
-        listed = []
-        for kind, data in layers.items():
-            digest = hashlib.sha256(data).hexdigest()
-            (root / "blobs" / f"sha256-{digest}").write_bytes(data)
-            listed.append(
-                {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
-            )
-        (path := root / "manifests" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
-        return path
-
-    ((root := tmp_path / "store") / "blobs").mkdir(parents=True)
+def add_model(tmp_path, monkeypatch):
+    """Makes an empty Ollama store, and returns a function that adds a model's blobs to it."""
+    root = tmp_path / "store"
+    (root / "blobs").mkdir(parents=True)
     monkeypatch.setenv("OLLAMA_MODELS", str(root))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def add(name, **blobs):
+        layers = []
+        for kind, content in blobs.items():
+            # Nothing verifies a digest, so a large file need not be hashed.
+            digest = hashlib.sha256(f"{name}/{kind}".encode()).hexdigest()
+            path = root / "blobs" / f"sha256-{digest}"
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                shutil.copyfile(content, path)
+            media_type = f"application/vnd.ollama.image.{kind}"
+            layers.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
+        manifest = root / "manifests" / name
+        manifest.parent.mkdir(parents=True, exist_ok=True)
+        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+        return manifest
+
     return add
 
 
-def test_it_is_served_in_place_with_its_modelfile(gguf, store, servers):
+def write_tiny_model(folder):
+    return architectures.write_random_model(folder / "tiny.gguf", architectures.full_attention())
+
+
+def test_a_model_is_served_in_place_with_its_modelfile(gguf, add_model, servers):
     parameters = json.dumps({"temperature": 0.25, "stop": ["."], "num_ctx": 4096}).encode()
-    store(
+    add_model(
         "ollama.example/library/mario/latest",
-        model=gguf.read_bytes(),
+        model=gguf,
         system=b"You are Mario.",
         params=parameters,
     )
@@ -51,16 +64,17 @@ def test_it_is_served_in_place_with_its_modelfile(gguf, store, servers):
         "You are Mario."
         in http(server, "POST", "/apply-template", json={"messages": user("Hi")}).text
     )
-    usual = http(server, "GET", "/props").json()["default_generation_settings"]["params"]
-    assert (usual["temperature"], usual["stop"]) == (0.25, ["."])
+    defaults = http(server, "GET", "/props").json()["default_generation_settings"]["params"]
+    assert (defaults["temperature"], defaults["stop"]) == (0.25, ["."])
     reply = http(
         server, "POST", CHAT, json={"messages": user("Tell a story."), "max_tokens": 60}
     ).json()
     assert "." not in reply["choices"][0]["message"]["content"]
 
 
-def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_said(
-    store, servers, tmp_path, monkeypatch
+@pytest.mark.model
+def test_a_modelfile_is_obeyed_and_its_unsupported_settings_are_reported(
+    add_model, servers, tmp_path, monkeypatch
 ):
     def prompt(**fields):
         return http(server, "POST", "/apply-template", json=fields).json()["prompt"]
@@ -75,11 +89,9 @@ def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_sa
         return http(server, "POST", "/api/generate", json=body).json()["eval_count"]
 
     monkeypatch.setattr("benchmarks.synthetic_models.gguf_writer.CHATML", "{{ tools }}" + CHATML)
-    weights = architectures.write_random_model(
-        tmp_path / "tiny.gguf", architectures.full_attention()
-    ).read_bytes()
+    weights = write_tiny_model(tmp_path)
     parameters = {"num_predict": 3, "temperature": 1, "seed": 7, "num_ctx": 512, "top_p": 9}
-    store(
+    add_model(
         "ollama.example/team/reviewer/v2",
         model=weights,
         system=b"Review.",
@@ -99,42 +111,40 @@ def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_sa
     shown = http(server, "POST", "/api/show", json={}).json()["parameters"].splitlines()
     assert {"temperature 0.5", "seed 7", "num_predict 3"} <= set(shown)
     doctor = cli("doctor", "--model", "team/reviewer:v2", "--port", 0, "--json").out
-    for said in (" ".join(server.service.bus.header.model.notices), doctor):
-        assert all(part in said for part in ("num_ctx 512", "top_p 9", "TEMPLATE has no tools"))
+    for text in (" ".join(server.service.bus.header.model.notices), doctor):
+        assert all(part in text for part in ("num_ctx 512", "top_p 9", "TEMPLATE has no tools"))
 
-    store("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
+    add_model("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
     codec, _ = open_codec(EngineOptions(model="agent"))
     assert "<|im_start|>" in codec.card.template and "`.Tools`" in codec.card.notices[0]
 
 
-def test_what_any_modelfile_asks_in_vain_is_said_at_the_start_and_once(store, servers, tmp_path):
-    def said():
+@pytest.mark.model
+def test_an_ignored_setting_of_any_model_is_logged_once_at_startup(add_model, servers, tmp_path):
+    def notices():
         return [log.text for log in events_of(server.service, ev.Log) if "num_ctx" in log.text]
 
-    weights = architectures.write_random_model(
-        tmp_path / "tiny.gguf", architectures.full_attention()
-    ).read_bytes()
-    store("ollama.example/library/first/latest", model=weights)
-    store("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
+    weights = write_tiny_model(tmp_path)
+    add_model("ollama.example/library/first/latest", model=weights)
+    add_model("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
     server = servers(models=("first", "second"), threads=1)
-    [notice] = said()
+    [notice] = notices()
     assert notice.startswith("second:latest: ")
     body = {"model": "second", "messages": user("Hi"), "max_tokens": 1}
     assert http(server, "POST", CHAT, json=body).is_success
-    assert said() == [notice]
+    assert notices() == [notice]
 
 
-def test_names_as_ollama_lists_them(store):
+def test_models_are_found_by_the_names_that_ollama_lists(add_model):
     for path in ("ollama.example/library/a/8b", "ollama.example/me/b/q4", "hub.example/me/c/Q8_0"):
-        store(path, model=b"GGUF" + path.encode())
+        add_model(path, model=b"GGUF" + path.encode())
     for name in ("a:8b", "ollama://library/a:8b", "me/b:q4", "hub.example/me/c:q8_0"):
-        assert (
-            pull(name).read_bytes().endswith(name.rpartition(":")[2].replace("q8", "Q8").encode())
-        )
-    wishes = build_model_specs(
+        tag = name.rpartition(":")[2].replace("q8", "Q8")
+        assert pull(name).read_bytes().endswith(tag.encode())
+    specs = build_model_specs(
         ["ollama:me/b:q4", "hub.example/me/c:q8_0"], EngineOptions(), Config(), None, ()
     )
-    assert [wish.label for wish in wishes] == ["me/b:q4", "hub.example/me/c:Q8_0"]
+    assert [spec.label for spec in specs] == ["me/b:q4", "hub.example/me/c:Q8_0"]
     for name in ("ollama:a", "a", "ollama:../../a"):
         with pytest.raises(InferQueueError, match=r"a:8b, hub.example/me/c:Q8_0, me/b:q4"):
             check_name(name)
@@ -148,13 +158,13 @@ def test_names_as_ollama_lists_them(store):
         ({"model": b"GGUF\x03\0\0\0" + bytes(16)}, "cannot load.*only its own engine"),
     ],
 )
-def test_one_that_cannot_be_served_says_why(store, layers, why):
-    store("ollama.example/library/odd/latest", **layers)
+def test_a_model_that_cannot_be_served_says_why(add_model, layers, why):
+    add_model("ollama.example/library/odd/latest", **layers)
     with pytest.raises(InferQueueError, match=why):
         open_engine(EngineOptions(model="odd"))
 
 
-def test_a_damaged_manifest_is_named(store):
-    store("ollama.example/library/odd/latest").write_text('{"layers": [{"digest": "../x"}]}')
+def test_a_damaged_manifest_is_named(add_model):
+    add_model("ollama.example/library/odd/latest").write_text('{"layers": [{"digest": "../x"}]}')
     with pytest.raises(InferQueueError, match="is damaged"):
         check_name("odd")

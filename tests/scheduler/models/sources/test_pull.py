@@ -1,15 +1,16 @@
-"""Finding and fetching models. `repo:quant` is tested against a stand-in hub on loopback."""
+"""Finding and downloading models. `repo:quant` is tested on a fake Hugging Face on loopback."""
 
 import hashlib
 import json
 import os
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FRANCE, GREEDY, MODEL, cli, client_of, until
+from helpers import COMMAND, FRANCE, GREEDY, MODEL, Ran, cli, client_of, until
 
 from benchmarks.synthetic_models import architectures
 
@@ -26,11 +27,31 @@ FILES = (
 )
 
 
-class Hub(BaseHTTPRequestHandler):
+# Hugging Face's client reads its endpoint when it is imported, so `pull` needs a new process. This
+# script runs the command once for each of its arguments, to pay for the imports only once.
+PULL_SCRIPT = """
+import contextlib, io, json, sys
+from iq_console.__main__ import main
+
+for name in sys.argv[1:]:
+    sys.argv = ["iq-console", "pull", name]
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as exit:
+            status = exit.code or 0
+    print(json.dumps([status, out.getvalue(), err.getvalue()]))
+"""
+
+
+class FakeHubHandler(BaseHTTPRequestHandler):
+    """Serves the repository acme/m. Downloads stall half way until `server.unstalled` is set."""
+
     def log_message(self, *_):
         pass
 
-    def _head(self, status, length):
+    def _send_headers(self, status, length):
         self.send_response(status)
         self.send_header("ETag", f'"{hashlib.sha256(DATA).hexdigest()}"')
         self.send_header("X-Repo-Commit", "0" * 40)
@@ -38,31 +59,31 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_HEAD(self):
-        self._head(200, len(DATA))
+        self._send_headers(200, len(DATA))
 
     def do_GET(self):
         if self.path.startswith("/api/"):
             body = json.dumps(
                 [{"type": "file", "path": name, "size": len(DATA), "oid": "0"} for name in FILES]
             ).encode()
-            self._head(200 if "/acme/m/" in self.path else 404, len(body))
+            self._send_headers(200 if "/acme/m/" in self.path else 404, len(body))
             self.wfile.write(body)
             return
-        start = int(self.headers["Range"][6:-1])
-        self.server.starts.append(start)
-        self._head(206, len(DATA) - start)
-        if self.server.stall.is_set():
+        start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
+        self.server.range_starts.append(start)
+        self._send_headers(206, len(DATA) - start)
+        if self.server.unstalled.is_set():
             self.wfile.write(DATA[start:])
         else:
             self.wfile.write(DATA[start : len(DATA) // 2])
-            self.server.stall.wait(60)
+            self.server.unstalled.wait(60)
 
 
 @pytest.fixture
 def hub(tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.starts = []
-    server.stall = threading.Event()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), FakeHubHandler)
+    server.range_starts = []
+    server.unstalled = threading.Event()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     server.env = os.environ | {
         "HF_ENDPOINT": endpoint,
@@ -70,16 +91,21 @@ def hub(tmp_path):
         "NO_PROXY": "127.0.0.1",
     }
     server.env.pop("HF_HUB_OFFLINE", None)
-    server.pull = lambda name: subprocess.run(
-        [*COMMAND, "pull", name], env=server.env, capture_output=True, text=True
-    )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
-    server.stall.set()
+    server.unstalled.set()
     server.shutdown()
     server.server_close()
 
 
+def pull_each(hub, *names):
+    """Runs `iq-console pull` against the fake hub for each name in turn. Returns the results."""
+    command = [sys.executable, "-c", PULL_SCRIPT, *names]
+    lines = subprocess.check_output(command, env=hub.env, text=True).splitlines()
+    return [Ran(*json.loads(line)) for line in lines]
+
+
+@pytest.mark.slow
 def test_a_killed_download_resumes_and_is_then_cached(hub, tmp_path):
     process = subprocess.Popen(
         [*COMMAND, "pull", "acme/m:q4_k_m"], env=hub.env, stderr=subprocess.DEVNULL
@@ -87,32 +113,35 @@ def test_a_killed_download_resumes_and_is_then_cached(hub, tmp_path):
     until(lambda: any(part.stat().st_size > 500_000 for part in tmp_path.rglob("*.part")))
     process.kill()
     process.wait()
-    hub.stall.set()
-    for _ in range(2):
-        path = Path(hub.pull("acme/m:q4_k_m").stdout.splitlines()[-1])
+    hub.unstalled.set()
+    resumed, cached = pull_each(hub, "acme/m:q4_k_m", "acme/m:q4_k_m")
+    for ran in (resumed, cached):
+        path = Path(ran.out.splitlines()[-1])
         assert (path.name, path.read_bytes()) == (FILES[0], DATA)
-    assert len(hub.starts) == 2 and hub.starts[1] > 500_000
+    assert len(hub.range_starts) == 2 and hub.range_starts[1] > 500_000
 
 
-def test_shards_are_all_fetched_and_a_wrong_name_is_explained(hub):
-    hub.stall.set()
-    path = Path(hub.pull("acme/m:Q8_0").stdout.strip())
-    assert "00001-of" in path.name and len(list(path.parent.glob("*.gguf"))) == 2
-    assert "It has: m-Q4_K_M.gguf" in hub.pull("acme/m:Q2_K").stderr
-    missing = hub.pull("acme/other:Q8_0")
-    assert (
-        missing.returncode == 1
-        and "Cannot fetch" in missing.stderr
-        and "Traceback" not in missing.stderr
+@pytest.mark.slow
+def test_all_shards_are_downloaded_and_a_wrong_name_is_explained(hub):
+    hub.unstalled.set()
+    sharded, wrong_quant, wrong_repo = pull_each(
+        hub, "acme/m:Q8_0", "acme/m:Q2_K", "acme/other:Q8_0"
     )
+    path = Path(sharded.out.strip())
+    assert "00001-of" in path.name and len(list(path.parent.glob("*.gguf"))) == 2
+    assert "It has: m-Q4_K_M.gguf" in wrong_quant.err
+    assert wrong_repo.status == 1
+    assert "Cannot fetch" in wrong_repo.err and "Traceback" not in wrong_repo.err
 
 
-def test_a_quant_names_the_model_and_not_its_neighbours(hub):
-    hub.stall.set()
-    for _ in range(2):  # the second time, from the cache
-        for quant in ("UD-Q4_K_M", "Q4_K_M"):
-            assert Path(hub.pull(f"acme/m:{quant}").stdout.strip()).name == f"m-{quant}.gguf"
-    assert hub.pull("acme/m:Q5_K_XL").stdout.strip().endswith("m-UD-Q5_K_XL.gguf")
+@pytest.mark.slow
+def test_a_quant_selects_its_own_file_and_not_one_with_a_similar_name(hub):
+    hub.unstalled.set()
+    # The second pair comes from the cache.
+    quants = ("UD-Q4_K_M", "Q4_K_M", "UD-Q4_K_M", "Q4_K_M")
+    *exact, only_dynamic = pull_each(hub, *(f"acme/m:{quant}" for quant in (*quants, "Q5_K_XL")))
+    assert [Path(ran.out.strip()).name for ran in exact] == [f"m-{quant}.gguf" for quant in quants]
+    assert only_dynamic.out.strip().endswith("m-UD-Q5_K_XL.gguf")
 
 
 def test_pull_prints_a_starters_path(gguf):
@@ -121,7 +150,8 @@ def test_pull_prints_a_starters_path(gguf):
 
 def test_a_missing_or_corrupt_model_is_named(gguf, tmp_path):
     (tmp_path / "junk.gguf").write_text("<html>")
-    (tmp_path / "cut.gguf").write_bytes(gguf.read_bytes()[:5_000_000])
+    with gguf.open("rb") as file:
+        (tmp_path / "cut.gguf").write_bytes(file.read(5_000_000))
     for name, cause in (
         ("none.gguf", "No model file"),
         ("junk.gguf", "not a GGUF"),
@@ -131,6 +161,7 @@ def test_a_missing_or_corrupt_model_is_named(gguf, tmp_path):
         assert ran.status == 1 and cause in ran.err and name in ran.err
 
 
+@pytest.mark.model
 def test_a_model_that_is_overwritten_in_place_goes_on_serving(tmp_path, servers):
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     client = client_of(servers(model=str(path), threads=1))
@@ -143,17 +174,15 @@ def test_a_model_that_is_overwritten_in_place_goes_on_serving(tmp_path, servers)
 def test_doctor_passes_a_good_installation_and_gives_fixes(gguf, tmp_path):
     assert cli("doctor", "--model", gguf, "--port", 0, "--json").json["checks"]["model"]["ok"]
     (tmp_path / "file").touch()
-    ran = cli(
-        "doctor",
+    bad_options = (
         "--model",
         "acme/m:Q4_0",
-        "--port",
-        0,
         "--state-dir",
         tmp_path / "file/state",
         "--db",
         "nonsense",
     )
+    ran = cli("doctor", "--port", 0, *bad_options)
     assert ran.status == 1
     for fix in ("iq-console pull", "another --state-dir", "postgresql://"):
         assert fix in ran.out

@@ -1,4 +1,4 @@
-"""The mirror, on a real PostgreSQL that is stopped and restarted mid-run."""
+"""Storing runs in a real PostgreSQL server, which is stopped, frozen and restarted mid-run."""
 
 import os
 import re
@@ -9,7 +9,15 @@ import psycopg
 import pytest
 from helpers import FORMATS, cli, free_port, stop_server, submit, until
 
-V1 = FORMATS / "recording-1.jsonl"
+from scheduler.telemetry.postgres import live_mirror
+
+FORMAT_1_RECORDING = FORMATS / "recording-1.jsonl"
+
+
+@pytest.fixture(autouse=True)
+def _short_intervals(monkeypatch):
+    monkeypatch.setattr(live_mirror, "_WRITE_EVERY_S", 0.1)
+    monkeypatch.setattr(live_mirror, "_RECONNECT_AFTER_S", 0.2)
 
 
 def query(url, statement):
@@ -18,7 +26,7 @@ def query(url, statement):
         return cursor.fetchall() if cursor.description else None
 
 
-def test_an_outage_costs_nothing_and_the_reports_agree(servers, postgres):
+def test_an_outage_loses_no_event_and_the_reports_agree(servers, postgres):
     url = postgres.new_database()
     server = servers(db=url)
     statuses = server.service.bus.request_log.statuses
@@ -37,9 +45,8 @@ def test_an_outage_costs_nothing_and_the_reports_agree(servers, postgres):
     stop_server(server)
 
     recorded = server.recorder.path.read_text()
-    assert query(url, "SELECT count(*), count(DISTINCT seq) FROM iq_events") == [
-        (recorded.count("\n"),) * 2
-    ]
+    lines = recorded.count("\n")
+    assert query(url, "SELECT count(*), count(DISTINCT seq) FROM iq_events") == [(lines, lines)]
     assert query(url, "SELECT count(*) FROM iq_requests") == [(3,)]
     assert query(url, "SELECT count(*) FROM iq_events WHERE body::text LIKE '%During%'") == [(0,)]
     assert query(url, "SELECT count(*) FROM iq_runs WHERE ended_at IS NOT NULL") == [(1,)]
@@ -53,12 +60,21 @@ def test_an_outage_costs_nothing_and_the_reports_agree(servers, postgres):
 def test_importing_twice_adds_nothing_and_the_documented_queries_run(postgres):
     url = postgres.new_database()
     assert "no run" in cli("report", "--db", url).err
-    ((run, count),) = cli("import", V1, "--db", url, "--json").json["new_events"].items()
-    assert count == V1.read_text().count("\n")
-    assert cli("import", V1, "full-pool", "--db", url, "--json").json["new_events"][run] == 0
-    assert cli("report", "--db", url, "--run", run).out == cli("report", V1).out
+    ((run, count),) = (
+        cli("import", FORMAT_1_RECORDING, "--db", url, "--json").json["new_events"].items()
+    )
+    assert count == FORMAT_1_RECORDING.read_text().count("\n")
+    assert (
+        cli("import", FORMAT_1_RECORDING, "full-pool", "--db", url, "--json").json["new_events"][
+            run
+        ]
+        == 0
+    )
+    assert cli("report", "--db", url, "--run", run).out == cli("report", FORMAT_1_RECORDING).out
     statements = re.findall(
-        r"```sql\n(.*?)```", (Path(__file__).parents[4] / "docs/reference/telemetry.md").read_text(), re.S
+        r"```sql\n(.*?)```",
+        (Path(__file__).parents[4] / "docs/reference/telemetry.md").read_text(),
+        re.S,
     )
     assert len(statements) >= 3
     for statement in statements:
@@ -68,14 +84,19 @@ def test_importing_twice_adds_nothing_and_the_documented_queries_run(postgres):
 def test_a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused(postgres):
     url = postgres.new_database()
     query(url, (FORMATS / "database-1.sql").read_text())
-    assert cli("report", "--db", url, "--json").json == cli("report", V1, "--json").json
-    assert set(cli("import", V1, "--db", url, "--json").json["new_events"].values()) == {0}
+    assert (
+        cli("report", "--db", url, "--json").json
+        == cli("report", FORMAT_1_RECORDING, "--json").json
+    )
+    assert set(
+        cli("import", FORMAT_1_RECORDING, "--db", url, "--json").json["new_events"].values()
+    ) == {0}
     query(url, "INSERT INTO iq_migrations SELECT generate_series(2, 99)")
-    assert "Upgrade" in cli("import", V1, "--db", url).err
+    assert "Upgrade" in cli("import", FORMAT_1_RECORDING, "--db", url).err
 
 
-def test_hypertables_are_asked_for_where_the_function_exists(postgres):
-    """TimescaleDB itself is not tested: a stand-in with its signature notes the calls."""
+def test_hypertables_are_created_if_timescaledbs_functions_exist(postgres):
+    """TimescaleDB is not installed, so functions with its signatures record the calls."""
     url = postgres.new_database()
     query(
         url,
@@ -85,7 +106,7 @@ def test_hypertables_are_asked_for_where_the_function_exists(postgres):
             if_not_exists boolean = false, migrate_data boolean = false)
         RETURNS void LANGUAGE sql AS 'INSERT INTO asked VALUES (relation::text)'""",
     )
-    cli("import", V1, "--db", url)
+    cli("import", FORMAT_1_RECORDING, "--db", url)
     assert query(url, "SELECT name FROM asked") == [
         ("iq_events",),
         ("iq_requests",),
@@ -108,18 +129,21 @@ def test_passwords_are_never_shown(postgres, servers):
     server = servers(db=down)
     assert submit(server.service, "Hi", 2).wait().outcome == "completed"
     stop_server(server)
-    words = " ".join(server.exit_messages)
-    assert "iq-console import" in words and "s3cret" not in words + server.recorder.path.read_text()
+    messages = " ".join(server.exit_messages)
+    assert (
+        "iq-console import" in messages
+        and "s3cret" not in messages + server.recorder.path.read_text()
+    )
 
 
-def test_a_frozen_database_is_said_and_caught_up_with(servers, postgres, monkeypatch):
-    monkeypatch.setattr("scheduler.telemetry.postgres.live_mirror._UNRESPONSIVE_AFTER_S", 0.5)
+def test_a_frozen_database_is_reported_and_then_catches_up(servers, postgres, monkeypatch):
+    monkeypatch.setattr(live_mirror, "_UNRESPONSIVE_AFTER_S", 0.5)
     url = postgres.new_database()
     server = servers(db=url)
     statuses = server.service.bus.request_log.statuses
     until(lambda: "database" in statuses)
-    ours = "datname = current_database() AND pid <> pg_backend_pid() AND usename IS NOT NULL"
-    ((pid,),) = query(url, f"SELECT pid FROM pg_stat_activity WHERE {ours}")
+    is_mirror = "datname = current_database() AND pid <> pg_backend_pid() AND usename IS NOT NULL"
+    ((pid,),) = query(url, f"SELECT pid FROM pg_stat_activity WHERE {is_mirror}")
     os.kill(pid, signal.SIGSTOP)
     try:
         submit(server.service, "During", 3).wait()
@@ -131,9 +155,10 @@ def test_a_frozen_database_is_said_and_caught_up_with(servers, postgres, monkeyp
 
 @pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
 def test_a_database_in_another_encoding_keeps_every_name(servers, postgres, encoding):
-    made = f"CREATE DATABASE {encoding} TEMPLATE template0 ENCODING '{encoding}' LOCALE 'C'"
-    query(postgres.url("postgres"), made)
-    server = servers(db=(url := postgres.url(encoding.lower())))
+    create = f"CREATE DATABASE {encoding} TEMPLATE template0 ENCODING '{encoding}' LOCALE 'C'"
+    query(postgres.url("postgres"), create)
+    url = postgres.url(encoding.lower())
+    server = servers(db=url)
     submit(server.service, "日本語😀", 3, tenant="zoë日本😀").wait()
     stop_server(server)
     assert list(cli("usage", "--db", url, "--json").json["tenants"]) == ["zoë日本😀"]
@@ -146,13 +171,15 @@ def test_a_user_without_rights_is_told_what_to_grant(postgres):
     guest = url.replace("//iq:", "//guest:")
     for rights in ("CREATE", "ALL"):
         query(url, f"REVOKE {rights} ON SCHEMA public FROM PUBLIC")
-        assert "GRANT USAGE, CREATE ON SCHEMA" in cli("import", V1, "--db", guest).err
+        assert (
+            "GRANT USAGE, CREATE ON SCHEMA" in cli("import", FORMAT_1_RECORDING, "--db", guest).err
+        )
     query(url, "GRANT USAGE, CREATE ON SCHEMA public TO guest")
-    assert cli("import", V1, "--db", guest).status == 0
+    assert cli("import", FORMAT_1_RECORDING, "--db", guest).status == 0
 
 
 def test_an_older_timescaledb_gets_plain_tables(postgres):
     url = postgres.new_database()
     query(url, "CREATE FUNCTION create_hypertable(regclass, name) RETURNS int RETURN 1 / 0")
-    assert cli("import", V1, "--db", url).status == 0
+    assert cli("import", FORMAT_1_RECORDING, "--db", url).status == 0
     assert query(url, "SELECT count(*) FROM iq_requests") == [(4,)]

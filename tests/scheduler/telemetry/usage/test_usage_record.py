@@ -1,4 +1,4 @@
-"""The usage record: its totals outlive recordings, kills and damage, and count nothing twice."""
+"""The usage record outlives recordings, SIGKILL and damage, and counts nothing twice."""
 
 import os
 import random
@@ -9,6 +9,7 @@ from collections import defaultdict
 from contextlib import closing
 from datetime import datetime
 
+import event_samples
 import httpx
 import pytest
 from helpers import (
@@ -25,10 +26,7 @@ from helpers import (
 )
 
 from scheduler.core import events as ev
-from scheduler.core.cost_model import CPU_PRIOR
-from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.recordings.recorder import Recorder, Retention
 from scheduler.telemetry.recordings.seekable_reader import SeekableRecording
 from scheduler.telemetry.request_log import RequestLog
@@ -40,17 +38,13 @@ BEGAN = datetime.fromisoformat("2025-01-31T12:00Z").timestamp()
 TENANTS = ("ann", "web/zoë", "web/bob")
 
 
-def new_hub(number=0):
-    about = {"source": "mock", "model": ev.ModelInfo("a"), "settings": Settings()}
-    run = f"2025013{number}T120000-abcdef"
-    began = BEGAN + 86400 * number
-    return EventBus(
-        ev.RunStarted(t=0, run=run, format=1, started_at=began, cost=CPU_PRIOR, **about)
-    )
+def new_bus(day=0):
+    """Returns the event bus of a run that began `day` days after `BEGAN`."""
+    return event_samples.new_bus(f"2025013{day}T120000-abcdef", BEGAN + 86400 * day, model="a")
 
 
-def serve(bus, ids):
-    """A request comes every five minutes. Every tenth is refused."""
+def publish_requests(bus, ids):
+    """Publishes the events of one request every five minutes. Every tenth request is rejected."""
     for id in ids:
         t = 300.0 * id + 1
         who = {"tenant": TENANTS[id % 3], "model": "ab"[id % 2]}
@@ -62,11 +56,11 @@ def serve(bus, ids):
         bus.publish([ev.Started(t=t + id % 7, id=id, cached_tokens=4), end])
 
 
-def record_run(state, number=0, requests=120):
-    """As a release without a usage record left it."""
-    bus = new_hub(number)
+def record_run(state, day=0, requests=120):
+    """Writes a run's recording and no usage record, as an older release would have."""
+    bus = new_bus(day)
     recorder = Recorder(bus, None, state / "recordings", False, Retention(part_bytes=8000))
-    serve(bus, range(requests))
+    publish_requests(bus, range(requests))
     recorder.close()
 
 
@@ -74,10 +68,11 @@ def usage(state, *flags):
     return cli("usage", "--state-dir", state, *flags, "--json").json
 
 
-def fill(state):
-    said = []
-    UsageWriter(state, said.append).close()
-    return " ".join(said)
+def count_recordings(state):
+    """Counts the recordings as a server does at startup, and returns the warnings."""
+    warnings = []
+    UsageWriter(state, warnings.append).close()
+    return " ".join(warnings)
 
 
 def test_the_first_start_counts_the_recordings_before_it_deletes_them(servers, tmp_path):
@@ -96,7 +91,8 @@ def test_the_first_start_counts_the_recordings_before_it_deletes_them(servers, t
 
 def test_no_recording_is_deleted_while_it_cannot_be_counted(servers, tmp_path):
     record_run(tmp_path, requests=5)
-    os.utime(old := next((tmp_path / "recordings").iterdir()), (BEGAN, BEGAN))
+    old = next((tmp_path / "recordings").iterdir())
+    os.utime(old, (BEGAN, BEGAN))
     (tmp_path / USAGE_FILE_NAME).mkdir()
     server = servers(state_dir=tmp_path)
     statuses = server.service.bus.request_log.statuses
@@ -117,20 +113,24 @@ def test_an_answer_that_was_received_is_on_record_after_sigkill_with_no_recordin
         try:
             until(lambda: is_ready(port))
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
-                told = [client.post(CHAT, json=SHORT, timeout=60).json()["usage"] for _ in range(5)]
+                client_usage = [
+                    client.post(CHAT, json=SHORT, timeout=60).json()["usage"] for _ in range(5)
+                ]
         finally:
             process.kill()
     for _ in range(2):
         total = usage(tmp_path)["total"]
         assert (total["completed"], total["unfinished"]) == (5, 0)
-        assert total["output_tokens"] == sum(one["completion_tokens"] for one in told)
-        assert total["prompt_tokens"] == sum(one["prompt_tokens"] for one in told)
-        fill(tmp_path)
+        assert total["output_tokens"] == sum(one["completion_tokens"] for one in client_usage)
+        assert total["prompt_tokens"] == sum(one["prompt_tokens"] for one in client_usage)
+        count_recordings(tmp_path)
 
 
 @pytest.mark.parametrize(("counted", "recorded"), [(20, 70), (70, 20), (70, 70)])
-def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, counted, recorded):
-    bus = new_hub()
+def test_after_a_kill_each_event_in_the_record_or_the_recording_counts_once(
+    tmp_path, counted, recorded
+):
+    bus = new_bus()
     writer = UsageWriter(tmp_path, print)
     writer.start(bus)
     recorder = Recorder(bus, None, tmp_path / "recordings", False, Retention(part_bytes=3000))
@@ -138,64 +138,66 @@ def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, count
         [ev.Arrived(t=0, id=999, prompt_tokens=1000, max_tokens=99), ev.Started(t=0, id=999)]
     )
     first, last = (writer, recorder) if counted < recorded else (recorder, writer)
-    serve(bus, range(min(counted, recorded)))
+    publish_requests(bus, range(min(counted, recorded)))
     first.close()
-    serve(bus, range(min(counted, recorded), 70))
+    publish_requests(bus, range(min(counted, recorded), 70))
     bus.publish([ev.Progress(t=21000, rows=(ev.ProgressRow(999, 1000, 50),))])
     last.close()
     for _ in range(3):
         total = usage(tmp_path)["total"]
         assert (total["requests"], total["unfinished"]) == (70, 1)
         assert (total["prompt_tokens"], total["output_tokens"]) == (1630, 63 * 3 + 50)
-        fill(tmp_path)
+        count_recordings(tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_totals_do_not_depend_on_where_the_events_are_cut(seed):
-    draw = random.Random(seed)
-    bus = new_hub()
+def test_the_totals_do_not_depend_on_where_counting_was_interrupted(seed):
+    rng = random.Random(seed)
+    bus = new_bus()
     generated = {}
-    feed = bus.subscribe()
+    subscription = bus.subscribe()
     for step in range(1, 150):
         t = 30.0 * step
-        id = draw.choice([*generated, step])
+        id = rng.choice([*generated, step])
         if id not in generated:
             generated[id] = 0
             bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=id, max_tokens=999)])
             continue
-        tokens = generated[id] = generated[id] + draw.randrange(5)
+        generated[id] += rng.randrange(5)
+        tokens = generated[id]
         ended = ev.Ended(
-            t=t, id=id, outcome=draw.choice(ev.OUTCOMES), reason="stop", output_tokens=tokens
+            t=t, id=id, outcome=rng.choice(ev.OUTCOMES), reason="stop", output_tokens=tokens
         )
         started = ev.Started(t=t, id=id)
         progress = (ev.ProgressRow(id, id, tokens),)
-        bus.publish([event := draw.choice([started, ev.Progress(t=t, rows=progress), ended])])
+        event = rng.choice([started, ev.Progress(t=t, rows=progress), ended])
+        bus.publish([event])
         if event is ended:
             del generated[id]
-    events = feed.take()
+    events = subscription.take()
     request_log = RequestLog()
-    right = defaultdict(UsageCounts)
+    expected = defaultdict(UsageCounts)
     found = defaultdict(UsageCounts)
     for event in events:
         request_log.apply(event)
     for record in request_log.records():
-        right[UsageKey.for_request(record.arrival, bus.header)].add_request(record)
+        expected[UsageKey.for_request(record.arrival, bus.header)].add_request(record)
     seq = 0
-    for cut in (*sorted(draw.sample(range(len(events)), 4)), len(events)):
-        fold = UsageAccumulator(bus.header, seq)
+    for cut in (*sorted(rng.sample(range(len(events)), 4)), len(events)):
+        accumulator = UsageAccumulator(bus.header, seq)
         for event in events[:cut]:
-            fold.apply(event)
-            if draw.random() < 0.1:
-                fold.changes()
-        for key, change in fold.changes().items():
+            accumulator.apply(event)
+            if rng.random() < 0.1:
+                accumulator.changes()
+        for key, change in accumulator.changes().items():
             found[key].add(change)
-        seq = fold.seq
-    assert found == right
+        seq = accumulator.seq
+    assert found == expected
 
 
-def test_a_day_of_any_zone_is_exact_and_each_command_says_from_when_it_has_data(tmp_path):
+def test_a_day_in_any_time_zone_is_exact_and_commands_say_when_their_data_begins(tmp_path):
     record_run(tmp_path)
-    fill(tmp_path)
+    count_recordings(tmp_path)
     in_minutes = ("--since", "2025-01-31T12:07Z", "--until", "2025-01-31T12:38Z")
     assert usage(tmp_path, *in_minutes)["total"]["requests"] == 6
     first, second, *_ = sorted((tmp_path / "recordings").iterdir())
@@ -215,76 +217,77 @@ def test_a_day_of_any_zone_is_exact_and_each_command_says_from_when_it_has_data(
     since = cli("report", tmp_path, "--json").json["data_since"]
     assert datetime.fromisoformat(since).timestamp() > BEGAN + 1800
     assert since in SeekableRecording(second).warning
-    for words in (
+    for arguments in (
         ("report", tmp_path, "--since", "2025-01-01"),
         ("report", tmp_path, "--until", "2025-01-31T12:30Z"),
         ("report", second),
         ("explain", "#1", "--state-dir", tmp_path),
         ("compare", second, "--policies", "fifo"),
     ):
-        assert since in cli(*words).err, words
+        assert since in cli(*arguments).err, arguments
 
 
 def test_a_report_knows_of_a_run_that_expired_after_one_that_is_kept(tmp_path):
-    for number in range(3):
-        record_run(tmp_path, number, requests=5)
-    fill(tmp_path)
+    for day in range(3):
+        record_run(tmp_path, day, requests=5)
+    count_recordings(tmp_path)
     sorted((tmp_path / "recordings").iterdir())[1].unlink()
     since = cli("report", tmp_path, "--json").json["data_since"]
     assert datetime.fromisoformat(since).timestamp() > BEGAN + 86400
 
 
 def test_a_record_that_is_removed_while_serving_is_written_again(tmp_path):
-    record_run(state := tmp_path / "state", requests=5)
-    bus = new_hub(1)
+    state = tmp_path / "state"
+    record_run(state, requests=5)
+    bus = new_bus(1)
     writer = UsageWriter(state, print)
     writer.start(bus)
-    serve(bus, range(3))
+    publish_requests(bus, range(3))
     state.rename(tmp_path / "gone")
     shutil.rmtree(tmp_path / "gone")
-    serve(bus, range(3, 6))
+    publish_requests(bus, range(3, 6))
     writer.close()
     assert usage(state)["total"]["requests"] == 11
 
 
 def test_a_damaged_record_is_set_aside_and_a_newer_one_is_refused(tmp_path):
     record_run(tmp_path, requests=5)
-    (path := tmp_path / USAGE_FILE_NAME).write_bytes(b"not a database" * 100)
+    path = tmp_path / USAGE_FILE_NAME
+    path.write_bytes(b"not a database" * 100)
     assert "Cannot read" in cli("usage", "--state-dir", tmp_path).err
-    assert "damaged" in fill(tmp_path) and len(list(tmp_path.glob("*.damaged-*"))) == 1
+    assert "damaged" in count_recordings(tmp_path) and len(list(tmp_path.glob("*.damaged-*"))) == 1
     assert usage(tmp_path)["total"]["requests"] == 5
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA user_version = 2")
     assert "Upgrade" in cli("usage", "--state-dir", tmp_path).err
     with pytest.raises(InferQueueError, match="Upgrade"):
-        fill(tmp_path)
+        count_recordings(tmp_path)
 
 
 def test_version_1_opens_whole_and_can_be_added_to(tmp_path):
     shutil.copy(FORMATS / "usage-1.sqlite3", tmp_path / USAGE_FILE_NAME)
     found = usage(tmp_path)
-    assert {name: use["requests"] for name, use in found["tenants"].items()} == dict.fromkeys(
-        TENANTS, 10
-    )
+    requests = {name: use["requests"] for name, use in found["tenants"].items()}
+    assert requests == dict.fromkeys(TENANTS, 10)
     assert {name: use["completed"] for name, use in found["models"].items()} == {"a": 15, "b": 12}
     total = found["total"]
     tokens = [total[f"{kind}_tokens"] for kind in ("prompt", "cached", "output")]
     assert (tokens, total["service_s"]) == ([270, 108, 81], 27)
     assert total["refusals"] == {"rate_limit": 3}
     assert total["wait"] == pytest.approx({"mean": 77 / 27, "p50": 3, "p95": 6, "p99": 6, "max": 6})
-    record_run(tmp_path, number=1, requests=5)
-    fill(tmp_path)
+    record_run(tmp_path, day=1, requests=5)
+    count_recordings(tmp_path)
     shutil.rmtree(tmp_path / "recordings")
     assert usage(tmp_path)["total"]["requests"] == 35
 
 
 def test_a_named_recording_still_counts_after_it_is_moved_away(tmp_path):
-    bus = new_hub()
+    bus = new_bus()
     named = tmp_path / "named.jsonl"
     recorder = Recorder(bus, named, tmp_path / "recordings", False, Retention())
-    serve(bus, range(5))
+    publish_requests(bus, range(5))
     recorder.close()
-    fill(tmp_path)
+    count_recordings(tmp_path)
     named.unlink()
     ran = cli("usage", "--state-dir", tmp_path, "--json")
-    assert (ran.json["total"]["requests"], ran.err, fill(tmp_path)) == (5, "", "")
+    assert (ran.json["total"]["requests"], ran.err, count_recordings(tmp_path)) == (5, "", "")

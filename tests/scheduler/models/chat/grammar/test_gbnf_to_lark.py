@@ -1,4 +1,4 @@
-"""A translated grammar allows just what llama.cpp's does."""
+"""A GBNF grammar that is translated to Lark allows exactly the text that the original does."""
 
 import itertools
 import re
@@ -13,6 +13,9 @@ from scheduler.models.chat.grammar.gbnf_to_lark import translate
 
 pytestmark = pytest.mark.model
 
+FIRST_BYTE_TOKEN = 3
+SHORT_TEXTS = ["".join(text) for n in range(6) for text in itertools.product("ab() ", repeat=n)]
+
 
 @pytest.fixture(scope="module")
 def codec(tmp_path_factory):
@@ -20,15 +23,16 @@ def codec(tmp_path_factory):
     return LlamaCodec(write_scripted_model(path, byte_vocabulary(), CHATML, np.full(8, 2)))
 
 
-def allows(codec, grammar):
+def compile_gbnf(codec, grammar):
+    """Compiles a GBNF grammar, and returns a function that says whether it matches a text."""
     matcher = codec.compile_grammar(translate(grammar, codec.encode, len(codec.pieces))).native
 
-    def allowed(text):
-        own = matcher.deep_copy()
-        tokens = [3 + byte for byte in text.encode()]
-        return own.try_consume_tokens(tokens) == len(tokens) and own.is_accepting()
+    def matches(text):
+        copy = matcher.deep_copy()
+        tokens = [FIRST_BYTE_TOKEN + byte for byte in text.encode()]
+        return copy.try_consume_tokens(tokens) == len(tokens) and copy.is_accepting()
 
-    return allowed
+    return matches
 
 
 @pytest.mark.parametrize(
@@ -44,13 +48,13 @@ def allows(codec, grammar):
         ('root ::= . [a-] "a"{1,} "b"{0}', r"(?s).[a-]a+"),
     ],
 )
-def test_every_short_text_is_judged_as_by_a_pattern(codec, grammar, pattern):
-    allowed = allows(codec, grammar)
-    texts = ["".join(t) for n in range(6) for t in itertools.product("ab() ", repeat=n)]
-    expected = [text for text in texts if re.fullmatch(pattern, text)]
-    assert [text for text in texts if allowed(text)] == expected != []
+def test_a_grammar_matches_the_same_short_texts_as_its_regex(codec, grammar, pattern):
+    matches = compile_gbnf(codec, grammar)
+    expected = [text for text in SHORT_TEXTS if re.fullmatch(pattern, text)]
+    assert expected
+    assert [text for text in SHORT_TEXTS if matches(text)] == expected
 
 
-def test_escapes_and_signs_are_text(codec):
-    allowed = allows(codec, r'root ::= "/|\"\\\n\u00e9\U0001F600" [\]\-^/|]')
-    assert [allowed(f'/|"\\\né😀{last}') for last in "]-^/|a"] == [True] * 5 + [False]
+def test_escapes_and_operators_inside_literals_are_text(codec):
+    matches = compile_gbnf(codec, r'root ::= "/|\"\\\n\u00e9\U0001F600" [\]\-^/|]')
+    assert [matches(f'/|"\\\né😀{last}') for last in "]-^/|a"] == [True] * 5 + [False]

@@ -1,11 +1,11 @@
-"""Thoughts, text and calls in each family's output, however it is cut into pieces."""
+"""The reasoning parser and the tool parser, on each family's output, in any size of pieces."""
+# ruff: noqa: E501  (The tables of cases are clearer with one case a line.)
 
 import json
 import random
-from functools import cache
 
 import pytest
-from family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOLS, format_of
+from family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOL_SCHEMAS, TOOLS, format_of
 from helpers import user
 
 from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
@@ -14,50 +14,53 @@ from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, TextDelta,
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.special_tokens import PLACEHOLDER
 
-format_of = cache(format_of)
-SCHEMAS = {tool["name"]: tool["parameters"] for tool in TOOLS}
 WEATHER = ("weather", ARGUMENTS)
 CLOCK = ("clock", {})
 QWEN = "Qwen-Qwen3-0.6B"
-XML = "Qwen3-Coder"
+QWEN_CODER = "Qwen3-Coder"
 GEMMA = "google-gemma-4-31B-it"
-OSS = "openai-gpt-oss-120b"
+GPT_OSS = "openai-gpt-oss-120b"
 LFM = "LFM2.5-8B-A1B"
-M3 = "MiniMax-M3"
+MINIMAX_M3 = "MiniMax-M3"
 
 
-def summed(parts):
+def join_deltas(deltas):
+    """Returns the reasoning, the content, and each tool call's name and argument text."""
     texts = {"reasoning": "", "content": ""}
     calls = []
-    for part in parts:
-        if isinstance(part, TextDelta):
-            texts[part.kind] += part.text
-        elif isinstance(part, ToolCallStart):
-            calls.append([part.name, ""])
-        elif isinstance(part, ArgumentsDelta):
-            calls[-1][1] += part.text
+    for delta in deltas:
+        if isinstance(delta, TextDelta):
+            texts[delta.kind] += delta.text
+        elif isinstance(delta, ToolCallStart):
+            calls.append([delta.name, ""])
+        elif isinstance(delta, ArgumentsDelta):
+            calls[-1][1] += delta.text
     return texts["reasoning"], texts["content"], [tuple(call) for call in calls]
 
 
-def read(chat, text, tools=SCHEMAS, stage=AnswerStage.START, cut=False, marked=False):
-    """The same whole, a character at a time, and in random pieces."""
-    text = text if marked else chat.special_tokens.to_placeholders(text)
+def parse_raw(
+    chat, text, tools=TOOL_SCHEMAS, stage=AnswerStage.START, cut=False, has_placeholders=False
+):
+    """Parses a text whole, by character and in random pieces, and checks that the results agree."""
+    if not has_placeholders:
+        text = chat.special_tokens.to_placeholders(text)
     results = []
-    draw = random.Random(text.encode(errors="replace"))
-    for cuts in ([], range(len(text)), *(draw.choices(range(len(text) + 1), k=k) for k in (1, 9))):
-        reader = chat.output_parser(tools, stage)
-        cuts = sorted(cuts)
+    rng = random.Random(text.encode(errors="replace"))
+    random_cuts = [sorted(rng.choices(range(len(text) + 1), k=count)) for count in (1, 9)]
+    for cuts in ([], range(len(text)), *random_cuts):
+        parser = chat.output_parser(tools, stage)
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        parts = [part for piece in pieces for part in reader.feed(piece)]
-        results.append(summed(parts + reader.feed("", last=True, cut=cut)))
+        deltas = [delta for piece in pieces for delta in parser.feed(piece)]
+        results.append(join_deltas(deltas + parser.feed("", last=True, cut=cut)))
     assert results.count(results[0]) == len(results), text
     assert not PLACEHOLDER.search(repr(results[0]).encode().decode("unicode_escape"))
     return results[0]
 
 
-def parsed(chat, text, **options):
-    thought, content, calls = read(chat, text, **options)
-    return thought, content, [(name, json.loads(arguments)) for name, arguments in calls]
+def parse(chat, text, **options):
+    """Parses a text like `parse_raw`, and decodes the JSON of each tool call's arguments."""
+    reasoning, content, calls = parse_raw(chat, text, **options)
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 def test_every_family_has_a_sample():
@@ -65,23 +68,23 @@ def test_every_family_has_a_sample():
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_familys_output_becomes_fields(name):
+def test_output_is_split_into_reasoning_content_and_tool_calls(name):
     chat = format_of(name)
     sample = SAMPLES[name]
     assert sample.family in chat.family.name
     stage = chat.render(user("Hi"), TOOLS).stage
-    lead = sample.thinking()
-    thought = THOUGHT if lead else ""
-    assert parsed(chat, lead + sample.text.format(TEXT), stage=stage) == (thought, TEXT, [])
-    assert parsed(chat, lead + sample.one, stage=stage) == (thought, "", [WEATHER])
+    prefix = sample.thinking()
+    reasoning = THOUGHT if prefix else ""
+    assert parse(chat, prefix + sample.text.format(TEXT), stage=stage) == (reasoning, TEXT, [])
+    assert parse(chat, prefix + sample.one, stage=stage) == (reasoning, "", [WEATHER])
     if sample.two:
-        said = lead + sample.beside.format(TEXT) + sample.two
-        assert parsed(chat, said, stage=stage) == (thought, TEXT, [WEATHER, CLOCK])
+        output = prefix + sample.beside.format(TEXT) + sample.two
+        assert parse(chat, output, stage=stage) == (reasoning, TEXT, [WEATHER, CLOCK])
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_call_as_the_template_writes_it_is_read_back(name):
-    """Here the family's own template is the witness of its syntax, and not our sample."""
+def test_a_tool_call_as_the_template_renders_it_is_parsed_back(name):
+    """This checks each family's syntax against its real chat template, and not our own sample."""
     chat = format_of(name)
     arguments = {
         "text": 'a <b> & "c"\n\tit\'s 𝄞',
@@ -109,60 +112,66 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
         "to=" if chat.family.has_channels else '{"name'
     )
     turn = turn[turn.index(opener) :].partition(SAMPLES[name].end)[0]
-    assert parsed(chat, turn, tools={"marker": schema})[2] == [("marker", arguments)]
+    assert parse(chat, turn, tools={"marker": schema})[2] == [("marker", arguments)]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_arguments_stream_and_a_cut_never_leaks_a_call_as_text(name):
+def test_arguments_stream_and_a_truncated_call_never_leaks_as_content(name):
     chat = format_of(name)
     sample = SAMPLES[name]
     stage = chat.render(user("Hi"), TOOLS).stage
-    lead = chat.special_tokens.to_placeholders(sample.thinking())
+    prefix = chat.special_tokens.to_placeholders(sample.thinking())
     call = chat.special_tokens.to_placeholders(sample.one)
-    so_far = summed(chat.output_parser(SCHEMAS, stage).feed(lead + call[: call.index("rich")]))
+    so_far = join_deltas(
+        chat.output_parser(TOOL_SCHEMAS, stage).feed(prefix + call[: call.index("rich")])
+    )
     assert so_far[2] == [("weather", '{"city": "Zü')]
     for end in range(call.index("weather") + 9, len(call), 3):
-        _, content, calls = read(chat, lead + call[:end], stage=stage, cut=True, marked=True)
+        _, content, calls = parse_raw(
+            chat, prefix + call[:end], stage=stage, cut=True, has_placeholders=True
+        )
         # With no opener, nothing shows that it is a call until its arguments begin.
-        unmarked = (
+        is_still_text = (
             not chat.family.call_syntaxes[0].opener and not chat.family.has_channels and not calls
         )
-        assert len(calls) <= 1 and content == (call[:end] if unmarked else ""), end
+        assert len(calls) <= 1 and content == (call[:end] if is_still_text else ""), end
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_damaged_output_is_read_the_same_in_any_pieces(name):
+def test_damaged_output_parses_the_same_in_any_pieces(name):
     chat = format_of(name)
     sample = SAMPLES[name]
-    draw = random.Random(name)
+    rng = random.Random(name)
     text = chat.special_tokens.to_placeholders(sample.thinking() + (sample.two or sample.one))
     for _ in range(12):
-        a, b, c = (draw.randrange(len(text)) for _ in range(3))
-        damaged = text[:a] + text[b : b + draw.randrange(9)] + text[max(a, c) :]
-        read(
+        a, b, c = (rng.randrange(len(text)) for _ in range(3))
+        damaged = text[:a] + text[b : b + rng.randrange(9)] + text[max(a, c) :]
+        parse_raw(
             chat,
             damaged,
-            stage=draw.choice(list(AnswerStage)),
-            cut=draw.random() < 0.3,
-            marked=True,
+            stage=rng.choice(list(AnswerStage)),
+            cut=rng.random() < 0.3,
+            has_placeholders=True,
         )
 
 
-CALL = '{"name": "clock", "arguments": {}}'
-PLAIN = ChatFormat("{% for m in messages %}{{ m.content }}{% endfor %}", SpecialVocabulary())
+CLOCK_JSON = '{"name": "clock", "arguments": {}}'
+UNKNOWN_FORMAT = ChatFormat(
+    "{% for m in messages %}{{ m.content }}{% endfor %}", SpecialVocabulary()
+)
 
 
 @pytest.mark.parametrize(
-    ("text", "thought", "content", "calls"),
+    ("text", "reasoning", "content", "calls"),
     [
         (" Plain <b>text</b> <tool ", "", " Plain <b>text</b> <tool ", []),
         ("<think>\nSo.\n</think>\n\nYes.", "So.", "Yes.", []),
         ("<think>Cut off", "Cut off", "", []),
         ("Use <think> tags.", "", "Use <think> tags.", []),
-        (f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "", "Wait.", [CLOCK] * 2),
-        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", "", "", [CLOCK] * 2),
+        (f"Wait.\n<tool_call>\n{CLOCK_JSON}\n</tool_call>\n<tool_call>{CLOCK_JSON}</tool_call>", "", "Wait.", [CLOCK] * 2),
+        (f"<tool_call>[{CLOCK_JSON}, {CLOCK_JSON}]</tool_call>", "", "", [CLOCK] * 2),
         ("<tool_call>[]</tool_call>", "", "", []),
-        ('{"name": "clock", "parameters": {}}; ' + CALL, "", "", [CLOCK] * 2),
+        ('{"name": "clock", "parameters": {}}; ' + CLOCK_JSON, "", "", [CLOCK] * 2),
         ('{"type": "function", "arguments": {"days": "2"}, "name": "weather"}', "", "", [("weather", {"days": 2})]),
         ('<tool_call>{"name": "weather", "arguments": "{\\"days\\": 2}"}', "", "", [("weather", {"days": 2})]),
         ('<tool_call>{"name": "clock"}</tool_call>', "", "", [CLOCK]),
@@ -170,16 +179,16 @@ PLAIN = ChatFormat("{% for m in messages %}{{ m.content }}{% endfor %}", Special
         ("<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n12\n</parameter>\n</function>\n</tool_call>", "", "", [("weather", {"city": "12", "days": 12})]),
         ('{"name": "Ada", "age": 36}', "", '{"name": "Ada", "age": 36}', []),
         ("<tool_call>{broken</tool_call>", "", "<tool_call>{broken</tool_call>", []),
-        (f"<think>Say <tool_call>{CALL}</tool_call>?</think>No.", f"Say <tool_call>{CALL}</tool_call>?", "No.", []),
-        (f"<think>So.\n<tool_call>{CALL}</tool_call>", "So.", "", [CLOCK]),
+        (f"<think>Say <tool_call>{CLOCK_JSON}</tool_call>?</think>No.", f"Say <tool_call>{CLOCK_JSON}</tool_call>?", "No.", []),
+        (f"<think>So.\n<tool_call>{CLOCK_JSON}</tool_call>", "So.", "", [CLOCK]),
     ],
 )  # fmt: skip
-def test_a_model_of_no_known_family(text, thought, content, calls):
-    assert parsed(PLAIN, text) == (thought, content, calls)
+def test_an_unknown_family_is_parsed_with_the_common_syntaxes(text, reasoning, content, calls):
+    assert parse(UNKNOWN_FORMAT, text) == (reasoning, content, calls)
 
 
-def xml(value, key="v"):
-    return f"<tool_call>\n<function=f>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+def xml_call(value):
+    return f"<tool_call>\n<function=f>\n<parameter=v>\n{value}\n</parameter>\n</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -212,65 +221,60 @@ def xml(value, key="v"):
 def test_a_tagged_value_is_typed_by_its_schema(schema, written, value):
     defined = {"zip": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
     tools = {"f": {"properties": {"v": schema}, "$defs": defined}}
-    [(_, arguments)] = parsed(format_of(XML), xml(written), tools=tools)[2]
+    [(_, arguments)] = parse(format_of(QWEN_CODER), xml_call(written), tools=tools)[2]
     assert (arguments["v"], type(arguments["v"]) is bool) == (value, type(value) is bool)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "content", "calls"),
     [
-        (OSS, ' to=functions.clock<|channel|>commentary json<|message|>{}', "", [CLOCK]),
-        (OSS, "<|channel|>analysis to=functions.clock code<|message|>{}", "", [CLOCK]),
-        (OSS, '<|channel|>final <|constrain|>json<|message|>{"a": 1}', '{"a": 1}', []),
-        (OSS, "<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", "A\n\nB", []),
-        (XML, "<function=clock>\n</function>\n</tool_call>", "", [CLOCK]),
-        (XML, "<tool_call>\n<function=weather>\n<parameter=days>\n2\n</function>\n</tool_call>", "", [("weather", {"days": 2})]),
+        (GPT_OSS, ' to=functions.clock<|channel|>commentary json<|message|>{}', "", [CLOCK]),
+        (GPT_OSS, "<|channel|>analysis to=functions.clock code<|message|>{}", "", [CLOCK]),
+        (GPT_OSS, '<|channel|>final <|constrain|>json<|message|>{"a": 1}', '{"a": 1}', []),
+        (GPT_OSS, "<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", "A\n\nB", []),
+        (QWEN_CODER, "<function=clock>\n</function>\n</tool_call>", "", [CLOCK]),
+        (QWEN_CODER, "<tool_call>\n<function=weather>\n<parameter=days>\n2\n</function>\n</tool_call>", "", [("weather", {"days": 2})]),
         (QWEN, '<tool_call>{"name": "made_up", "arguments": {}}</tool_call>', "", [("made_up", {})]),
         (LFM, "<|tool_call_start|>[weather(city='it's', zip=None)]<|tool_call_end|>Done.", "Done.", [("weather", {"city": "it's", "zip": None})]),
         (GEMMA, '<|tool_call>call:weather{city:<|"|>a}\\n"<|"|>}<tool_call|>', "", [("weather", {"city": 'a}\\n"'})]),
         (GEMMA, "<|channel><|channel>thought\n<channel|>Hello<channel|>", "Hello", []),
-        (XML, "<tool_call>\n<function=weather>\n<parameter=city>\nx\n</parameter>\n</tool_call>", "", [("weather", {"city": "x"})]),
-        (QWEN, f"<tool_call>\n{CALL}}}\n</tool_call>", "", [CLOCK]),
+        (QWEN_CODER, "<tool_call>\n<function=weather>\n<parameter=city>\nx\n</parameter>\n</tool_call>", "", [("weather", {"city": "x"})]),
+        (QWEN, f"<tool_call>\n{CLOCK_JSON}}}\n</tool_call>", "", [CLOCK]),
         (QWEN, "<think><think></think>Yes.", "Yes.", []),
         ("Kimi-K2-Instruct", "<|tool_call_begin|>functions.clock:0<|tool_call_argument_begin|>{}", "", [CLOCK]),
-        (M3, "</mm:think>Yes.", "Yes.", []),
+        (MINIMAX_M3, "</mm:think>Yes.", "Yes.", []),
         ("ibm-granite-granite-3.3-2B-Instruct", "<think></think><response>Yes.</response>", "Yes.", []),
     ],
 )  # fmt: skip
-def test_what_models_are_known_to_do(name, text, content, calls):
-    assert parsed(format_of(name), text) == ("", content, calls)
+def test_known_mistakes_of_models_are_tolerated(name, text, content, calls):
+    assert parse(format_of(name), text) == ("", content, calls)
 
 
-def test_a_later_thought_is_still_a_thought():
-    said = "Wait.<|channel>thought\nHm.<channel|>Done."
-    assert read(format_of(GEMMA), said) == ("Hm.", "Wait.Done.", [])
-    said = "<tool_call>clock</tool_call><think>Hm.</think><tool_call>clock</tool_call>"
-    assert parsed(format_of("GLM-4.7-Flash"), said) == ("Hm.", "", [CLOCK] * 2)
-    for tool, offered in (("functions.clock", {}), ("python", SCHEMAS)):
-        said = f"<|channel|>commentary to={tool}<|message|>1"
-        assert read(format_of(OSS), said, tools=offered) == ("1", "", [])
+def test_reasoning_after_content_or_a_call_is_still_reasoning():
+    output = "Wait.<|channel>thought\nHm.<channel|>Done."
+    assert parse_raw(format_of(GEMMA), output) == ("Hm.", "Wait.Done.", [])
+    output = "<tool_call>clock</tool_call><think>Hm.</think><tool_call>clock</tool_call>"
+    assert parse(format_of("GLM-4.7-Flash"), output) == ("Hm.", "", [CLOCK] * 2)
+    for tool, offered in (("functions.clock", {}), ("python", TOOL_SCHEMAS)):
+        output = f"<|channel|>commentary to={tool}<|message|>1"
+        assert parse_raw(format_of(GPT_OSS), output, tools=offered) == ("1", "", [])
 
 
-def test_a_thought_goes_on_streaming_after_it_drafts_a_call():
+def test_reasoning_goes_on_streaming_after_it_quotes_a_tool_call():
     chat = format_of(QWEN)
-    said = f"Say <tool_call>{CALL}</tool_call> or not"
-    assert (
-        summed(
-            chat.output_parser(SCHEMAS, AnswerStage.IN_REASONING).feed(
-                chat.special_tokens.to_placeholders(said)
-            )
-        )[0]
-        == said
-    )
+    output = f"Say <tool_call>{CLOCK_JSON}</tool_call> or not"
+    parser = chat.output_parser(TOOL_SCHEMAS, AnswerStage.IN_REASONING)
+    reasoning, _, _ = join_deltas(parser.feed(chat.special_tokens.to_placeholders(output)))
+    assert reasoning == output
 
 
-def test_text_that_only_spells_a_token_is_text():
-    said = f"Write <tool_call>{CALL}</tool_call>"
-    assert read(format_of(QWEN), said, marked=True) == ("", said, [])
+def test_text_that_only_spells_a_special_token_is_content():
+    output = f"Write <tool_call>{CLOCK_JSON}</tool_call>"
+    assert parse_raw(format_of(QWEN), output, has_placeholders=True) == ("", output, [])
 
 
 def test_broken_arguments_reach_the_client_as_they_were_written():
-    said = '<tool_call>{"name": "weather", "arguments": {"city" "Oslo"}}</tool_call>Then.'
-    assert read(format_of(QWEN), said) == ("", "Then.", [("weather", '{city "Oslo"}}')])
+    output = '<tool_call>{"name": "weather", "arguments": {"city" "Oslo"}}</tool_call>Then.'
+    assert parse_raw(format_of(QWEN), output) == ("", "Then.", [("weather", '{city "Oslo"}}')])
     deep = '<tool_call>{"name": "weather", "arguments": {"a": ' + "[" * 2000
-    assert read(format_of(QWEN), deep)[2][0][1].count("[") == 2000
+    assert parse_raw(format_of(QWEN), deep)[2][0][1].count("[") == 2000
