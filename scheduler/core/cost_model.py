@@ -90,7 +90,7 @@ class CostModel(Struct, frozen=True):
         return self.batch_s(decodes) + cell_s * context + upload_s
 
     def step_s(self, work: StepWork) -> float:
-        """Return the time of a step that does `work`."""
+        """Return the predicted time of an engine step that does these amounts of work."""
         base_s = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
         prompts_s = self.prefill_s * work.prefill
         attention_s = self.context_s * work.context + self.pair_s * work.pairs

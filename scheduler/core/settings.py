@@ -121,10 +121,6 @@ class Settings(Struct, frozen=True, kw_only=True):
         return 0 if self.kv_tokens == NO_KV_CACHE else self.kv_tokens
 
     @property
-    def slots_text(self) -> str:
-        return f"auto, up to {self.slots}" if self.auto_slots else str(self.slots)
-
-    @property
     def single_model(self) -> ModelSettings:
         """The settings of the one unnamed model that is served when `models` is empty."""
         return ModelSettings(

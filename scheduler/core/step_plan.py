@@ -24,14 +24,14 @@ class ForkSequence(NamedTuple):
 
 
 class BindRequest(NamedTuple):
-    """Make request `id` continue from the end of a sequence."""
+    """Make request `id` continue from the end of a sequence in the KV cache."""
 
     id: int
     seq_id: int
 
 
 class TrimSequence(NamedTuple):
-    """Remove all but the first `cells` cells from a sequence."""
+    """Shorten a sequence in the KV cache to its first `cells` cells."""
 
     seq_id: int
     cells: int
@@ -54,7 +54,7 @@ class SavePage(NamedTuple):
 
 
 class RestorePage(NamedTuple):
-    """Append a page's cells to a sequence, and free the page."""
+    """Append a page of host memory to a sequence in the KV cache, and free the page."""
 
     page: int
     seq_id: int

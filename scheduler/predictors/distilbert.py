@@ -20,7 +20,7 @@ _BATCH_SIZE = 16
 
 
 def _load_pretrained(auto_class: Any) -> Any:
-    """Load from the local cache without touching the network, and download only if that fails."""
+    """Load a part of DistilBERT from the local cache, and download it only if that fails."""
     try:
         return auto_class.from_pretrained(DISTILBERT_REPO, local_files_only=True)
     except (OSError, ValueError):

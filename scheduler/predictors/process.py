@@ -65,7 +65,7 @@ class _PredictorServer:
         self._report_health()
 
     def run(self) -> None:
-        """Predict and learn until the service closes the channel, and then save."""
+        """Predict lengths and learn from answers until the service disconnects, and then save."""
         while (messages := self._channel.receive(_MAX_BATCH, _SAVE_EVERY_S)) is not None:
             requests = [message for message in messages if isinstance(message, Predict)]
             for model in dict.fromkeys(request.model for request in requests):

@@ -72,7 +72,7 @@ class Estimates:
 
     @property
     def window_s(self) -> float:
-        """The largest boost. No request can overtake one that arrived this much earlier."""
+        """The largest head start under `boost`. Nothing that arrives this much later overtakes."""
         return self.boost_s(self.token_s * _MIN_INDEX_TOKENS)
 
     @property

@@ -72,9 +72,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     model: str = ""
     replica: str = ""
     host: HostUsage | None = None
-    kv_tokens: Count = (
-        0  # With several KV caches, their total size. The cells above are totals too.
-    )
+    kv_tokens: Count = 0  # With several KV caches, this and the cells above are totals.
     own: ReplicaGauges | None = None  # On a cluster, the gauges of this replica alone.
     replicas: PositiveCount = 1
     width: BatchSize | None = None  # Under `--slots auto`, this model's on this replica.

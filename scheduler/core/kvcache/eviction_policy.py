@@ -50,7 +50,7 @@ class EvictionPolicy:
         self._needs_checkpoints = needs_checkpoints
 
     def value(self, node: Node, start: int) -> CacheValue:
-        """Return the value of a node's cells from position `start` on."""
+        """Return how much evicting a cached prefix from position `start` on would lose."""
         if node.claims:
             claimants = [request for request, end in node.claims.items() if end > start]
             if any(request in self.host_reservations for request in claimants):
@@ -90,7 +90,7 @@ class EvictionPolicy:
         return copy_s <= reuse_chance * (recompute_s - copy_s)
 
     def _is_unusable(self, node: Node, start: int) -> bool:
-        """Return whether cells lead to no checkpoint, in a model that can start only from one."""
+        """Return whether cached cells are useless, as no saved recurrent state follows them."""
         if not self._needs_checkpoints or node.children:
             return False
         return max(node.checkpoints, default=0) <= start

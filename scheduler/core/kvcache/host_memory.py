@@ -39,12 +39,12 @@ class _Priority(NamedTuple):
 
 
 def can_drop_last_page(node: Node) -> bool:
-    """Return whether a node has a last page that no longer prefix or running request depends on."""
+    """Return whether a cached prefix ends in an offloaded page that nothing else depends on."""
     return bool(node.pages) and not node.children and not node.ref_count
 
 
 class HostMemory:
-    """The second tier of the cache. It only counts and ranks: `TieredStore` changes the tree.
+    """The cache's second tier. It counts and ranks pages, and `TieredStore` evicts them.
 
     Each tenant has a heap of its evictable nodes by value. Entries are never removed when a node
     changes, but are checked and corrected when they reach the top.
@@ -79,18 +79,18 @@ class HostMemory:
         self._count(page.tenant, -page.size)
 
     def update_node(self, node: Node) -> None:
-        """Add a node to `nodes` or remove it, after its pages or checkpoints have changed."""
+        """Note whether a prefix-tree node still has pages or checkpoints in host memory."""
         if node.pages or node.checkpoints:
             self.nodes[node] = None
         else:
             self.nodes.pop(node, None)
 
     def forget_node(self, node: Node) -> None:
-        """Remove a node that was merged into another, which took over its checkpoints."""
+        """Stop tracking a prefix-tree node that has been merged into its child."""
         self.nodes.pop(node, None)
 
     def mark_evictable(self, node: Node) -> None:
-        """Make a node a candidate for eviction, if it has a page or a checkpoint that could go."""
+        """List a prefix-tree node for eviction from host memory, if it has anything to evict."""
         if self._heap_entries > 4 * _MAX_NODES:
             self._clear_heaps()
             self._heaps_built_s = -math.inf
@@ -100,11 +100,11 @@ class HostMemory:
             self._heap_entries += 1
 
     def has_space(self, size: int) -> bool:
-        """Return whether a new page of this size fits without evicting another."""
+        """Return whether host memory can take a page of this size without evicting another."""
         return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
 
     def victim_for(self, size: int, value: CacheValue, tenant: str) -> Node | None:
-        """Return the node to evict from for a new page, or None if all have a better right to stay.
+        """Return the node to evict from host memory for a new page, or None if none yields.
 
         A node yields if its tenant is less protected by its quota, or if it is worth no more.
         """
@@ -125,7 +125,7 @@ class HostMemory:
         return None if priority.is_reserved or priority > new_priority else node
 
     def victim_over_limit(self) -> Node | None:
-        """Return a node to evict from if the limit is exceeded, even one with a reservation."""
+        """Return a node to evict if host memory is over its limit, even a reserved node."""
         if self.cells <= self.idle_limit:
             return None
         lowest = self._lowest_priority(self._quotas.protections(self.cells_by_tenant))
@@ -148,7 +148,7 @@ class HostMemory:
         return min(candidates, key=itemgetter(0), default=None)
 
     def _top_of(self, heap: _Heap) -> tuple[CacheValue, Node] | None:
-        """Return a heap's least valuable node, dropping or moving outdated entries on the way."""
+        """Return a tenant's least valuable offloaded node, mending old heap entries on the way."""
         while heap:
             pushed_value, serial, node = heap[0]
             if node not in self.nodes or not (node.checkpoints or can_drop_last_page(node)):
@@ -161,7 +161,7 @@ class HostMemory:
         return None
 
     def _value_of(self, node: Node) -> CacheValue:
-        """Return the value of what a node would lose next: its last page or first checkpoint."""
+        """Return the eviction value of a node's last offloaded page, or else first checkpoint."""
         start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
         return self._eviction.value(node, start)
 

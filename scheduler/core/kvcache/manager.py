@@ -81,7 +81,7 @@ class KVCacheManager:
         return self.store.has_ops or bool(self.stale_claims)
 
     def take_ops(self) -> list[CacheOp]:
-        """Return the operations that the engine must carry out to catch up with these books."""
+        """Return the cache operations that the engine has yet to carry out, in order."""
         return self.store.take_ops()
 
     # How the cells are used.
@@ -92,12 +92,12 @@ class KVCacheManager:
 
     @property
     def available(self) -> int:
-        """The cells that no running request uses, which are either free or evictable."""
+        """The KV cells that no running request uses, which are either free or evictable."""
         return self.capacity - max(self._paths.cells, self._window_cells())
 
     @property
     def free(self) -> int:
-        """The cells that can be had without evicting any."""
+        """The KV cells that can be allocated without evicting any."""
         return min(self.store.free, self.available)
 
     @property
@@ -106,7 +106,7 @@ class KVCacheManager:
 
     @property
     def idle_cells(self) -> int:
-        """The cells that hold prefixes which no running request uses."""
+        """The KV cells that hold cached prefixes which no running request uses."""
         return self.capacity - self._paths.cells - self.store.free
 
     @property
@@ -121,7 +121,7 @@ class KVCacheManager:
     def cells_left_after(
         self, request: ReplicaRequest, without: Sequence[ReplicaRequest] = ()
     ) -> int:
-        """Return the cells left available if `request` started, and `without` were preempted."""
+        """Return the KV cells available once `request` starts and `without` are preempted."""
         running_cells = self._paths.cells
         leaving = None
         if without:
@@ -328,7 +328,7 @@ class KVCacheManager:
         self.claims.forget_root_if_empty(request)
 
     def discard(self, request: ReplicaRequest, all_idle: bool) -> None:
-        """Unpin a running request and drop its own cells, or with `all_idle` every idle cell."""
+        """Drop a running request's own KV cells, and with `all_idle` every idle prefix too."""
         leaf = self._allocations[request].leaf
         self._unpin(request, None)
         if all_idle:
@@ -344,7 +344,7 @@ class KVCacheManager:
     def _unpin(
         self, request: ReplicaRequest, value: CacheValue | None, turn_kind: int | None = None
     ) -> None:
-        """Turn a running request's path into an idle prefix.
+        """Turn a running request's cells into an idle prefix, which eviction may take.
 
         `value` is what a checkpoint at its end is worth, or None if the cells will not be reused.
         """

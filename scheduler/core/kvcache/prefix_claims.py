@@ -68,12 +68,12 @@ class PrefixClaims:
         return claim.match if claim else None
 
     def track_inherited(self, node: Node) -> None:
-        """Note the claims that a node took over in a split or a merge, so they can be removed."""
+        """Record the waiting requests' claims that a tree node inherited in a split or merge."""
         for request in node.claims:
             self._claims[request].nodes.append(node)
 
     def note_new_prefill(self, parent: Node, leaf: Node) -> None:
-        """Mark the claims as stale whose requests might now wait for the prefill of a new leaf."""
+        """Flag the waiting requests that share a prefix with one that has begun its prefill."""
         for request in parent.claims:
             match = self._claims[request].match
             worthwhile = _shortest_hit_to_wait_for(request, match)
@@ -84,13 +84,13 @@ class PrefixClaims:
                 self._store.stale_claims[request] = None
 
     def note_prefill_progress(self, leaf: Node, cells: int) -> None:
-        """Mark the claims as stale that a leaf will satisfy once it is filled up to `cells`."""
+        """Flag the waiting requests whose shared prefix a prefill completes at `cells`."""
         for request, wanted in leaf.claims.items():
             if leaf.resident < wanted <= cells:
                 self._store.stale_claims[request] = None
 
     def root_of(self, request: ReplicaRequest) -> Node:
-        """Return the root of the tree that a request may share prefixes in, creating it if new."""
+        """Return the root of the prefix tree for a request's cache scope, creating it if new."""
         scope = _scope_of(request)
         if scope not in self.roots:
             if len(self.roots) >= _MAX_ROOTS:
@@ -115,7 +115,7 @@ class PrefixClaims:
         return match, sum(page.end - page.start for page in pages if page.end <= match.page_end)
 
     def _is_restore_quicker(self, match: PrefixMatch, offloaded: int, cost: CostModel) -> bool:
-        """Return whether restoring a hit's offloaded pages takes no longer than recomputing it."""
+        """Return whether restoring a cache hit from host memory is as quick as recomputing it."""
         useful = offloaded - (match.page_end - match.cells)
         restore_s = cost.copy_s * self._store.sizes.page_size(offloaded)
         return restore_s <= cost.prompt_s(useful, match.cells - useful)

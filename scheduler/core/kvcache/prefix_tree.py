@@ -88,14 +88,14 @@ class Node:
             yield node
 
     def sequence_leaf(self) -> Node:
-        """Return a node, this one or a descendant, whose sequence covers this node's cells."""
+        """Return the node, at or below this one, whose engine sequence holds these cells."""
         node = self
         while not node.seq_id:
             node = node.resident_children[0]
         return node
 
     def match_end(self, token_ids: array[int] | None, limit: int) -> int:
-        """Return the position, at most `limit`, up to which this node agrees with a prompt."""
+        """Return the position, at most `limit`, where this node's tokens and a prompt's part."""
         end = min(self.end, limit)
         if self.tokens is None or token_ids is None or end <= self.start:
             return end
@@ -106,14 +106,14 @@ class Node:
         return self.start + first_difference if differs[first_difference] else end
 
     def matches_up_to(self, token_ids: array[int], position: int) -> bool:
-        """Return whether this node agrees with a prompt up to `position`, by a quick compare."""
+        """Return whether this node's tokens equal those of a prompt up to `position`."""
         count = max(0, position - self.start)
         if self.tokens is None or position > self.end:
             return False
         return self.tokens[:count] == token_ids[self.start : self.start + count]
 
     def round_up_to_page(self, position: int) -> int:
-        """Return the end of the page that `position` is inside, since pages are restored whole."""
+        """Round a token position up to the end of its host page, since pages restore whole."""
         return next((page.end for page in self.pages if page.start < position < page.end), position)
 
     def split(self, at: int) -> Node:
@@ -162,7 +162,7 @@ class Node:
         return upper
 
     def _replace_with(self, other: Node) -> None:
-        """Give this node's place under its parent to a node that begins with the same token."""
+        """Put another node, with the same first token, in this node's place in the tree."""
         assert self.parent is not None
         other.parent = self.parent
         other.first_token = self.first_token

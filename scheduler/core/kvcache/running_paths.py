@@ -1,4 +1,4 @@
-"""Pins the paths of running requests in the prefix tree, and leaves them as idle prefixes after.
+"""Pins each running request's path in the prefix tree, and unpins it when the request stops.
 
 A running request pins every node of its cache hit by a reference count, and writes its new cells to
 a leaf of its own. A pinned node is never evicted.
@@ -23,14 +23,12 @@ class RunningPaths:
     """Owns the reference counts of the prefix tree, and so the count of cells that are in use."""
 
     def __init__(self, store: TieredStore, claims: PrefixClaims) -> None:
-        self.cells = (
-            0  # The cells of all pinned nodes. One that several requests share counts once.
-        )
+        self.cells = 0  # The cells of all pinned nodes. A shared cell counts once.
         self._store = store
         self._claims = claims
 
     def pin(self, match: PrefixMatch) -> Node:
-        """Pin the path up to the end of a hit's last page, and return the path's last node."""
+        """Protect a cache hit's nodes from eviction, and return the last of those nodes."""
         node = match.node
         while node.parent is not None and match.cells <= node.start:
             node = node.parent
@@ -41,7 +39,7 @@ class RunningPaths:
         return node
 
     def restore(self, last: Node, cells: int) -> Node:
-        """Restore a pinned path from host memory, and return its node that ends at `cells`.
+        """Restore a pinned cache hit from host memory, and return the node ending at `cells`.
 
         The rest of the path's last page is unpinned again.
         """
@@ -55,7 +53,7 @@ class RunningPaths:
         return upper
 
     def add_leaf(self, request: ReplicaRequest, parent: Node, spare_cells: int) -> Node:
-        """Give a request a leaf, cells and a sequence for the tokens after its cache hit.
+        """Give a request a new leaf of the prefix tree, for the tokens after its cache hit.
 
         The caller has set `spare_cells` aside. They are freed once the request has its own cells.
         """
@@ -75,7 +73,7 @@ class RunningPaths:
         return leaf
 
     def grow(self, leaf: Node, end: int) -> None:
-        """Extend a running request's leaf to position `end`, evicting idle prefixes if need be."""
+        """Give a running request KV cells up to position `end`, evicting idle ones if need be."""
         self._store.take_cells(end - leaf.end, leaf.tenant)
         self.cells += end - leaf.end
         leaf.end = end
@@ -83,7 +81,7 @@ class RunningPaths:
     def unpin(
         self, leaf: Node, conversation: int, now: float, turn_kind: int | None, compact: bool
     ) -> None:
-        """Turn a request's path into an idle prefix, and free the cells that it never filled.
+        """Turn a running request's cells into an idle prefix, and free those it never filled.
 
         The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
         """
@@ -104,7 +102,7 @@ class RunningPaths:
             self._compact([node for node in path if node.end > node.start])
 
     def _compact(self, path: list[Node]) -> None:
-        """Merge the nodes of a path that no longer branch, and drop their surplus checkpoints."""
+        """Merge a cached prefix's nodes where it no longer branches, and drop old checkpoints."""
         kept = path[:1]
         for parent in path[1:]:
             child = kept[-1]
@@ -134,7 +132,7 @@ class RunningPaths:
 
 
 def _mark_abandoned_branches(parent: Node, conversation: int) -> None:
-    """Mark the short branches that a conversation leaves behind by continuing from `parent`."""
+    """Mark the short cached branches that a conversation leaves as it continues from `parent`."""
     for child in parent.resident_children:
         if child.conversation == conversation and not child.ref_count:
             branch = list(child.subtree())
@@ -144,7 +142,7 @@ def _mark_abandoned_branches(parent: Node, conversation: int) -> None:
 
 
 def _can_merge(parent: Node, child: Node) -> bool:
-    """Return whether `child` is the only child of `parent`, and has the same users."""
+    """Return whether a prefix-tree node has only this child, and the same users as the child."""
     return (
         parent.ref_count == child.ref_count
         and parent.conversation == child.conversation

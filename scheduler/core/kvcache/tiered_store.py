@@ -76,20 +76,20 @@ class TieredStore:
         self._ops.append(op)
 
     def take_ops(self) -> list[CacheOp]:
-        """Return the queued operations in order, and empty the queue."""
+        """Return the cache operations that are queued for the engine, and empty the queue."""
         ops = self._ops
         self._ops = []
         self._cancellable_saves.clear()
         return ops
 
     def confirm_save(self, page: HostPage) -> None:
-        """Keep a page's queued save from being cancelled, because a later operation reads it."""
+        """Keep a queued copy to host memory from being cancelled, since its page will be read."""
         self._cancellable_saves.pop(page.id, None)
 
     # The shape of the tree.
 
     def split(self, node: Node, at: int) -> Node:
-        """Split a node at a position, and return the new parent that holds the earlier tokens."""
+        """Split a prefix-tree node at a position, and return the new parent with its start."""
         upper = node.split(at)
         self._update_indexes(node)
         self._update_indexes(upper)
@@ -101,12 +101,12 @@ class TieredStore:
         self._mark_claims_stale(node)
 
     def truncate(self, node: Node, end: int) -> None:
-        """Forget a node's cells from `end` on, and all its descendants. None may be in use."""
+        """Drop an idle cached prefix from position `end` on, with all that continues it."""
         for descendant in reversed(list(node.subtree())):
             self._truncate_leaf(descendant, end if descendant is node else descendant.start)
 
     def drop_idle(self, root: Node) -> None:
-        """Drop all of a tree that no running request uses, and all its checkpoints."""
+        """Drop every idle cell of a prefix tree, and every checkpoint in that tree."""
         nodes = root.all_children()
         for node in nodes:
             if node.ref_count:
@@ -146,11 +146,11 @@ class TieredStore:
         self.free -= cells
 
     def return_cells(self, cells: int) -> None:
-        """Give back cells that were taken and never filled."""
+        """Free KV cells that a request took and never filled."""
         self.free += cells
 
     def open_sequence(self, node: Node) -> None:
-        """Give a sequence to a node that has no resident cells yet, covering its ancestors' cells.
+        """Give an engine sequence to a prefix-tree node that has no cells in the KV cache yet.
 
         The node takes over its parent's sequence if there is one, and otherwise forks another.
         """
@@ -208,7 +208,7 @@ class TieredStore:
             self._evict(math.inf, [node])
 
     def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
-        """Return the idle leaves of the tenants whose quotas protect them least."""
+        """Return the idle prefixes of the tenants that are least protected by their quotas."""
         protections = self.quotas.protections(used)
         idle_leaves = defaultdict(list)
         for node in self._sequence_leaves:
@@ -217,10 +217,10 @@ class TieredStore:
         return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
 
     def _evict(self, wanted_free: float, candidates: Iterable[Node] | None = None) -> None:
-        """Evict pages from the end of the least valuable idle leaf among `candidates`, or all.
+        """Evict pages from the end of the least valuable idle prefix among `candidates`.
 
-        It stops when `wanted_free` cells are free, or when the leaf's next page is at another level
-        of value, since another leaf may then be the cheapest.
+        By default, every prefix is a candidate. Eviction stops when `wanted_free` cells are free,
+        or when the next page is at another level of value, since another prefix may be cheaper.
         """
         idle_leaves = [
             (self._eviction.value(node, self._last_page_start(node)), node)
@@ -238,14 +238,14 @@ class TieredStore:
             self._offload_or_drop(node, start, value)
 
     def _last_page_start(self, node: Node) -> int:
-        """Return where the last page of a node's resident cells begins. No page splits an image."""
+        """Return where the next page to evict from a prefix begins. No page splits an image."""
         start = max(node.start, node.resident - self._page_cells)
         while node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start]):
             start -= 1
         return start
 
     def _offload_or_drop(self, node: Node, start: int, value: CacheValue) -> None:
-        """Evict a leaf's resident cells from `start` on, to host memory if they are worth it."""
+        """Evict a prefix's cells from `start` on, copying them to host memory if that pays."""
         size = self.sizes.page_size(node.resident - start)
         # The later pages that are already offloaded would be useless without this one.
         is_worth_saving = node.pages or self._eviction.should_offload(node, start, value, size)
@@ -258,7 +258,7 @@ class TieredStore:
             self.truncate(node, start)
 
     def _truncate_leaf(self, node: Node, end: int) -> None:
-        """Forget a leaf's cells from `end` on in both tiers, and remove the leaf if none remain."""
+        """Drop a leaf of the prefix tree from `end` on, from both the KV cache and host memory."""
         parent = node.parent
         assert parent is not None and not node.children
         self._mark_claims_stale(node)
@@ -278,7 +278,7 @@ class TieredStore:
             self.host.mark_evictable(parent)
 
     def _trim_sequence(self, node: Node, end: int) -> None:
-        """Free a leaf's resident cells from `end` on.
+        """Free the KV cells of a leaf of the prefix tree, from position `end` on.
 
         If none remain, the leaf's sequence passes to its parent, unless another covers the parent.
         """
@@ -304,7 +304,7 @@ class TieredStore:
     # Host memory.
 
     def save_checkpoint(self, node: Node, value: CacheValue) -> None:
-        """Save the state of a leaf's sequence, if host memory has space for one of this value."""
+        """Save a sequence's recurrent state to host memory, if that has space at this value."""
         position = node.resident
         size = self.sizes.checkpoint_size(position)
         if position not in node.checkpoints and self._make_host_space(size, value, node.tenant):
@@ -313,7 +313,7 @@ class TieredStore:
             self._queue_save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
     def load_checkpoint(self, node: Node, checkpoint: HostPage, seq_id: int) -> None:
-        """Give a sequence the state of a checkpoint, and put the checkpoint back in its node."""
+        """Load a saved recurrent state into a sequence, and return the checkpoint to its node."""
         self._ops.append(LoadCheckpoint(checkpoint.id, seq_id, checkpoint.size))
         self.confirm_save(checkpoint)
         node.checkpoints[checkpoint.end] = checkpoint

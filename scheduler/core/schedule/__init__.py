@@ -6,6 +6,7 @@ which only read: `start_conditions` whether a request fits, `preemption` whom to
 holds, and `multi_step` for how many steps a plan stays valid. `chunked_copies` spreads a large
 restore over several steps, and `stats_collector` gathers the report for the dispatcher.
 
-`embedding_scheduler` is the variant for models that generate nothing. `time_slicing` shares one
-device among the schedulers of several loaded models.
+`embedding_scheduler` is the variant for models that generate nothing. A replica has a scheduler
+for each model: `command_handler` passes the dispatcher's commands to them, and `model_time_slicing`
+shares the device among them.
 """

@@ -46,9 +46,7 @@ class ChunkedCopy:
         budget_s = max(view.settings.token_gap_s, cost.step_s(decodes.work))
         budget_cells = budget_s / max(cost.copy_s, 1e-12)
         budget_cells -= sum(op.size for op in ops if isinstance(op, CopyOp))
-        has_progressed = bool(
-            ops
-        )  # Each step makes some progress, even if that exceeds its budget.
+        has_progressed = bool(ops)  # Each step makes some progress, even beyond its budget.
         while self._queued:
             op = self._queued[0]
             if isinstance(op, CopyOp):

@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
         )
 
     def masked_pairs(self, cost: CostModel, used_cells: int) -> int:
-        """Return the rows times the other sequences' cells that attention computes and discards."""
+        """Return how many pairs of a row and another sequence's cell attention masks out."""
         if cost.dense:
             return max(0, self.rows * used_cells - self.own_pairs)
         if self.equal_tokens:
@@ -42,7 +42,7 @@ class _Pass(NamedTuple):
         return max(0, self.rows * min(self.cells, used_cells) - self.own_pairs)
 
     def overhead_s(self, cost: CostModel, used_cells: int) -> float:
-        """Return what the pass costs on this backend beyond its tokens and their own attention."""
+        """Return a forward pass's cost on this backend, beyond its tokens and their attention."""
         masked_s = cost.masked_s * self.masked_pairs(cost, used_cells)
         upload_s = cost.upload_s if self.rows >= UPLOAD_ROWS else 0.0
         return masked_s + cost.pool_s * used_cells + upload_s

@@ -54,7 +54,7 @@ def next_review_s(view: ReplicaView) -> float:
 def repeats(
     view: ReplicaView, decodes: Sequence[BatchItem], steps_to_review: int, steps_in_time: float
 ) -> int:
-    """Return for how many steps a batch that only decodes may be repeated.
+    """Return how many times a decode-only batch may run before the scheduler is asked again.
 
     It stops at the next review, whether that is due by steps or by the clock, and before any
     request passes its `max_tokens` or the free cells run out.

@@ -14,7 +14,6 @@ from scheduler.core.queueing.fair_shares import FairShares
 from scheduler.core.queueing.policy import ReplicaView
 from scheduler.core.request import Account, Rank, ReplicaRequest, Request, Tier
 from scheduler.core.schedule.start_conditions import cells_off_limits, fits, has_cells
-from scheduler.core.schedule.start_conditions import headroom as headroom
 
 Grounds = Literal["operator", "fair_share", "rank"]
 

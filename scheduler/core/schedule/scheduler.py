@@ -28,7 +28,7 @@ from scheduler.core.request import Prompt, ReplicaRequest, State
 from scheduler.core.schedule import batching, multi_step, preemption, stall_limit, start_conditions
 from scheduler.core.schedule.chunked_copies import ChunkedCopy, allocate
 from scheduler.core.schedule.stats_collector import KVFate, StatsCollector
-from scheduler.core.settings import Settings
+from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import CacheOp, RequestOutput, StepPlan, StepResult
 
 
@@ -149,7 +149,7 @@ class Scheduler:
 
     def set_host_limit(self, cells: int) -> None:
         """Limit the cache in host memory, evicting at once, even while the model is unloaded."""
-        if self.view.settings.displayed_kv_tokens:
+        if self.kv_cache.capacity != NO_KV_CACHE:
             self.kv_cache.set_host_limit(cells)
 
     @property
@@ -182,7 +182,7 @@ class Scheduler:
             self.kv_cache.keep_free(min(draft_rows, self.kv_cache.capacity // 16))
 
     def _review_running_set(self) -> None:
-        """Preempt and start requests, and decide when to do so next."""
+        """Decide which requests run, by preempting and starting some, and when to decide next."""
         view = self.view
         for request in self.running.values():
             if self.waiting or request.prefilling:
@@ -253,7 +253,7 @@ class Scheduler:
         return batching.build_batch(self.view, self.cost)
 
     def _allow_drafts_and_repeats(self, plan: StepPlan) -> None:
-        """Let a plan that only decodes speculate, and repeat until the next review."""
+        """Give a decode-only plan its draft budget, and the number of steps it may run for."""
         view = self.view
         step_s = self.cost.step_s(plan.work)
         if view.settings.draft_rows:
@@ -262,7 +262,7 @@ class Scheduler:
         plan.steps = multi_step.repeats(view, plan.batch, self._steps_until_review, steps_in_time)
 
     def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
-        """Plan a step in which the next part of a chunked copy takes the place of prefill."""
+        """Plan a decode step in which copies from host memory take the place of prefill."""
         plan = batching.decode_batch(self.view, self.cost, without=copy.request_id)
         ops = copy.take_for_step(plan, self.view, self.cost)
         if copy.is_done:
@@ -427,7 +427,7 @@ class Scheduler:
             view.enqueue(request)
 
     def _set_fair_shares(self, command: messages.SetFairShares) -> None:
-        """Adopt the dispatcher's counters, and add the work that it has not yet been told of."""
+        """Adopt the dispatcher's fair-share counters, plus the work not yet reported to it."""
         self.waiting.replace_shares(command.usage, self.view.estimates.slack_s)
         for progress in self._stats.unreported_progress():
             if progress.id in self.requests:

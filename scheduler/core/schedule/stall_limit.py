@@ -90,7 +90,7 @@ def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaReques
 
 
 def _resume_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Return the time from a preempted answer's getting a slot until its next token."""
+    """Return how long a preempted answer takes, once it has a slot, to give its next token."""
     token_gap_s = view.settings.token_gap_s
     step_s = view.estimates.step_s + token_gap_s
     if request.prefilling:

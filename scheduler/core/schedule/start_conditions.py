@@ -43,7 +43,7 @@ def headroom(running: int, kv_tokens: int) -> int:
 def cells_off_limits(
     request: ReplicaRequest, running: Iterable[ReplicaRequest], protected: Mapping[str, int]
 ) -> int:
-    """Return how many of other tenants' `protected` cells a request may not evict.
+    """Return how many of the cached cells in other tenants' quotas a request may not evict.
 
     Quotas never keep a tenant from running at all. So an API key's only running request may evict
     other keys' cells, and a person's only running request those of others behind the same key.

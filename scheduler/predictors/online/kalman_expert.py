@@ -79,7 +79,7 @@ class KalmanExpert:
         return min(12.0, max(0.0, log_tokens))
 
     def predict(self, inputs: ExpertInputs, extra_spread: float = 0.0) -> LengthDistribution:
-        """Return the distribution of an answer's length, with `extra_spread` in log length."""
+        """Return the distribution of an answer's length, made wider by `extra_spread`."""
         if self._fitted_errors is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
             self._fitted_errors = fit_errors(

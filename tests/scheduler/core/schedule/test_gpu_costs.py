@@ -134,6 +134,7 @@ def test_a_large_restore_is_spread_over_steps_and_streams_go_on(pause):
     assert not rig.events_of(ev.Paused)
 
 
+@pytest.mark.slow
 def test_spread_copies_never_overfill_the_kv_cache_or_give_a_wrong_cell():
     """The rig's checking engine raises if either happens."""
     steps_with_spread_copies = 0
