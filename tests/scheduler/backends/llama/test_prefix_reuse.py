@@ -5,8 +5,8 @@ import threading
 
 import pytest
 from comparable_answers import (
+    REPEAT_ONE_TOKEN,
     REPEATED_TOKEN,
-    ask,
     assert_same_logprobs,
     complete_tasks,
     streamed_task,
@@ -31,7 +31,9 @@ def _costs_as_on_a_gpu(monkeypatch):
 
 
 def complete(service, prompts, max_tokens):
-    return complete_tasks(service, [streamed_task(prompt, max_tokens) for prompt in prompts])
+    """Return the answers to these prompts. They are not streamed, which takes less time."""
+    tasks = [Task(tokens=p, sampling=REPEAT_ONE_TOKEN, max_tokens=max_tokens) for p in prompts]
+    return complete_tasks(service, tasks)
 
 
 def complete_with_preemption(service, prompts, max_tokens):
@@ -67,12 +69,14 @@ def test_120_requests_over_six_system_prompts_match_a_cold_server(services, tmp_
     path = write_tiny_model(tmp_path, architecture)
     caching = services(path, kv_tokens=8192, reuse=True)
     cold = services(path, kv_tokens=512, reuse=False)
+    prompts = chats_over_six_system_prompts(caching, random.Random(0), 120)
     hits = 0
-    for prompt in chats_over_six_system_prompts(caching, random.Random(0), 120):
-        answer = ask(caching, prompt, 2)
-        if answer.wait().cached_tokens >= 200:
+    for prompt in prompts:
+        (answer,) = complete(caching, [prompt], 2)
+        (expected,) = complete(cold, [prompt], 2)
+        assert_same_logprobs(answer, expected)
+        if answer.result.cached_tokens >= 200:
             hits += 1
-        assert_same_logprobs(answer, ask(cold, prompt, 2))
     assert hits >= 40
 
 
@@ -84,8 +88,8 @@ def test_many_preempted_requests_match_a_cold_server(services, tmp_path, archite
     cold = services(path, kv_tokens=1024, reuse=False, slots=1)
     prompts = chats_over_six_system_prompts(caching, random.Random(1), 16)
     answers = complete_with_preemption(caching, prompts, 100)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert_same_logprobs(answer, ask(cold, prompt, 100))
+    for answer, expected in zip(answers, complete(cold, prompts, 100), strict=True):
+        assert_same_logprobs(answer, expected)
     assert events_of(caching, ev.Paused)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from comparable_answers import assert_same_logprobs, complete_tasks, write_tiny_model
 from helpers import CHAT, cli, client_of, events_of, http, until, user
+from msgspec.structs import replace
 from reciting import write_reciter
 from scipy.stats import binomtest, chisquare
 
@@ -101,9 +102,9 @@ def test_answers_follow_the_models_own_distribution(serve, tmp_path, monkeypatch
     probabilities = exact_probabilities(plain, prompt, letters, length, fields)
     likeliest = max(probabilities, key=probabilities.get)
 
-    speculating = serve(path, slots=1)
+    speculating = serve(path, slots=10)
     answers = []
-    for first_seed in range(0, 4000, 20):  # Small bursts keep the queue's own work small.
+    for first_seed in range(0, 4000, 20):  # Short queues are cheaper to rank.
         tasks = [
             Task(
                 tokens=prompt,
@@ -189,11 +190,11 @@ def test_rejected_drafts_leave_nothing_in_the_kv_cache(serve, tmp_path, seed, ar
         """A grammar dictates an answer that repeats itself, but never for long."""
         text = "".join(rng.choice(["abcdefghijklm"] * 3 + ["abcdefgxy"]) for _ in range(14))
         sampling = SamplingParams(temperature=0, top_logprobs=3, grammar=f'start: "{text}"')
-        return Task(tokens=prompt, sampling=sampling, streams=True)
+        return Task(tokens=prompt, sampling=sampling)
 
     for turn in range(3):
         tasks = [next_turn(prompt) for prompt in prompts]
-        answers = complete_tasks(speculating, tasks)
+        answers = complete_tasks(speculating, [replace(task, streams=True) for task in tasks])
         for answer, expected in zip(answers, complete_tasks(cold, tasks), strict=True):
             assert_same_logprobs(answer, expected)
         drafts = [answer.result.drafts for answer in answers]
