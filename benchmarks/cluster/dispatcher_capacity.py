@@ -1,4 +1,4 @@
-"""What one dispatcher carries, with MOCK replicas on Ray and every slot wanted."""
+"""Measures the requests and tokens a second that one dispatcher carries, with mock replicas."""
 
 from __future__ import annotations
 
@@ -16,29 +16,32 @@ _SETTLING_S = 6.0
 _MEASURED_S = 15.0
 
 
-class _Reading(NamedTuple):
-    t: float
+class _Counters(NamedTuple):
+    """A server's running totals at one moment, or their rates of change."""
+
+    wall_s: float
     requests: float
     tokens: float
-    server_s: float
-    relay_s: float
+    server_cpu_s: float
+    driver_cpu_s: float  # The CPU time of the process that is Ray's driver.
 
 
-def _read(served: RunningServer) -> _Reading:
-    server = psutil.Process(served.pid)
-    (relay,) = (one for one in server.children() if "scheduler.cluster.ray_driver" in one.cmdline())
-    return _Reading(
-        time.perf_counter(),
-        served.metric(r'requests_total{[^}]*outcome="completed"[^}]*}'),
-        served.metric(r"replica_output_tokens_total{[^}]*}"),
-        *(sum(process.cpu_times()[:2]) for process in (server, relay)),
+def _read_counters(server: RunningServer) -> _Counters:
+    process = psutil.Process(server.pid)
+    (driver,) = (p for p in process.children() if "scheduler.cluster.ray_driver" in p.cmdline())
+    return _Counters(
+        wall_s=time.perf_counter(),
+        requests=server.metric(r'requests_total{[^}]*outcome="completed"[^}]*}'),
+        tokens=server.metric(r"replica_output_tokens_total{[^}]*}"),
+        server_cpu_s=sum(process.cpu_times()[:2]),
+        driver_cpu_s=sum(driver.cpu_times()[:2]),
     )
 
 
-async def _client(port: int, tokens: int) -> None:
-    """One stream after another. It parses nothing, so that it takes little of the cores."""
-    asked = {"max_tokens": tokens, "ignore_eos": True, "stream": True}
-    body = json.dumps({"messages": [{"role": "user", "content": "Go on."}], **asked})
+async def _stream_forever(port: int, max_tokens: int) -> None:
+    """Request one stream after another. Nothing is parsed, so the client takes little CPU time."""
+    fields = {"max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+    body = json.dumps({"messages": [{"role": "user", "content": "Go on."}], **fields})
     head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
     while True:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -50,29 +53,37 @@ async def _client(port: int, tokens: int) -> None:
             writer.close()
 
 
-async def _load(served: RunningServer, clients: int, tokens: int) -> _Reading:
-    """Each figure for a second."""
-    port = int(served.url.rpartition(":")[2])
-    tasks = [asyncio.create_task(_client(port, tokens)) for _ in range(clients)]
-    readings = []
-    for wait_s in (_SETTLING_S, _MEASURED_S):
-        await asyncio.sleep(wait_s)
-        readings.append(await asyncio.to_thread(_read, served))
+async def _rates_under_load(server: RunningServer, clients: int, max_tokens: int) -> _Counters:
+    """Return how much each counter grows in a second while this many clients stream."""
+    port = int(server.url.rpartition(":")[2])
+    tasks = [asyncio.create_task(_stream_forever(port, max_tokens)) for _ in range(clients)]
+    await asyncio.sleep(_SETTLING_S)
+    before = await asyncio.to_thread(_read_counters, server)
+    await asyncio.sleep(_MEASURED_S)
+    after = await asyncio.to_thread(_read_counters, server)
     for task in tasks:
         task.cancel()
-    changes = [b - a for a, b in zip(*readings, strict=True)]
-    return _Reading(*(change / changes[0] for change in changes))
+    elapsed_s = after.wall_s - before.wall_s
+    return _Counters(*((new - old) / elapsed_s for old, new in zip(before, after, strict=True)))
 
 
 def measure(replicas: int) -> str:
+    """Keep every slot busy, first with one-token answers and then with long streams."""
     flags = ("--ray", "local", "--replicas", replicas, "--slots", _SLOTS)
-    with run_server(*flags, "--predictor", "prompt-length", model="mock") as served:
-        while served.replicas_serving < replicas:
+    with run_server(*flags, "--predictor", "prompt-length", model="mock") as server:
+        while server.replicas_serving < replicas:
             time.sleep(1)
         clients = replicas * (_SLOTS + 2)
-        short, long = (asyncio.run(_load(served, clients, tokens)) for tokens in (1, 1000))
+        short = asyncio.run(_rates_under_load(server, clients, max_tokens=1))
+        long = asyncio.run(_rates_under_load(server, clients, max_tokens=1000))
     return (
         f"{replicas} replicas: {short.requests:.0f} requests of one token a second, with "
-        f"{short.server_s:.2f} of a core for the server and {short.relay_s:.2f} for its relay; "
-        f"{long.tokens:.0f} tokens of long streams, with {long.server_s:.2f} and {long.relay_s:.2f}"
+        f"{short.server_cpu_s:.2f} of a core for the server and {short.driver_cpu_s:.2f} for Ray's "
+        f"driver; {long.tokens:.0f} tokens of long streams, with {long.server_cpu_s:.2f} and "
+        f"{long.driver_cpu_s:.2f}"
     )
+
+
+def main() -> None:
+    for replicas in (2, 4, 8, 16, 32, 64):
+        print(measure(replicas), flush=True)

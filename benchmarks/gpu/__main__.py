@@ -1,7 +1,7 @@
-"""Checks a GPU box, with no network, and writes a report that you can send us.
+"""Checks that InferQueue works on this machine's GPU, and writes a report that you can send us.
 
-The model is random weights in the shape of Llama 3.1 8B at 4 bits, which take as long as real
-ones. Where llama.cpp sees no GPU it is a small shape. A failed check ends it with status 1.
+It needs no network. The model is random weights in the shape of Llama 3.1 8B at 4 bits, which take
+as long as real ones, or a small shape if llama.cpp sees no GPU. If a check fails, the status is 1.
 """
 
 from __future__ import annotations
@@ -31,99 +31,102 @@ from scheduler.models.sizing.format_sizes import format_bytes
 from scheduler.models.sources.pull import pull
 
 Part = Callable[[GpuHarness], Iterator[Check]]
+
 _LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
-_LIMIT_S, _PEER_S = 460, 90  # The whole run, and the part of that which is kept for the peer.
+_TIME_LIMIT_S = 460
+# This much of the time limit is kept for llama-server, if it is to be run.
+_LLAMA_SERVER_S = 90
 _PARTS: tuple[Part, ...] = (
-    *(
-        offload_checks.offloading,
-        offload_checks.pauses,
-        backend_checks.abort,
-        backend_checks.prompt_beside_streams,
-    ),
-    *(
-        backend_checks.idle_prefixes,
-        backend_checks.quantized_pool,
-        backend_checks.sliding_window,
-        backend_checks.large_restore,
-    ),
-    *(backend_checks.experts_on_the_cpu, backend_checks.second_model, backend_checks.graph_replay),
-    *(
-        serving_checks.batch,
-        serving_checks.throughput,
-        serving_checks.speculation,
-        serving_checks.loop,
-    ),
+    offload_checks.offloading,
+    offload_checks.pauses,
+    backend_checks.abort,
+    backend_checks.prompt_beside_streams,
+    backend_checks.idle_prefixes,
+    backend_checks.quantized_pool,
+    backend_checks.sliding_window,
+    backend_checks.large_restore,
+    backend_checks.experts_on_the_cpu,
+    backend_checks.second_model,
+    backend_checks.graph_replay,
+    serving_checks.batch,
+    serving_checks.throughput,
+    serving_checks.speculation,
+    serving_checks.loop,
 )
+_VERDICTS = {None: "", True: "ok", False: "FAILED"}
 
 
 class Report:
-    """Each line is written at once, so that a crash leaves all that came before it."""
+    """Runs the checks, and writes each line at once so that a crash keeps all the earlier ones."""
 
     def __init__(self, file: TextIO) -> None:
         self.failures = 0
         self._file = file
-        self._began = time.monotonic()
+        self._started = time.monotonic()
 
     @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
 
-    def say(self, line: str) -> None:
+    def write(self, line: str) -> None:
         print(line, flush=True)
         print(line, file=self._file, flush=True)
 
-    def run(self, part: Part, box: GpuHarness, until_s: float) -> None:
-        for passed, text in self._checks(part, box, until_s - self.seconds):
-            self.failures += passed is False
-            verdict = {None: "", True: "ok", False: "FAILED"}[passed]
-            self.say(f"{self.seconds:4.0f} s  {part.__name__:<23}{verdict:<7}{text}")
-
-    def _checks(self, part: Part, box: GpuHarness, left_s: float) -> Iterator[Check]:
-        if left_s <= 0:
-            yield False, "not run, for lack of time"
-            return
-        signal.signal(signal.SIGALRM, _time_is_up)
-        signal.setitimer(signal.ITIMER_REAL, left_s)
-        try:
-            yield from part(box)
-        except Exception as error:  # The other parts still say something.
-            yield False, f"it stopped: {describe_error(error)}"
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+    def run(self, part: Part, harness: GpuHarness, deadline_s: float) -> None:
+        """Run one part, and stop it once the whole report has taken `deadline_s`."""
+        for passed, text in _run_with_time_limit(part, harness, deadline_s - self.elapsed_s):
+            if passed is False:
+                self.failures += 1
+            self.write(f"{self.elapsed_s:4.0f} s  {part.__name__:<23}{_VERDICTS[passed]:<7}{text}")
 
 
-def _time_is_up(*_: object) -> None:
+def _run_with_time_limit(part: Part, harness: GpuHarness, limit_s: float) -> Iterator[Check]:
+    if limit_s <= 0:
+        yield False, "not run, for lack of time"
+        return
+    signal.signal(signal.SIGALRM, _raise_timeout)
+    signal.setitimer(signal.ITIMER_REAL, limit_s)
+    try:
+        yield from part(harness)
+    except Exception as error:  # The other parts are still worth running.
+        yield False, f"it stopped: {describe_error(error)}"
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _raise_timeout(*_: object) -> None:
     raise RuntimeError("time is up")
 
 
-def _about(path: Path, is_random: bool) -> Iterator[str]:
-    ours = version("inferqueue")
+def _describe_machine(model: Path, is_random: bool) -> Iterator[str]:
     python = platform.python_version()
-    yield f"InferQueue {ours}, llama.cpp {llama_cpp_commit()}, Python {python}"
-    yield f"{platform.platform()}, {default_threads()} cores, {format_bytes(host_memory_limits.total_bytes())}"
+    yield f"InferQueue {version('inferqueue')}, llama.cpp {llama_cpp_commit()}, Python {python}"
+    memory = format_bytes(host_memory_limits.total_bytes())
+    yield f"{platform.platform()}, {default_threads()} cores, {memory}"
     for device in gpus():
         free = f"{format_bytes(device.free_bytes)} of {format_bytes(device.total_bytes)} free"
         yield f"{device.name}: {device.description}, {free}"
-    name = "random weights" if is_random else path.name
-    yield f"REAL, on {name} ({format_bytes(path.stat().st_size)})"
+    name = "random weights" if is_random else model.name
+    yield f"REAL, on {name} ({format_bytes(model.stat().st_size)})"
 
 
-def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
-    if given.model:
-        path = pull(given.model)
+def _run_checks(args: argparse.Namespace, report: Report, folder: Path) -> None:
+    if args.model:
+        model = pull(args.model)
     else:
-        shape = offload_checks.SMALL_SHAPE if given.small or not gpus() else _LLAMA_8B
-        path = write_quantized_model(folder / "random.gguf", shape)
-    for line in _about(path, not given.model):
-        report.say(line)
-    with closing(GpuHarness(path, folder, given.llama_server)) as box:
-        with box.keeping_weights():
+        shape = offload_checks.SMALL_SHAPE if args.small or not gpus() else _LLAMA_8B
+        model = write_quantized_model(folder / "random.gguf", shape)
+    for line in _describe_machine(model, is_random=not args.model):
+        report.write(line)
+    deadline_s = _TIME_LIMIT_S - _LLAMA_SERVER_S if args.llama_server else _TIME_LIMIT_S
+    with closing(GpuHarness(model, folder, args.llama_server)) as harness:
+        with harness.keeping_weights():
             for part in _PARTS:
-                report.run(part, box, _LIMIT_S - (_PEER_S if given.llama_server else 0))
-        if given.llama_server:
-            report.run(serving_checks.peer, box, _LIMIT_S)
+                report.run(part, harness, deadline_s)
+        if args.llama_server:
+            report.run(serving_checks.peer, harness, _TIME_LIMIT_S)
     verdict = f"{report.failures} checks FAILED" if report.failures else "All passed"
-    report.say(f"{verdict}, in {report.seconds:.0f} s")
+    report.write(f"{verdict}, in {report.elapsed_s:.0f} s")
 
 
 def main() -> None:
@@ -132,16 +135,17 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="use the small shape even on a GPU")
     parser.add_argument("--llama-server", metavar="PROGRAM", help="send it the same burst")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"), metavar="FILE")
-    given = parser.parse_args()
-    if given.llama_server and not shutil.which(given.llama_server):
-        parser.error(f"{given.llama_server} is not a program. Give the path of llama-server.")
+    args = parser.parse_args()
+    if args.llama_server and not shutil.which(args.llama_server):
+        parser.error(f"{args.llama_server} is not a program. Give the path of llama-server.")
     try:
-        with given.report.open("w") as file, tempfile.TemporaryDirectory() as folder:
-            _check(given, report := Report(file), Path(folder))
+        with args.report.open("w") as file, tempfile.TemporaryDirectory() as folder:
+            report = Report(file)
+            _run_checks(args, report, Path(folder))
     except (InferQueueError, OSError) as error:
         sys.exit(f"Error: {error}")
-    print(f"The report is in {given.report}.")
-    sys.exit(bool(report.failures))
+    print(f"The report is in {args.report}.")
+    sys.exit(1 if report.failures else 0)
 
 
 if __name__ == "__main__":

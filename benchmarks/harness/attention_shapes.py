@@ -1,4 +1,4 @@
-"""Reads the shapes of attention from llama.cpp's graphs. They show a step's work, untimed."""
+"""Records the shapes of attention in llama.cpp's graphs, which show a step's work without a clock."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from scheduler.backends.llama.bindings import POINTER, llama, native_function
 
 
 class _Tensor(ctypes.Structure):
+    """The first fields of a `ggml_tensor`."""
+
     _fields_ = (
         ("type", ctypes.c_int),
         ("buffer", POINTER),
@@ -25,35 +27,41 @@ class _Tensor(ctypes.Structure):
 
 
 class AttentionShape(NamedTuple):
-    """One layer's, in one pass."""
+    """The size of one layer's attention in one forward pass."""
 
     rows: int
-    attended: int  # The cells that each row goes over.
-    view: int  # The cells of K that it is given, all of which a GPU converts if they are quantized.
+    attended: int  # The KV cells that each row goes over.
+    view: (
+        int  # The cells of K that are passed in. A GPU converts all of them if they are quantized.
+    )
 
 
-_operation = native_function("ggml_op_desc", ctypes.c_char_p, POINTER)
+_operation_name = native_function("ggml_op_desc", ctypes.c_char_p, POINTER)
 
 
 @contextmanager
 def record_attention_shapes() -> Iterator[list[AttentionShape]]:
-    """Of the contexts that are made meanwhile, which must also be closed meanwhile."""
-    seen: list[AttentionShape] = []
+    """Yield a list that collects the attention shapes of every context created meanwhile.
 
-    def look(tensor: int, _asking: bool, _data: object) -> bool:
-        if _operation(tensor) == b"FLASH_ATTN_EXT":
+    Those contexts must also be freed meanwhile, since they point to a callback that lives here.
+    """
+    shapes: list[AttentionShape] = []
+
+    def on_graph_node(tensor: int, _is_asking: bool, _user_data: object) -> bool:
+        if _operation_name(tensor) == b"FLASH_ATTN_EXT":
             sources = _Tensor.from_address(tensor).src
-            keys, mask = (_Tensor.from_address(sources[n]).ne for n in (1, 3))
-            seen.append(AttentionShape(rows=mask[1] * mask[3], attended=mask[0], view=keys[1]))
+            keys = _Tensor.from_address(sources[1]).ne
+            mask = _Tensor.from_address(sources[3]).ne
+            shapes.append(AttentionShape(rows=mask[1] * mask[3], attended=mask[0], view=keys[1]))
         return False
 
-    callback = llama.ggml_backend_sched_eval_callback(look)
-    defaults = llama.llama_context_default_params
+    callback = llama.ggml_backend_sched_eval_callback(on_graph_node)
+    default_params = llama.llama_context_default_params
 
-    def watched() -> Any:
-        params = defaults()
+    def params_with_callback() -> Any:
+        params = default_params()
         params.cb_eval = callback
         return params
 
-    with mock.patch.object(llama, "llama_context_default_params", watched):
-        yield seen
+    with mock.patch.object(llama, "llama_context_default_params", params_with_callback):
+        yield shapes

@@ -1,4 +1,4 @@
-"""What `transformers` makes of the starter embedder and reranker."""
+"""Computes the outputs of the default embedder and reranker with `transformers`, for comparison."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 from scheduler.models.sources.pull import EMBEDDER, RERANKER
 
 
-def _outputs(name: str, kind: str, inputs: Sequence[tuple[str, ...]]) -> list[Any]:
+def _outputs(repo: str, auto_class: str, inputs: Sequence[tuple[str, ...]]) -> list[Any]:
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = getattr(transformers, kind).from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+    model = getattr(transformers, auto_class).from_pretrained(repo)
     with torch.inference_mode():
-        return [model(**tokenizer(*one, return_tensors="pt"))[0][0].numpy() for one in inputs]
+        return [model(**tokenizer(*texts, return_tensors="pt"))[0][0].numpy() for texts in inputs]
 
 
 def reference_embeddings(texts: Sequence[str]) -> NDArray[np.float32]:
-    """Pooled by the mean, and of unit length."""
-    rows = _outputs(EMBEDDER, "AutoModel", [(text,) for text in texts])
-    means = np.array([own.mean(axis=0) for own in rows])
+    """Return each text's embedding, pooled by the mean and scaled to unit length."""
+    hidden_states = _outputs(EMBEDDER, "AutoModel", [(text,) for text in texts])
+    means = np.array([states.mean(axis=0) for states in hidden_states])
     return np.asarray(means / np.linalg.norm(means, axis=1, keepdims=True))
 
 
 def reference_scores(query: str, documents: Sequence[str]) -> NDArray[np.float32]:
-    """As logits."""
+    """Return each document's relevance to a query, as a logit."""
     pairs = [(query, document) for document in documents]
     return np.concatenate(_outputs(RERANKER, "AutoModelForSequenceClassification", pairs))

@@ -1,16 +1,14 @@
-"""Starts a fresh server for a benchmark, and stops it afterwards."""
+"""Starts a fresh InferQueue or llama-server on loopback for a benchmark, and stops it again."""
 
 from __future__ import annotations
 
-import math
 import re
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,19 +16,24 @@ from unittest import mock
 
 import httpx
 
-from scheduler.backends.engine_factory import EngineOptions, open_engine
-from scheduler.backends.interface import Codec, Engine
+from iq_console.server.commands import Stop
+from iq_console.server.lifecycle import Server
+from iq_console.server.options import ServerOptions
+from scheduler.backends.engine_factory import open_engine
+from scheduler.backends.interface import Codec, Engine, EngineOptions
 from scheduler.models.sources.pull import STARTER_MODELS, pull
 from workloads.analysis.recorded_run import RecordedRun
-from workloads.simulate.compare_policies import confidence_interval
-from workloads.workload_row import WorkloadRow, user_turn
 
 SMALL_MODEL = STARTER_MODELS[0]
 IQ_CONSOLE = (sys.executable, "-m", "iq_console")
+# The recorder has written a server's last events within this time.
+RECORDING_DELAY_S = 1.5
 
 
 @dataclass(frozen=True)
 class RunningServer:
+    """An InferQueue server in another process."""
+
     url: str
     state_dir: Path
     pid: int
@@ -40,7 +43,7 @@ class RunningServer:
         return next((self.state_dir / "recordings").iterdir())
 
     def metric(self, pattern: str) -> float:
-        """The sum of the series that match."""
+        """Return the sum of the Prometheus series whose name and labels match a regex."""
         text = httpx.get(f"{self.url}/metrics", trust_env=False, timeout=60).text
         return sum(map(float, re.findall(rf"(?m)^inferqueue_{pattern} (\S+)$", text)))
 
@@ -49,7 +52,8 @@ class RunningServer:
         return self.metric('replicas{state="serving"}')
 
     def run(self) -> RecordedRun:
-        time.sleep(1.5)  # for the last sample
+        """Return the server's run so far, as read from its recording."""
+        time.sleep(RECORDING_DELAY_S)
         return RecordedRun.read(self.recording)
 
 
@@ -60,6 +64,7 @@ def free_port() -> int:
 
 
 def wait_for_health(url: str) -> None:
+    """Wait up to two minutes for a server's /health to answer 200."""
     for _ in range(600):
         with suppress(httpx.HTTPError):
             if httpx.get(f"{url}/health", trust_env=False).status_code == 200:
@@ -68,21 +73,29 @@ def wait_for_health(url: str) -> None:
     raise TimeoutError(f"{url} did not become healthy")
 
 
+def server_pid(state_dir: Path) -> int:
+    """Return the process id of the server that holds a state directory's lock."""
+    return int((state_dir / "lock").read_text().split()[1].rstrip(","))
+
+
 @contextmanager
 def run_server(
     *flags: object, model: str = SMALL_MODEL, screen: bool = False
 ) -> Iterator[RunningServer]:
-    """With `screen`, the console is open in a tmux of its own, at 140x40."""
+    """Run `iq-console serve` with these flags, or with `screen` the console in a private tmux."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
-        where = ["--port", str(port), "--state-dir", folder, "--model", model, *map(str, flags)]
-        tmux = ["tmux", "-S", f"{folder}/tmux", "new-session", "-d", "-x", "140", "-y", "40"]
-        command = [*tmux, *IQ_CONSOLE, *where] if screen else [*IQ_CONSOLE, "serve", *where]
+        arguments = ["--port", str(port), "--state-dir", folder, "--model", model, *map(str, flags)]
+        if screen:
+            tmux = ["tmux", "-S", f"{folder}/tmux", "new-session", "-d", "-x", "140", "-y", "40"]
+            command = [*tmux, *IQ_CONSOLE, *arguments]
+        else:
+            command = [*IQ_CONSOLE, "serve", *arguments]
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
-            wait_for_health(url := f"http://127.0.0.1:{port}")
-            pid = int((Path(folder) / "lock").read_text().split()[1].rstrip(","))
-            yield RunningServer(url, Path(folder), pid)
+            url = f"http://127.0.0.1:{port}"
+            wait_for_health(url)
+            yield RunningServer(url, Path(folder), server_pid(Path(folder)))
         finally:
             stop = [*IQ_CONSOLE, "stop", "--drain", "0", "--state-dir", folder]
             subprocess.run(stop, capture_output=True, check=False)
@@ -91,13 +104,30 @@ def run_server(
 
 
 @contextmanager
-def run_llama_server(program: str, settings: str, model: str = SMALL_MODEL) -> Iterator[str]:
+def run_server_in_process(options: ServerOptions) -> Iterator[Server]:
+    """Run a server on threads of this process, so that a benchmark can patch or inspect it."""
+    server = Server(options)
+    server.start()
+    try:
+        while not server.service.ready:
+            if server.stopped.wait(0.05):
+                raise RuntimeError(f"the server stopped as it started: {server.failure}")
+        yield server
+    finally:
+        server.send(Stop(0))
+        server.stopped.wait()
+
+
+@contextmanager
+def run_llama_server(program: str, flags: str, model: str = SMALL_MODEL) -> Iterator[str]:
+    """Run llama-server on two threads with these flags, and yield its URL."""
     port = free_port()
-    where = ["-m", str(pull(model)), "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command = [program, *where, "-t", "2", *settings.split()]
+    command = [program, "-m", str(pull(model)), "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--offline", "-t", "2", *flags.split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_for_health(url := f"http://127.0.0.1:{port}")
+            url = f"http://127.0.0.1:{port}"
+            wait_for_health(url)
             yield url
         finally:
             process.terminate()
@@ -105,37 +135,13 @@ def run_llama_server(program: str, settings: str, model: str = SMALL_MODEL) -> I
 
 @contextmanager
 def capture_engines() -> Iterator[list[Engine]]:
-    """Collects those that replicas open meanwhile, which only a test has reason to touch."""
+    """Yield a list that collects every engine that a replica in this process opens meanwhile."""
     engines: list[Engine] = []
 
-    def opening(options: EngineOptions, codec: Codec) -> tuple[Engine, int]:
+    def open_and_collect(options: EngineOptions, codec: Codec) -> tuple[Engine, int]:
         engine, kv_tokens = open_engine(options, codec)
         engines.append(engine)
         return engine, kv_tokens
 
-    with mock.patch("scheduler.serving.worker.model_runner.open_engine", opening):
+    with mock.patch("scheduler.serving.worker.model_runner.open_engine", open_and_collect):
         yield engines
-
-
-def chat_row(text: str, tokens: int | None = None, at_s: float = 0.0) -> WorkloadRow:
-    return WorkloadRow(messages=user_turn(text), max_tokens=tokens, arrival_s=at_s)
-
-
-def format_ratio(rates: Sequence[float], others: Sequence[float]) -> str:
-    """The geometric mean over the rounds, and its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
-    low, high = map(math.exp, confidence_interval(logs) or (math.nan, math.nan))
-    return f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f})"
-
-
-def process_status(pid: int) -> dict[str, float]:
-    """Memory, threads, descriptors and processor time, from Linux's /proc."""
-    process = Path(f"/proc/{pid}")
-    fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-    times = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
-    return {
-        "rss_mib": round(int(fields["VmRSS"].split()[0]) / 1024, 1),
-        "threads": int(fields["Threads"]),
-        "descriptors": len(list((process / "fd").iterdir())),
-        "cpu_s": sum(map(int, times)) / 100,
-    }

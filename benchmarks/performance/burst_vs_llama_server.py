@@ -1,7 +1,7 @@
-"""Bursts against llama-server at each number of slots. Ours has no flag but the model.
+"""Compares InferQueue, with no flags, and llama-server at each number of slots, on bursts of 40.
 
-Every run has a fresh server, so the predictor has met none of the prompts. Results are kept in a
-file as they come, and the same command goes on from there.
+Every run has a fresh server, so the predictor has seen none of the prompts. Results are saved to a
+file as they come, and running the same command again continues from there.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.harness.servers import format_ratio, run_llama_server, run_server
+from benchmarks.harness.measuring import format_ratio
+from benchmarks.harness.servers import run_llama_server, run_server
 from workloads.traffic import built_in_prompts
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget, headline_figures
 from workloads.traffic.send_schedule import TrafficSpec
@@ -22,7 +23,8 @@ from workloads.traffic.send_schedule import TrafficSpec
 _REQUESTS = 40
 _MAX_TOKENS = 1024
 _OURS = "InferQueue"
-Results = dict[str, dict[int, BenchResult]]  # by server, and then by seed
+# Results are kept by server and then by seed. A llama-server is named by its flags.
+Results = dict[str, dict[int, BenchResult]]
 
 
 def _burst(server: str, program: str, seed: int) -> BenchResult:
@@ -36,18 +38,18 @@ def _burst(server: str, program: str, seed: int) -> BenchResult:
 
 
 def _report(results: Results) -> None:
-    """Each of its settings is set beside ours on the seeds that both have run."""
+    """Print each server's figures, with InferQueue's ratio to them on the seeds that both ran."""
     for server, theirs in results.items():
         seeds = sorted(theirs.keys() & results[_OURS].keys())
-        done = sum(theirs[seed].completed for seed in seeds)
-        print(f"REAL {server}: {len(seeds)} seeds, {done} of {_REQUESTS * len(seeds)} completed")
+        completed = sum(theirs[seed].completed for seed in seeds)
+        print(
+            f"REAL {server}: {len(seeds)} seeds, {completed} of {_REQUESTS * len(seeds)} completed"
+        )
         for figure in headline_figures(theirs[seeds[0]]):
-            own, other = (
-                [headline_figures(side[seed])[figure] or 0.0 for seed in seeds]
-                for side in (results[_OURS], theirs)
-            )
-            against = "" if server == _OURS else f", ours over it {format_ratio(own, other)}"
-            print(f"  {figure}: {statistics.fmean(other):.3f}{against}")
+            ours = [headline_figures(results[_OURS][seed])[figure] or 0.0 for seed in seeds]
+            other = [headline_figures(theirs[seed])[figure] or 0.0 for seed in seeds]
+            ratio = "" if server == _OURS else f", ours over it {format_ratio(ours, other)}"
+            print(f"  {figure}: {statistics.fmean(other):.3f}{ratio}")
 
 
 def main() -> None:
@@ -56,16 +58,16 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a JSON file")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--slots", type=int, nargs="+", default=[1, 4, 16, 40])
-    given = parser.parse_args()
+    args = parser.parse_args()
     results: Results = {}
-    if given.results.exists():
-        results = msgspec.json.decode(given.results.read_bytes(), type=Results)
-    servers = [_OURS, *(f"-np {slots}" for slots in given.slots)]
-    for seed in range(given.seeds):
+    if args.results.exists():
+        results = msgspec.json.decode(args.results.read_bytes(), type=Results)
+    servers = [_OURS, *(f"-np {slots}" for slots in args.slots)]
+    for seed in range(args.seeds):
         for server in random.Random(seed).sample(servers, len(servers)):
             if seed not in results.setdefault(server, {}):
-                results[server][seed] = _burst(server, given.llama_server, seed)
-                given.results.write_bytes(msgspec.json.encode(results))
+                results[server][seed] = _burst(server, args.llama_server, seed)
+                args.results.write_bytes(msgspec.json.encode(results))
     _report(results)
 
 

@@ -1,4 +1,4 @@
-"""What takes processor time from the model while eight answers stream over HTTP."""
+"""Measures the CPU time that goes to things other than the model, while eight answers stream."""
 
 from __future__ import annotations
 
@@ -7,41 +7,45 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.harness.servers import chat_row, run_server
+from benchmarks.harness.measuring import chat_row
+from benchmarks.harness.servers import run_server
 from scheduler.backends.llama.loading.open_gguf import default_threads
 from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 
 _STREAMS = 8
-_ANSWER = 150
+_ANSWER_TOKENS = 150
 _ROUNDS = 5
 
 
 def _cpu_ns(pid: int) -> Counter[Path]:
+    """Return the CPU time of each thread of a process, in nanoseconds."""
     tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return Counter({task: int(task.read_text().split()[0]) for task in tasks})
 
 
 def main() -> None:
-    with run_server("--slots", _STREAMS, "--speculation", "off") as served:
-        target = BenchTarget(served.url, ignore_eos=True, stop="<never>")
+    with run_server("--slots", _STREAMS, "--speculation", "off") as server:
+        target = BenchTarget(server.url, ignore_eos=True, stop="<never>")
         target.run([chat_row("Hello.", 20)], TrafficSpec(), 0)
-        children = Path(f"/proc/{served.pid}/task").glob("*/children")
+        children = Path(f"/proc/{server.pid}/task").glob("*/children")
         (predictor,) = (int(pid) for file in children for pid in file.read_text().split())
-        pids = {"server": served.pid, "predictor": predictor, "client": os.getpid()}
+        pids = {"server": server.pid, "predictor": predictor, "client": os.getpid()}
         before = {name: _cpu_ns(pid) for name, pid in pids.items()}
-        began = time.monotonic()
+        started = time.monotonic()
         for round in range(_ROUNDS):
             texts = (f"{round}{i}: write about a ship that sails far." for i in range(_STREAMS))
-            target.run([chat_row(text, _ANSWER) for text in texts], TrafficSpec(), round)
-        span_s = time.monotonic() - began
-        used = {name: sorted((_cpu_ns(pid) - before[name]).values()) for name, pid in pids.items()}
-        # The busiest threads are the worker and its team.
-        used["server's other threads"] = used.pop("server")[: -default_threads()]
-        seconds = {name: sum(each) / 1e9 for name, each in used.items()}
-        seconds["worker, outside llama.cpp"] = sum(s.overhead_s for s in served.run().samples)
+            target.run([chat_row(text, _ANSWER_TOKENS) for text in texts], TrafficSpec(), round)
+        elapsed_s = time.monotonic() - started
+        used_ns = {
+            name: sorted((_cpu_ns(pid) - before[name]).values()) for name, pid in pids.items()
+        }
+        # The busiest threads are the worker and llama.cpp's OpenMP threads.
+        used_ns["server's other threads"] = used_ns.pop("server")[: -default_threads()]
+        seconds = {name: sum(threads_ns) / 1e9 for name, threads_ns in used_ns.items()}
+        seconds["worker, outside llama.cpp"] = sum(s.overhead_s for s in server.run().samples)
     for name, spent_s in seconds.items():
-        print(f"{name}: {spent_s / span_s:.1%} of the time")
+        print(f"{name}: {spent_s / elapsed_s:.1%} of the time")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The predictor's latency on one thread, alone and in a burst."""
+"""Measures the length predictor's latency on one thread, for single prompts and for a burst."""
 
 from __future__ import annotations
 
@@ -14,19 +14,24 @@ from workloads.traffic import built_in_prompts
 
 def main() -> None:
     encoder = DistilBertEncoder(threads=1)
-    learner = OnlinePredictor(RegressionHead.load(SHIPPED_HEAD))
+    predictor = OnlinePredictor(RegressionHead.load(SHIPPED_HEAD))
     short = [row.prompt_summary for row in built_in_prompts.all_prompts()[::5]]
+    long = [PromptSummary(prompt.text * 40, 2000) for prompt in short]
 
-    def timed(questions: list[PromptSummary]) -> float:
-        began = time.perf_counter()
-        for reading in learner.featurize(questions, encoder.embed([q.text for q in questions])):
-            learner.predict(reading)
-        return 1000 * (time.perf_counter() - began)
+    def predict_ms(prompts: list[PromptSummary]) -> float:
+        started = time.perf_counter()
+        embeddings = encoder.embed([prompt.text for prompt in prompts])
+        for features in predictor.featurize(prompts, embeddings):
+            predictor.predict(features)
+        return 1000 * (time.perf_counter() - started)
 
-    long = [PromptSummary(question.text * 40, 2000) for question in short]
-    print(f"a short prompt: {statistics.median(timed([q]) for q in short):.0f} ms")
-    print(f"a prompt of 128 tokens or more: {statistics.median(timed([q]) for q in long):.0f} ms")
-    print(f"a burst of 40 short ones: {statistics.median(timed(short) for _ in range(5)):.0f} ms")
+    cases = {
+        "a short prompt": [[prompt] for prompt in short],
+        "a prompt of 128 tokens or more": [[prompt] for prompt in long],
+        "a burst of 40 short ones": [short] * 5,
+    }
+    for label, batches in cases.items():
+        print(f"{label}: {statistics.median(map(predict_ms, batches)):.0f} ms")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The time that a step spends outside `llama_decode`, with 32 streams over HTTP.
+"""Measures the time that a step spends outside `llama_decode`, with 32 streams over HTTP.
 
-The model is one layer of random weights with a vocabulary of 128,256, on one thread. So the other
-core is free, as it is beside a GPU.
+The model is one layer of random weights with a vocabulary of 128,256, and runs on one thread. So
+another core is free, as it is beside a GPU.
 """
 
 from __future__ import annotations
@@ -13,57 +13,59 @@ import selectors
 import socket
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+from benchmarks.harness.servers import run_server_in_process
 from benchmarks.synthetic_models.gguf_writer import LlamaShape, write_quantized_model
-from iq_console.server.commands import Stop
-from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import gpus
 from scheduler.core.settings import Settings
+from scheduler.serving.service import Service
 from scheduler.task import Caller, SamplingParams, Task
 
 SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
 _STREAMS = 32
 _ANSWER_TOKENS = 4000
 _SETTLING_STEPS = 40
-_LOT = 50
+_QUEUED_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
 class Case:
+    """One condition under which the overhead is measured."""
+
     label: str
     prompt_tokens: int = 50
-    queued: int = 0
+    queued: int = 0  # The requests that wait behind the streams.
     steps: int = 200
-    knobs: tuple[tuple[str, object], ...] = ()
+    sampling: dict[str, object] = field(default_factory=dict)
 
 
 CASES = (
     Case("Default sampling"),
     Case("Prompts of 2,000 tokens", prompt_tokens=2000),
-    # Long enough for a snapshot, and a ranking of the whole queue.
+    # This runs long enough to include a snapshot, and a ranking of the whole queue.
     Case("10,000 queued", queued=10_000, steps=1000),
-    Case("Penalties", knobs=(("repeat_penalty", 1.1), ("presence_penalty", 1.5))),
-    Case("Five log-probabilities", knobs=(("logprobs", True), ("top_logprobs", 5))),
+    Case("Penalties", sampling={"repeat_penalty": 1.1, "presence_penalty": 1.5}),
+    Case("Five log-probabilities", sampling={"logprobs": True, "top_logprobs": 5}),
 )
 
 
 def _read_streams(address: str, case: Case) -> None:
-    """It parses nothing, so that it takes little of the cores."""
+    """Open the streams and drain them. Nothing is parsed, so the client takes little CPU time."""
     host, _, port = address.partition(":")
     selector = selectors.DefaultSelector()
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(_STREAMS):
-        text = "".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=case.prompt_tokens))
+        text = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=case.prompt_tokens))
         fields = {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "stream": True}
         messages = [{"role": "user", "content": text}]
-        body = json.dumps({"messages": messages, **fields, **dict(case.knobs)})
+        body = json.dumps({"messages": messages, **fields, **case.sampling})
         head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: {address}\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         connection = socket.create_connection((host, int(port)))
@@ -73,72 +75,91 @@ def _read_streams(address: str, case: Case) -> None:
         time.sleep(0.005)
 
 
-class _Decodes:
-    """Stands in for `llama_decode`, and adds up the processor time of the real one."""
+class _Totals(NamedTuple):
+    """The running totals at the start of one step."""
+
+    steps: int = 0
+    decode_s: float = 0.0
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
+
+
+class _TimedDecode:
+    """A replacement for `llama_decode` that adds up the time spent in the real function."""
 
     def __init__(self) -> None:
-        self._real = llama.llama_decode
-        self.count = 0
-        self.seconds = 0.0
-        self.latest = (0.0, 0.0, 0.0, 0.0)
+        self._real_decode = llama.llama_decode
         self._on_gpu = bool(gpus())
+        self._steps = 0
+        self._decode_s = 0.0
+        self._totals = _Totals()
 
     def __call__(self, context: Any, batch: Any) -> int:
-        self.latest = (self.count, self.seconds, time.perf_counter(), time.process_time())
-        began = time.thread_time()
-        status: int = self._real(context, batch)
-        self.count = self.count + 1
-        self.seconds = self.seconds + time.thread_time() - began
+        self._totals = _Totals(
+            self._steps, self._decode_s, time.perf_counter(), time.process_time()
+        )
+        started = time.thread_time()
+        status: int = self._real_decode(context, batch)
+        self._steps += 1
+        self._decode_s += time.thread_time() - started
         if self._on_gpu:
-            began = time.perf_counter()
+            started = time.perf_counter()
             llama.llama_synchronize(context)
-            self.seconds += time.perf_counter() - began
+            self._decode_s += time.perf_counter() - started
         return status
 
-    def after(self, steps: int) -> tuple[float, ...]:
-        until = self.count + steps
-        seen = -1
-        while seen != self.count < until:  # it stands still once the streams have ended
-            seen = self.count
+    def totals_after(self, steps: int) -> _Totals:
+        """Wait for at least this many more steps, or until the streams have ended."""
+        target = self._steps + steps
+        previous = -1
+        while self._steps < target and self._steps != previous:
+            previous = self._steps
             time.sleep(2.0)
-        return self.latest
+        return self._totals
+
+
+def _count_started(service: Service) -> int:
+    return sum(1 for record in list(service.bus.request_log.live.values()) if record.generated)
+
+
+def _fill_queue(service: Service, count: int) -> None:
+    """Queue requests that are longer than the streams, so that none takes a stream's slot."""
+    sampling = SamplingParams(ignore_eos=True)
+    task = Task(tokens=list(range(300, 350)), sampling=sampling, caller=Caller(origin="api"))
+    for _ in range(0, count, _QUEUED_AT_ONCE):
+        service.submit([task] * _QUEUED_AT_ONCE)
+        time.sleep(0.05)
+    while len(service.bus.request_log.live) < _STREAMS + count:
+        time.sleep(0.2)
 
 
 def measure(model: Path, case: Case, state_dir: Path) -> str:
-    pool = _STREAMS * (case.prompt_tokens + _ANSWER_TOKENS + 50)
-    engine = EngineOptions(model=str(model), slots=_STREAMS, kv_tokens=pool, threads=1)
-    settings = Settings(slots=_STREAMS)
+    """Run one case on a fresh server, and return a line that describes its overhead."""
+    kv_tokens = _STREAMS * (case.prompt_tokens + _ANSWER_TOKENS + 50)
     options = ServerOptions(
-        state_dir=state_dir, engine=engine, settings=settings, port=0, predictor="prompt-length"
+        state_dir=state_dir,
+        engine=EngineOptions(model=str(model), slots=_STREAMS, kv_tokens=kv_tokens, threads=1),
+        settings=Settings(slots=_STREAMS),
+        port=0,
+        predictor="prompt-length",
     )
-    with mock.patch.object(llama, "llama_decode", decodes := _Decodes()):
-        (server := Server(options)).start()
+    decode = _TimedDecode()
+    with mock.patch.object(llama, "llama_decode", decode), run_server_in_process(options) as server:
         service = server.service
         client = multiprocessing.get_context("spawn").Process(
             target=_read_streams, args=(service.bus.header.address, case), daemon=True
         )
         client.start()
-        live = service.bus.request_log.live
-        while sum(record.generated > 0 for record in list(live.values())) < _STREAMS:
+        while _count_started(service) < _STREAMS:
             time.sleep(0.2)
-        # They declare a length beyond the streams', so none takes a stream's slot.
-        sampling = SamplingParams(ignore_eos=True)
-        tokens = list(range(300, 350))
-        waiting = Task(tokens=tokens, sampling=sampling, caller=Caller(origin="api"))
-        for _ in range(0, case.queued, _LOT):
-            service.submit([waiting] * _LOT)
-            time.sleep(0.05)
-        while len(live) < _STREAMS + case.queued:
-            time.sleep(0.2)
-        before = decodes.after(_SETTLING_STEPS)
-        after = decodes.after(case.steps)
-        steps, decode_s, wall_s, cpu_s = (b - a for a, b in zip(before, after, strict=True))
-        streaming = sum(record.generated > 0 for record in list(live.values()))
+        _fill_queue(service, case.queued)
+        before = decode.totals_after(_SETTLING_STEPS)
+        after = decode.totals_after(case.steps)
+        started = _count_started(service)
         client.kill()
-        server.send(Stop(0))
-        server.stopped.wait()
-    if streaming != _STREAMS:
-        raise RuntimeError(f"{streaming} requests had begun, and not {_STREAMS}")
+    if started != _STREAMS:
+        raise RuntimeError(f"{started} requests had started, and not {_STREAMS}")
+    steps, decode_s, wall_s, cpu_s = (new - old for old, new in zip(before, after, strict=True))
     return (
         f"{case.label}: {1000 * (wall_s - decode_s) / steps:.2f} ms between steps, "
         f"{1000 * (cpu_s - decode_s) / steps:.2f} ms of all threads' processor time, "

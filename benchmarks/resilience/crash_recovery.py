@@ -1,4 +1,8 @@
-"""Kills a busy server with SIGKILL at random moments, and starts it again on the same state."""
+"""Kills a busy server with SIGKILL at random moments, and restarts it on the same state directory.
+
+The argument is the number of kills. The run fails if a start reports trouble, or if a request that
+finished over a second before a kill is missing from the recording.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 
@@ -19,75 +24,83 @@ from workloads.analysis.recorded_run import RecordedRun
 from workloads.workload_row import user_turn
 
 _CLIENTS = 6
-_TROUBLE = ("Traceback", "Error", "Learning anew", "cannot")
+_SHARE_KILLED_WHILE_STARTING = 0.25
+_MAX_LOST_AGE_S = 1.0
+# Any of these in a server's log means that its start was not clean.
+_TROUBLE_WORDS = ("Traceback", "Error", "Learning anew", "cannot")
 
 
-def _ask_until_refused(url: str, client: int, answered_at: dict[str, float]) -> None:
+class Crash(NamedTuple):
+    """What one kill cost."""
+
+    finished: int  # The requests that clients saw finish.
+    lost_ages_s: list[float]  # How long before the kill each unrecorded request had finished.
+    troubled_log: str  # The server's log, if it reports trouble.
+
+
+def _ask_until_killed(url: str, client: int, finished_at: dict[str, float]) -> None:
     with suppress(httpx.HTTPError), httpx.Client(trust_env=False, timeout=60) as http:
         for number in itertools.count():
             text = f"What is {client} times {number}?"
             body = {"messages": user_turn(text), "max_tokens": 4 + 3 * client}
             http.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
-            answered_at[text] = time.monotonic()
+            finished_at[text] = time.monotonic()
 
 
-def kill_once(folder: Path, draw: random.Random) -> tuple[int, list[float], str]:
-    """How many had finished, how long before the kill each lost one had, and any complaint."""
+def start_and_kill(state_dir: Path, rng: random.Random) -> Crash:
     port = free_port()
-    before = set(folder.glob("recordings/*"))
-    flags = (
-        "--model",
-        SMALL_MODEL,
-        "--port",
-        str(port),
-        "--state-dir",
-        str(folder),
-        "--record-text",
-    )
-    command = [*IQ_CONSOLE, "serve", "--threads", "1", *flags]
+    earlier_recordings = set(state_dir.glob("recordings/*"))
+    command = [*IQ_CONSOLE, "serve", "--threads", "1", "--model", SMALL_MODEL, "--record-text"]
+    command += ["--port", str(port), "--state-dir", str(state_dir)]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    answered_at: dict[str, float] = {}
+    finished_at: dict[str, float] = {}
     clients = []
     try:
-        if draw.random() < 0.25:
-            time.sleep(draw.uniform(0, 5))  # while it starts
+        if rng.random() < _SHARE_KILLED_WHILE_STARTING:
+            time.sleep(rng.uniform(0, 5))
         else:
-            wait_for_health(url := f"http://127.0.0.1:{port}")
+            url = f"http://127.0.0.1:{port}"
+            wait_for_health(url)
             for client in range(_CLIENTS):
-                arguments = (url, client, answered_at)
-                clients.append(threading.Thread(target=_ask_until_refused, args=arguments))
-                clients[-1].start()
-            time.sleep(draw.uniform(0, 14))  # past the predictor's first save
+                thread = threading.Thread(target=_ask_until_killed, args=(url, client, finished_at))
+                thread.start()
+                clients.append(thread)
+            time.sleep(rng.uniform(0, 14))  # This range includes the predictor's first save.
     finally:
         killed_at = time.monotonic()
         process.kill()
-    said = process.communicate()[1]
+    _, log = process.communicate()
     for thread in clients:
         thread.join()
-    recorded = {
+
+    recorded_texts = {
         record.arrival.text
-        for path in set(folder.glob("recordings/*")) - before
+        for path in set(state_dir.glob("recordings/*")) - earlier_recordings
         if path.stat().st_size
         for record in RecordedRun.read(path).records
         if record.end and record.end.outcome == "completed"
     }
-    lost_s = [killed_at - at for text, at in answered_at.items() if text not in recorded]
-    return len(answered_at), lost_s, said if any(word in said for word in _TROUBLE) else ""
+    lost_ages_s = [killed_at - at for text, at in finished_at.items() if text not in recorded_texts]
+    has_trouble = any(word in log for word in _TROUBLE_WORDS)
+    return Crash(len(finished_at), lost_ages_s, log if has_trouble else "")
 
 
-def main(kills: int, folder: Path) -> None:
-    draw = random.Random(0)
-    finished, lost, complaints = zip(*(kill_once(folder, draw) for _ in range(kills)), strict=True)
-    lost_s = list(itertools.chain(*lost))
+def main(kills: int) -> None:
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as state_dir:
+        crashes = [start_and_kill(Path(state_dir), rng) for _ in range(kills)]
+    lost_ages_s = [age_s for crash in crashes for age_s in crash.lost_ages_s]
+    oldest_s = max(lost_ages_s, default=0)
+    troubled_logs = [crash.troubled_log for crash in crashes if crash.troubled_log]
     print(
-        f"{kills} kills, {sum(finished)} finished, {len(lost_s)} not recorded, the oldest "
-        f"{max(lost_s, default=0):.2f} s before its kill; "
-        f"{sum(map(bool, complaints))} starts complained",
-        *filter(None, complaints),
+        f"{kills} kills, {sum(crash.finished for crash in crashes)} finished, "
+        f"{len(lost_ages_s)} not recorded, the oldest {oldest_s:.2f} s before its kill; "
+        f"{len(troubled_logs)} starts complained",
+        *troubled_logs,
     )
-    sys.exit(max(lost_s, default=0) > 1 or any(complaints))
+    if oldest_s > _MAX_LOST_AGE_S or troubled_logs:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(int(sys.argv[1]), Path(scratch))
+    main(int(sys.argv[1]))

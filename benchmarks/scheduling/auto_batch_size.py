@@ -1,6 +1,6 @@
-"""`--slots auto` against `fifo` and `boost` at their best fixed numbers, on the assumed GPU.
+"""Simulates `--slots auto` against `fifo` and `boost` at their best fixed numbers of slots.
 
-Give it a workload with `predicted_tokens`. Without that column, the shipped predictor is used.
+The argument is a workload file. If it has no `predicted_tokens`, the shipped predictor is used.
 """
 
 from __future__ import annotations
@@ -15,39 +15,43 @@ from workloads.simulate.compare_policies import simulate_policies
 from workloads.simulate.scenario import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 
-_POOLS = (8192, 16384, 131072)
-_FIXED = (4, 8, 16, 32, 64, 128)
+_KV_SIZES = (8192, 16384, 131072)
+_FIXED_SLOTS = (4, 8, 16, 32, 64, 128)
+# Each kind of traffic has its rate of arrivals, its number of requests and its number of seeds.
 _TRAFFIC = {
-    "a burst of 200": (TrafficSpec(pattern="poisson", rate_per_s=1e9, requests=200), range(5)),
-    **{
-        f"{rate} a second": (
-            TrafficSpec(pattern="poisson", rate_per_s=rate, requests=1200),
-            range(1),
-        )
-        for rate in (0.3, 0.5, 1.0)
-    },
+    "a burst of 200": (1e9, 200, 5),
+    "0.3 a second": (0.3, 1200, 1),
+    "0.5 a second": (0.5, 1200, 1),
+    "1.0 a second": (1.0, 1200, 1),
 }
 
 
-def _mean_s(scenario: Scenario, label: str, pool: int, policy: str, slots: int | None) -> float:
-    traffic, seeds = _TRAFFIC[label]
-    sizes = Settings(
-        slots=slots or MAX_SLOTS, auto_slots=not slots, kv_tokens=pool, step_tokens=512
+def _mean_latency_s(
+    scenario: Scenario, label: str, kv_tokens: int, policy: str, slots: int | None
+) -> float:
+    """Simulate one kind of traffic on the assumed GPU. `slots` is None for `--slots auto`."""
+    rate_per_s, requests, seeds = _TRAFFIC[label]
+    traffic = TrafficSpec(pattern="poisson", rate_per_s=rate_per_s, requests=requests)
+    settings = Settings(
+        slots=slots or MAX_SLOTS, auto_slots=not slots, kv_tokens=kv_tokens, step_tokens=512
     )
-    trial = simulate_policies(scenario, traffic, sizes, GPU_PRIOR, [policy], seeds)[policy]
-    return trial.summary.latency.mean or 0.0
+    results = simulate_policies(scenario, traffic, settings, GPU_PRIOR, [policy], range(seeds))
+    return results[policy].summary.latency.mean or 0.0
 
 
 def main(path: Path) -> None:
     rows = read_workload(path)
     scenario = Scenario.from_rows(rows, "column" if rows[0].predicted_tokens else None)
     for label in _TRAFFIC:
-        for pool in _POOLS:
-            auto_s = _mean_s(scenario, label, pool, "boost", None)
-            line = f"SIMULATED {label}, a pool of {pool}: auto {auto_s:.1f} s"
+        for kv_tokens in _KV_SIZES:
+            auto_s = _mean_latency_s(scenario, label, kv_tokens, "boost", None)
+            line = f"SIMULATED {label}, a KV cache of {kv_tokens}: auto {auto_s:.1f} s"
             for policy in ("fifo", "boost"):
-                best_s, slots = min((_mean_s(scenario, label, pool, policy, n), n) for n in _FIXED)
-                line += f"; {policy} {best_s:.1f} s on {slots} ({auto_s / best_s:.3f})"
+                best_s, best_slots = min(
+                    (_mean_latency_s(scenario, label, kv_tokens, policy, slots), slots)
+                    for slots in _FIXED_SLOTS
+                )
+                line += f"; {policy} {best_s:.1f} s on {best_slots} ({auto_s / best_s:.3f})"
             print(line, flush=True)
 
 

@@ -1,4 +1,8 @@
-"""mc-sf against the hindsight optimum on small instances, and against protect on larger ones."""
+"""Simulates the `mc-sf` policy against the optimal schedule, and against the `protect` baseline.
+
+The instances are drawn as in Jaillet et al. The optimum is an integer program, so it is solved only
+for small instances.
+"""
 
 from __future__ import annotations
 
@@ -14,57 +18,70 @@ from scheduler.simulation.simulator import SimulatedRequest, simulate
 from scheduler.telemetry.stats.request_summary import latency_s
 
 _INSTANCES = 20
-_REQUESTS = 6
+_SMALL_REQUESTS = 6
+_LARGE_REQUESTS = 50
 
 
-def total_latency(requests: list[SimulatedRequest], pool: int, policy: str) -> float:
-    settings = Settings(policy=policy, slots=128, kv_tokens=pool)
+def draw_instance(seed: int, count: int) -> tuple[list[SimulatedRequest], int]:
+    """Return requests that all arrive at once with known lengths, and a KV cache size."""
+    rng = random.Random(seed)
+    kv_tokens = rng.randint(30, 50)
+    prompts = [rng.randint(1, 5) for _ in range(count)]
+    requests = []
+    for prompt in prompts:
+        output = rng.randint(1, kv_tokens - prompt)
+        requests.append(SimulatedRequest(0.0, prompt, output, LengthDistribution.exactly(output)))
+    return requests, kv_tokens
+
+
+def total_latency(requests: list[SimulatedRequest], kv_tokens: int, policy: str) -> float:
+    """Return the sum of the requests' latencies under a policy, in steps."""
+    settings = Settings(policy=policy, slots=128, kv_tokens=kv_tokens)
     return sum(map(latency_s, simulate(requests, settings, UNIT_COST).records()))
 
 
-def least_total_latency(requests: list[SimulatedRequest], pool: int, known: float) -> float:
-    """Chooses each one's start step. In its k-th step a request holds prompt + k - 1 cells."""
+def optimal_latency(requests: list[SimulatedRequest], kv_tokens: int, upper_bound: float) -> float:
+    """Return the least total latency of any schedule without preemption, in steps.
+
+    There is a binary variable for each request and each step in which it could start. In its k-th
+    step a request holds prompt + k - 1 KV cells, and no step may hold more than `kv_tokens`.
+    """
     horizon = sum(request.output_tokens for request in requests)
-    starts = [(i, p) for i, r in enumerate(requests) for p in range(horizon - r.output_tokens + 1)]
-    once = np.zeros((len(requests), len(starts)))
-    cells = np.zeros((horizon, len(starts)))
-    for column, (i, start) in enumerate(starts):
-        steps = np.arange(requests[i].output_tokens)
-        once[i, column] = 1
-        cells[start + steps, column] = requests[i].prompt_tokens + steps
-    ends = np.array([start + requests[i].output_tokens for i, start in starts])
-    limits = [
-        LinearConstraint(once, 1, 1),
-        LinearConstraint(cells, 0, pool),
-        LinearConstraint(ends, 0, known),
+    choices = [
+        (index, start)
+        for index, request in enumerate(requests)
+        for start in range(horizon - request.output_tokens + 1)
     ]
-    result = milp(ends, constraints=limits, integrality=np.ones(len(starts)), bounds=Bounds(0, 1))
+    starts_request = np.zeros((len(requests), len(choices)))
+    cells_in_step = np.zeros((horizon, len(choices)))
+    for column, (index, start) in enumerate(choices):
+        steps = np.arange(requests[index].output_tokens)
+        starts_request[index, column] = 1
+        cells_in_step[start + steps, column] = requests[index].prompt_tokens + steps
+    ends = np.array([start + requests[index].output_tokens for index, start in choices])
+    constraints = [
+        LinearConstraint(starts_request, 1, 1),
+        LinearConstraint(cells_in_step, 0, kv_tokens),
+        LinearConstraint(ends, 0, upper_bound),
+    ]
+    integrality = np.ones(len(choices))
+    result = milp(ends, constraints=constraints, integrality=integrality, bounds=Bounds(0, 1))
     if not result.success:
         raise RuntimeError(result.message)
     return float(result.fun)
 
 
-def instance(seed: int, count: int) -> tuple[list[SimulatedRequest], int]:
-    """As in Jaillet et al.: all arrive at once, and their lengths are known."""
-    draw = random.Random(seed)
-    pool = draw.randint(30, 50)
-    prompts = [draw.randint(1, 5) for _ in range(count)]
-    sizes = [(prompt, draw.randint(1, pool - prompt)) for prompt in prompts]
-    return [SimulatedRequest(0.0, p, o, LengthDistribution.exactly(o)) for p, o in sizes], pool
-
-
 def main() -> None:
     ratios = []
     for seed in range(_INSTANCES):
-        requests, pool = instance(seed, _REQUESTS)
-        own = total_latency(requests, pool, "mc-sf")
-        ratios.append(own / least_total_latency(requests, pool, own))
+        requests, kv_tokens = draw_instance(seed, _SMALL_REQUESTS)
+        latency = total_latency(requests, kv_tokens, "mc-sf")
+        ratios.append(latency / optimal_latency(requests, kv_tokens, upper_bound=latency))
     print(f"SIMULATED mc-sf over the optimum: mean {np.mean(ratios):.3f}, worst {max(ratios):.3f}")
-    large = [instance(seed, 50) for seed in range(_INSTANCES)]
-    own, other = (
-        sum(total_latency(*one, policy) for one in large) for policy in ("mc-sf", "protect")
-    )
-    print(f"SIMULATED mc-sf over protect, with 50 requests: {own / other:.3f}")
+    large = [draw_instance(seed, _LARGE_REQUESTS) for seed in range(_INSTANCES)]
+    mc_sf = sum(total_latency(*instance, "mc-sf") for instance in large)
+    protect = sum(total_latency(*instance, "protect") for instance in large)
+    print(f"SIMULATED mc-sf over protect, with {_LARGE_REQUESTS} requests: {mc_sf / protect:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,28 +1,22 @@
-"""Two models that do not fit together: simulated, and in real bursts, keys and swaps."""
+"""Measures model swaps under `boost` and `fifo`, with two models that do not fit together.
+
+Arguments, if any, choose among the parts `simulated`, `alternating` and `many`.
+"""
 
 from __future__ import annotations
 
 import random
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager
 
 import httpx
 
-from benchmarks.harness.servers import (
-    IQ_CONSOLE,
-    SMALL_MODEL,
-    RunningServer,
-    process_status,
-    run_server,
-)
-from benchmarks.synthetic_models.architectures import full_attention, write_random_model
+from benchmarks.harness.measuring import process_status
+from benchmarks.harness.servers import SMALL_MODEL, RunningServer, run_server
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.length_distribution import PRIOR_LENGTHS
 from scheduler.core.settings import DEFAULT_MAX_STALL_S, ModelSettings, Settings
@@ -31,135 +25,106 @@ from scheduler.simulation.simulator import SimulatedRequest, simulate
 from scheduler.telemetry.stats.request_summary import latency_s
 from workloads.analysis.run_report import report_run
 
-_NAMES = ("small", "large")
-_SWAP_S = 8.0
-_RARE = 0.2
-_REQUESTS = 1000
+_MODELS = ("small", "large")
+_LOAD_S = 8.0
+_LARGE_MODEL_SHARE = 0.2
+_SIMULATED_REQUESTS = 1000
 _SEEDS = 3
+_ALTERNATING_REQUESTS = 24
+_MANY_LOADS = 200
 
 
-def _traffic(per_s: float, seed: int) -> Iterator[SimulatedRequest]:
-    """Nothing is known of an answer's length but the prior."""
-    draw = random.Random(seed)
-    t = 0.0
-    for _ in range(_REQUESTS):
-        t += draw.expovariate(per_s)
-        tokens = 1 + int(draw.lognormvariate(5, 0.9))
-        model = _NAMES[draw.random() < _RARE]
-        yield SimulatedRequest(
-            t, draw.randint(50, 500), min(tokens, 4096), PRIOR_LENGTHS, model=model
-        )
+def _poisson_traffic(rate_per_s: float, seed: int) -> Iterator[SimulatedRequest]:
+    """Yield requests for both models, with no prediction of their lengths but the prior."""
+    rng = random.Random(seed)
+    now = 0.0
+    for _ in range(_SIMULATED_REQUESTS):
+        now += rng.expovariate(rate_per_s)
+        output_tokens = min(4096, 1 + int(rng.lognormvariate(5, 0.9)))
+        model = "large" if rng.random() < _LARGE_MODEL_SHARE else "small"
+        yield SimulatedRequest(now, rng.randint(50, 500), output_tokens, PRIOR_LENGTHS, model=model)
 
 
 def simulated() -> None:
-    models = tuple(ModelSettings(name=name, kv_tokens=32_768, load_s=_SWAP_S) for name in _NAMES)
-    for per_s in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5):
-        means = {}
-        longest = {}
+    """Print the mean latency, and the rarer model's longest wait, at several rates of arrival."""
+    models = tuple(ModelSettings(name=name, kv_tokens=32_768, load_s=_LOAD_S) for name in _MODELS)
+    for rate_per_s in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5):
+        mean_s = {}
+        longest_wait_s = {}
         for policy in ("fifo", "boost"):
             settings = Settings(
                 policy=policy, models=models, max_loaded=1, max_stall_s=DEFAULT_MAX_STALL_S
             )
-            runs = (
-                simulate([*_traffic(per_s, seed)], settings, GPU_PRIOR) for seed in range(_SEEDS)
-            )
-            records = [record for run in runs for record in run.records()]
-            means[policy] = statistics.fmean(map(latency_s, records))
-            longest[policy] = max(r.wait_s for r in records if r.arrival.model == _NAMES[1])
-        ratio = means["boost"] / means["fifo"]
+            records = []
+            for seed in range(_SEEDS):
+                requests = list(_poisson_traffic(rate_per_s, seed))
+                records += simulate(requests, settings, GPU_PRIOR).records()
+            mean_s[policy] = statistics.fmean(map(latency_s, records))
+            longest_wait_s[policy] = max(r.wait_s for r in records if r.arrival.model == "large")
         print(
-            f"SIMULATED {per_s}/s: mean {means['boost']:.1f} s, {ratio:.2f} "
-            f"of fifo's; the rarer waits {longest['boost']:.0f} s at most, and under fifo "
-            f"{longest['fifo']:.0f} s",
+            f"SIMULATED {rate_per_s}/s: mean {mean_s['boost']:.1f} s, "
+            f"{mean_s['boost'] / mean_s['fifo']:.2f} of fifo's; the rarer waits "
+            f"{longest_wait_s['boost']:.0f} s at most, and under fifo "
+            f"{longest_wait_s['fifo']:.0f} s",
             flush=True,
         )
 
 
-@contextmanager
-def _two(*flags: object) -> Iterator[RunningServer]:
-    large = ("--model", f"{_NAMES[1]}={STARTER_MODELS[1]}", "--max-loaded", 1, "--kv-tokens", 2048)
-    with run_server(*large, *flags, "--slots", 4, model=f"{_NAMES[0]}={SMALL_MODEL}") as served:
-        yield served
+def _serve_both(policy: str) -> AbstractContextManager[RunningServer]:
+    flags = ("--policy", policy, "--max-loaded", 1, "--kv-tokens", 2048, "--slots", 4)
+    return run_server("--model", f"large={STARTER_MODELS[1]}", *flags, model=f"small={SMALL_MODEL}")
 
 
-def _ask(url: str, model: str, tokens: int, key: str = "none") -> float:
-    """The odds of its first token, which tell the two models apart."""
-    body = {"model": model, "prompt": "The sea is", "max_tokens": tokens, "ignore_eos": True}
+def _first_logprob(url: str, model: str, max_tokens: int) -> float:
+    """Complete a fixed prompt, and return the first log-probability, which identifies the model."""
+    body = {"model": model, "prompt": "The sea is", "max_tokens": max_tokens, "ignore_eos": True}
     body |= {"temperature": 0, "logprobs": 1}
-    url = f"{url}/v1/completions"
-    headers = {"authorization": f"Bearer {key}"}
-    reply = httpx.post(url, json=body, headers=headers, timeout=300, trust_env=False)
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False)
     [choice] = reply.raise_for_status().json()["choices"]
     return float(choice["logprobs"]["token_logprobs"][0])
 
 
 def alternating() -> None:
+    """Count the loads that requests for alternate models cause, and check who answered each."""
+    models = [_MODELS[n % 2] for n in range(_ALTERNATING_REQUESTS)]
     for policy in ("boost", "fifo"):
-        with _two("--policy", policy) as served, ThreadPoolExecutor(24) as pool:
-            asked = []
-            for number in range(24):
-                asked.append(pool.submit(_ask, served.url, _NAMES[number % 2], 16))
+        with _serve_both(policy) as server, ThreadPoolExecutor(len(models)) as pool:
+            futures = []
+            for model in models:
+                futures.append(pool.submit(_first_logprob, server.url, model, 16))
                 time.sleep(0.1)
-            odds = [one.result() for one in asked]
-            found = report_run(served.run())
-            own = [_ask(served.url, name, 1) for name in _NAMES]
-        nearer = [min((0, 1), key=lambda i: abs(own[i] - one)) for one in odds]
-        right = sum(which == number % 2 for number, which in enumerate(nearer))
+            logprobs = [future.result() for future in futures]
+            report = report_run(server.run())
+            expected = {model: _first_logprob(server.url, model, 1) for model in _MODELS}
+        right = 0
+        for model, logprob in zip(models, logprobs, strict=True):
+            errors = {name: abs(value - logprob) for name, value in expected.items()}
+            if errors[model] == min(errors.values()):
+                right += 1
         print(
-            f"REAL {policy}: {found.model_loads} loads, mean {found.total.latency.mean:.1f} s; "
-            f"{right} of 24 have their own model's odds ({own[0]:.2f} and {own[1]:.2f})",
+            f"REAL {policy}: {report.model_loads} loads, mean {report.total.latency.mean:.1f} s; "
+            f"{right} of {len(models)} have their own model's log-probability "
+            f"({expected['small']:.2f} and {expected['large']:.2f})",
             flush=True,
         )
 
 
-def shut_out(seconds: float = 70.0) -> None:
-    """One key keeps six long answers on a tiny model, and another asks for short ones.
-
-    The dial shortens boost's window, so that the long answers that wait outlive it.
-    """
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(6) as pool:
-        model = write_random_model(Path(folder, "tiny.gguf"), full_attention())
-        config = ("--config", f"{folder}/config.toml")
-        keys = {
-            n: subprocess.check_output([*IQ_CONSOLE, "key", n, *config], text=True) for n in _NAMES
-        }
-        flags = ("--model", f"{_NAMES[1]}={model}", "--max-loaded", 1, "--slots", 4, "--dial", 4)
-        sizes = ("--kv-tokens", 65_536, "--threads", 1, "--predictor", "prompt-length")
-        with run_server(*config, *flags, *sizes, model=f"{_NAMES[0]}={model}") as served:
-            until_s = time.monotonic() + seconds
-
-            def keep_asking(name: str, tokens: int) -> list[float]:
-                latencies_s = []
-                while (began_s := time.monotonic()) < until_s:
-                    _ask(served.url, name, tokens, keys[name].strip())
-                    latencies_s.append(time.monotonic() - began_s)
-                    time.sleep(0.5)
-                return latencies_s
-
-            longs = [pool.submit(keep_asking, _NAMES[1], 4000) for _ in range(6)]
-            shorts = keep_asking(_NAMES[0], 4)
-            answers = sum(len(one.result()) for one in longs)
-            loads = report_run(served.run()).model_loads
-    print(
-        f"REAL {len(shorts)} short requests took {statistics.median(shorts):.1f} s at the median "
-        f"and {max(shorts):.1f} s at worst, beside {answers} long answers, with {loads} loads"
-    )
-
-
-def many(swaps: int = 200) -> None:
-    with _two("--policy", "fifo") as served, ThreadPoolExecutor(3) as pool:
-        loads = asked = 0
-        while loads <= swaps:
-            list(pool.map(lambda number: _ask(served.url, _NAMES[number % 2], 3), range(60)))
-            found = report_run(served.run())
-            asked = asked + 60
-            loads = found.model_loads
-            print(
-                f"REAL {loads} loads, {found.total.completed} of {asked}: {process_status(served.pid)}"
-            )
+def many() -> None:
+    """Force 200 swaps under traffic, and print the server's memory and threads along the way."""
+    models = [_MODELS[n % 2] for n in range(60)]
+    with _serve_both("fifo") as server, ThreadPoolExecutor(3) as pool:
+        loads = 0
+        sent = 0
+        while loads <= _MANY_LOADS:
+            list(pool.map(lambda model: _first_logprob(server.url, model, 3), models))
+            sent += len(models)
+            report = report_run(server.run())
+            loads = report.model_loads
+            status = process_status(server.pid)
+            print(f"REAL {loads} loads, {report.total.completed} of {sent}: {status}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (simulated, alternating, shut_out, many)}
+    parts = {part.__name__: part for part in (simulated, alternating, many)}
     for name in sys.argv[1:] or parts:
         parts[name]()

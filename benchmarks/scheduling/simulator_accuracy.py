@@ -1,4 +1,7 @@
-"""Fits the cost model on one real run, simulates another workload, then runs that for real."""
+"""Measures how well the simulator predicts real latencies.
+
+The cost model is fitted on one real run. Another workload is simulated, and run twice for real.
+"""
 
 from __future__ import annotations
 
@@ -15,86 +18,82 @@ from workloads.readers import read_workload
 from workloads.simulate.scenario import Scenario
 
 _LOAD = 0.85
+# Requests arrive this many at a time, so that there is a queue to get right.
+_CLUMP_SIZE = 6
 
 
-def _write(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
-    """A trace without text, so that each length is forced."""
-    draw = random.Random(seed)
+def _write_workload(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
+    """Write a workload that has lengths but no text, so that every answer's length is forced."""
+    rng = random.Random(seed)
     now = 0.0
-    lines: list[str] = []
-    for _ in range(count):
-        # Arrivals come in clumps, so that there is a queue to get right.
-        now += draw.expovariate(rate_per_s / 6) if len(lines) % 6 == 0 and lines else 0.0
-        prompt = draw.randint(20, 160)
-        output = min(400, 4 + int(draw.lognormvariate(3.9, 0.9)))
-        lines.append(
-            json.dumps({"arrival_s": now, "prompt_tokens": prompt, "output_tokens": output})
-        )
+    lines = []
+    for index in range(count):
+        if index > 0 and index % _CLUMP_SIZE == 0:
+            now += rng.expovariate(rate_per_s / _CLUMP_SIZE)
+        prompt_tokens = rng.randint(20, 160)
+        output_tokens = min(400, 4 + int(rng.lognormvariate(3.9, 0.9)))
+        row = {"arrival_s": now, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+        lines.append(json.dumps(row))
     path.write_text("\n".join(lines))
     return path
 
 
-def _json(*words: object) -> Any:
+def _command_json(*words: object) -> Any:
     return json.loads(subprocess.check_output([*IQ_CONSOLE, *map(str, words), "--json"]))
 
 
-def _serve(workload: Path, name: str, *flags: object) -> Path:
-    record = workload.with_name(f"{name}.jsonl")
-    where = ("--no-api", "--state-dir", workload.parent, "--record", record, "--stop-when-done")
-    flags = (*flags, "--speculation", "off")  # the trace does not say how well it can be guessed
-    words = (
-        "serve",
-        "--model",
-        SMALL_MODEL,
-        "--predictor",
-        "prompt-length",
-        "--workload",
-        workload,
-        *where,
-        *flags,
-    )
+def _record_real_run(workload: Path, name: str, *flags: object) -> Path:
+    """Serve a workload on the 135M model, and return the path of the recording."""
+    recording = workload.with_name(f"{name}.jsonl")
+    words: list[object] = ["serve", "--model", SMALL_MODEL, "--predictor", "prompt-length", *flags]
+    words += ["--workload", workload, "--no-api", "--stop-when-done"]
+    words += ["--state-dir", workload.parent, "--record", recording]
+    words += ["--speculation", "off"]  # The workload does not say how well it can be drafted.
     subprocess.run([*IQ_CONSOLE, *map(str, words)], check=True, capture_output=True)
-    return record
+    return recording
 
 
-def judge(slots: int, policy: str, fit: Path, records: list[Path]) -> None:
-    """A run's own costs take the machine's drift out, and leave the simulator's error."""
+def print_errors(slots: int, policy: str, fitting_run: Path, real_runs: list[Path]) -> None:
+    """Compare two real runs with the simulation, first with the fitted costs and then their own.
 
-    def simulated(record: Path, cost: Path) -> Any:
-        # From `record` come the arrivals, the lengths and the predictions, and no time.
-        flags = ("--slots", slots, "--policies", policy, "--cost", cost, "--predictor", "column")
-        return _json("compare", record, *flags)["policies"][policy]["latency"]
+    A run's own costs take the machine's drift out, and leave only the simulator's error.
+    """
 
-    ahead = simulated(records[0], fit)
-    own = [simulated(record, record) for record in records]
-    first, second = (_json("report", record)["total"]["latency"] for record in records)
-    for name in ("mean", "p95"):
-        real = (first[name] + second[name]) / 2
+    def simulate(recording: Path, costs_from: Path) -> Any:
+        # Only the arrivals, the lengths and the predictions come from `recording`.
+        flags = ("--slots", slots, "--policies", policy, "--predictor", "column")
+        comparison = _command_json("compare", recording, "--cost", costs_from, *flags)
+        return comparison["policies"][policy]["latency"]
+
+    predicted = simulate(real_runs[0], costs_from=fitting_run)
+    with_own_costs = [simulate(run, costs_from=run) for run in real_runs]
+    first, second = (_command_json("report", run)["total"]["latency"] for run in real_runs)
+    for figure in ("mean", "p95"):
+        real_s = (first[figure] + second[figure]) / 2
+        own_costs_s = (with_own_costs[0][figure] + with_own_costs[1][figure]) / 2
         print(
-            (
-                f"{slots} slots {policy} {name}: real {real:.2f} s, error "
-                f"{ahead[name] / real - 1:+.0%}"
-            ),
-            f"between real runs {abs(first[name] - second[name]) / real:.0%}",
-            f"with own costs {(own[0][name] + own[1][name]) / 2 / real - 1:+.0%}",
-            sep=", ",
+            f"{slots} slots {policy} {figure}: real {real_s:.2f} s, "
+            f"error {predicted[figure] / real_s - 1:+.0%}, "
+            f"between real runs {abs(first[figure] - second[figure]) / real_s:.0%}, "
+            f"with own costs {own_costs_s / real_s - 1:+.0%}",
             flush=True,
         )
 
 
 def main(folder: Path) -> None:
     for slots in (1, 4):
-        fit = _serve(_write(folder / "fit", 1, 18, 1.2), f"fit{slots}", "--slots", slots)
-        run = RecordedRun.read(fit)
-        scenario = Scenario.from_rows(read_workload(_write(folder / "test", 2, 30, 1.0)))
-        rate = _LOAD * scenario.capacity_per_s(run.header.settings, run.fitted_cost())
-        test = _write(folder / "test", 2, 30, rate)
+        fitting_workload = _write_workload(folder / "fit", seed=1, count=18, rate_per_s=1.2)
+        fitting_run = _record_real_run(fitting_workload, f"fit{slots}", "--slots", slots)
+        run = RecordedRun.read(fitting_run)
+        # The test workload is written twice, since its rate depends on its lengths.
+        workload = _write_workload(folder / "test", seed=2, count=30, rate_per_s=1.0)
+        scenario = Scenario.from_rows(read_workload(workload))
+        rate_per_s = _LOAD * scenario.capacity_per_s(run.header.settings, run.fitted_cost())
+        _write_workload(workload, seed=2, count=30, rate_per_s=rate_per_s)
         for policy in ("fifo", "boost"):
-            flags = ("--slots", slots)
-            records = [
-                _serve(test, f"{policy}{slots}{i}", *flags, "--policy", policy) for i in "ab"
-            ]
-            judge(slots, policy, fit, records)
+            flags = ("--slots", slots, "--policy", policy)
+            real_runs = [_record_real_run(workload, f"{policy}{slots}{n}", *flags) for n in "ab"]
+            print_errors(slots, policy, fitting_run, real_runs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How many first tokens are on time under fifo, boost and deadline, on a seeded mix."""
+"""Simulates how many requests meet their TTFT objective under `fifo`, `boost` and `deadline`."""
 
 from __future__ import annotations
 
@@ -15,30 +15,35 @@ _LOAD = 0.85
 _INTERACTIVE_SHARE = 0.6
 
 
-def main() -> None:
-    draw = random.Random(0)
+def _mixed_workload() -> list[WorkloadRow]:
+    """Draw short interactive requests and longer batch requests, with noisy predictions."""
+    rng = random.Random(0)
     rows = []
     for _ in range(2000):
-        interactive = draw.random() < _INTERACTIVE_SHARE
-        typical = draw.lognormvariate(5.0 if interactive else 5.7, 0.7)
+        interactive = rng.random() < _INTERACTIVE_SHARE
+        typical_tokens = rng.lognormvariate(5.0 if interactive else 5.7, 0.7)
         row = WorkloadRow(
-            prompt_tokens=draw.randint(20, 400 if interactive else 1500),
-            output_tokens=min(4096, 1 + int(typical * draw.lognormvariate(0, 0.7))),
-            predicted_tokens=round(typical),
+            prompt_tokens=rng.randint(20, 400 if interactive else 1500),
+            output_tokens=min(4096, 1 + int(typical_tokens * rng.lognormvariate(0, 0.7))),
+            predicted_tokens=round(typical_tokens),
             service_class="interactive" if interactive else "batch",
         )
         rows.append(row)
-    scenario = Scenario.from_rows(rows, "column")
+    return rows
+
+
+def main() -> None:
+    scenario = Scenario.from_rows(_mixed_workload(), "column")
     settings = Settings(kv_tokens=32768, step_tokens=512)
     rate = _LOAD * scenario.capacity_per_s(settings, GPU_PRIOR)
     traffic = TrafficSpec(pattern="bursty", rate_per_s=rate, requests=1000)
-    trials = simulate_policies(
+    results = simulate_policies(
         scenario, traffic, settings, GPU_PRIOR, ("fifo", "boost", "deadline"), range(5)
     )
-    for name, trial in trials.items():
-        latency = trial.summary.latency
+    for name, result in results.items():
+        latency = result.summary.latency
         print(
-            f"SIMULATED {name}: {trial.objectives_met:.1%} on time, mean {latency.mean:.1f} "
+            f"SIMULATED {name}: {result.objectives_met:.1%} on time, mean {latency.mean:.1f} "
             f"s, p99 {latency.p99:.0f} s"
         )
 

@@ -1,4 +1,4 @@
-"""Writes GGUF models of random weights. They run on real llama.cpp, and need no download."""
+"""Writes GGUF files from tensors and metadata, and Llama models with random 4-bit weights."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 Token = tuple[str, gguf.TokenType]
-Shapes = dict[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]  # This maps the names of tensors to their shapes.
+# These are the weights in a Q4_K block, and its size.
 _Q4_K_VALUES, _Q4_K_BYTES = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q4_K]
 
 
 def byte_vocabulary(
     more: Sequence[Token] = (), start: str = "<s>", end: str = "<|im_end|>"
 ) -> list[Token]:
-    """Any text can be written in it. Token 1 starts a text, and token 2 ends an answer."""
+    """Return a vocabulary with a token for each byte, followed by the tokens in `more`.
+
+    Token 1 is BOS, token 2 ends an answer, and byte b is token b + 3.
+    """
     kinds = gguf.TokenType
     tokens = [("<unk>", kinds.UNKNOWN), (start, kinds.CONTROL), (end, kinds.CONTROL)]
     tokens += [(f"<0x{byte:02X}>", kinds.BYTE) for byte in range(256)]
@@ -39,13 +43,16 @@ def write_gguf(
     tensors: Mapping[str, NDArray[Any]],
     vocabulary: Sequence[Token],
 ) -> Path:
-    """A key that begins with a dot is the architecture's. A tensor of bytes is Q4_K."""
+    """Write a GGUF file, and return its path.
+
+    A key that begins with a dot gets the architecture's name in front. A tensor of bytes is Q4_K.
+    """
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
     writer.add_token_list([text for text, _ in vocabulary])
     writer.add_token_types([kind for _, kind in vocabulary])
     writer.add_token_scores([0.0] * len(vocabulary))
-    usual = {"tokenizer.ggml.add_space_prefix": False, "tokenizer.chat_template": CHATML}
+    default_keys = {"tokenizer.ggml.add_space_prefix": False, "tokenizer.chat_template": CHATML}
     adders: dict[type, Any] = {
         bool: writer.add_bool,
         int: writer.add_uint32,
@@ -53,11 +60,11 @@ def write_gguf(
         str: writer.add_string,
         list: writer.add_array,
     }
-    for key, value in {**usual, **keys}.items():
+    for key, value in {**default_keys, **keys}.items():
         adders[type(value)](architecture + key if key.startswith(".") else key, value)
     for name, values in tensors.items():
-        packed = gguf.GGMLQuantizationType.Q4_K if values.dtype == np.uint8 else None
-        writer.add_tensor(name, values, raw_dtype=packed)
+        raw_type = gguf.GGMLQuantizationType.Q4_K if values.dtype == np.uint8 else None
+        writer.add_tensor(name, values, raw_dtype=raw_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -67,6 +74,8 @@ def write_gguf(
 
 @dataclass(frozen=True)
 class LlamaShape:
+    """The sizes of a Llama model, from which its GGUF keys and tensor shapes follow."""
+
     layers: int
     width: int
     heads: int
@@ -109,20 +118,24 @@ class LlamaShape:
 
 
 def write_quantized_model(path: Path, shape: LlamaShape) -> Path:
-    """Every matrix is cut from one run of random blocks, so gigabytes take seconds to write."""
+    """Write a Llama model with random Q4_K weights.
+
+    Every matrix is a slice of the same random blocks, so gigabytes take only seconds to write.
+    """
     shapes = shape.tensors
     count = max(int(np.prod(size)) for size in shapes.values()) // _Q4_K_VALUES
     blocks = np.random.default_rng(0).integers(0, 256, (count, _Q4_K_BYTES), np.uint8)
-    # A block has a step, an offset, sixteen packed factors (here all 1), and 4-bit values.
-    step = 0.2 / shape.width**0.5
-    blocks[:, :4] = np.array([step, 7.5 * step], np.float16).view(np.uint8)
+    # A block has a scale, an offset, sixteen packed factors (here all 1), and 4-bit values.
+    scale = 0.2 / shape.width**0.5
+    blocks[:, :4] = np.array([scale, 7.5 * scale], np.float16).view(np.uint8)
     blocks[:, 4:16] = [1] * 8 + [0x11] * 4
-    tensors: dict[str, NDArray[Any]] = {
-        name: np.ones(size, np.float32)
-        if len(size) == 1
-        else blocks[: size[0] * size[1] // _Q4_K_VALUES].reshape(size[0], -1)
-        for name, size in shapes.items()
-    }
+    tensors: dict[str, NDArray[Any]] = {}
+    for name, size in shapes.items():
+        if len(size) == 1:
+            tensors[name] = np.ones(size, np.float32)
+        else:
+            rows, columns = size
+            tensors[name] = blocks[: rows * columns // _Q4_K_VALUES].reshape(rows, -1)
     vocabulary = byte_vocabulary([("<|im_start|>", gguf.TokenType.CONTROL)])
     words = range(shape.vocabulary - len(vocabulary))
     vocabulary += [(f"▁w{number}", gguf.TokenType.NORMAL) for number in words]

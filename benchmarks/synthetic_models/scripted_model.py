@@ -1,6 +1,8 @@
-"""Writes a real model that says what it was made to say.
+"""Writes a real GGUF model whose output is scripted in advance.
 
-It is a GPT-2 whose one layer does nothing, so it knows only its position and its last token.
+The model is a GPT-2 whose one layer does nothing, so it sees only its position and its last token.
+Each token has a random code of plus and minus ones, which is its row of the output matrix. The
+embedding of a position is the code of the token that should follow, so that token scores highest.
 """
 
 from __future__ import annotations
@@ -25,7 +27,10 @@ def write_scripted_model(
     by_token: Mapping[int, int] | None = None,
     keys: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Each names the next token. Where `by_token` names one, that prevails."""
+    """Write a model that predicts `by_position[p]` after position p.
+
+    After a token that is a key of `by_token`, the model predicts that key's value instead.
+    """
     codes = np.random.default_rng(0).choice(
         np.array([-1, 1], np.float32), (len(vocabulary), _WIDTH)
     )
@@ -44,7 +49,7 @@ def write_scripted_model(
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         tensors[f"{name}.weight"] = np.ones(_WIDTH, np.float32)
         tensors[f"{name}.bias"] = np.zeros(_WIDTH, np.float32)
-    design = {
+    model_keys = {
         ".block_count": 1,
         ".context_length": len(by_position),
         ".embedding_length": _WIDTH,
@@ -53,4 +58,4 @@ def write_scripted_model(
         ".attention.layer_norm_epsilon": 1e-5,
         "tokenizer.chat_template": template,
     }
-    return write_gguf(path, "gpt2", {**design, **(keys or {})}, tensors, vocabulary)
+    return write_gguf(path, "gpt2", {**model_keys, **(keys or {})}, tensors, vocabulary)

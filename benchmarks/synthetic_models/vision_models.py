@@ -1,7 +1,8 @@
-"""Tiny models that see: projectors of random weights, and the models that go with them."""
+"""Tiny vision models with random weights: a language model and its multimodal projector."""
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,58 +10,73 @@ import numpy as np
 
 from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.architectures import WIDTH, Architecture, write_random_model
-from benchmarks.synthetic_models.gguf_writer import write_gguf
+from benchmarks.synthetic_models.gguf_writer import Shapes, write_gguf
 
-_INNER = 32
-_PATCH = 8
-_SIDE = 64
+_ENCODER_WIDTH = 32
+_FEED_FORWARD = 64
+_PATCH_PIXELS = 8
+_IMAGE_PIXELS = 64
 
 
-def _projector(path: Path, kind: str, seed: int) -> Path:
-    square = (_INNER, _INNER)
-    layer: dict[str, tuple[int, ...]] = dict.fromkeys(
-        ("attn_q", "attn_k", "attn_v", "attn_out"), square
-    )
-    layer |= {"ffn_up": (64, _INNER), "ffn_down": (_INNER, 64), "ln1": (_INNER,), "ln2": (_INNER,)}
+def _projector_shapes(projector_type: str) -> Shapes:
+    width = _ENCODER_WIDTH
+    layer: Shapes = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_out"), (width, width))
+    layer |= {"ffn_up": (_FEED_FORWARD, width), "ffn_down": (width, _FEED_FORWARD)}
+    layer |= {"ln1": (width,), "ln2": (width,)}
     shapes = {f"v.blk.0.{name}.weight": shape for name, shape in layer.items()}
     shapes |= {f"v.blk.0.{name}.bias": shape[:1] for name, shape in layer.items()}
-    shapes["v.patch_embd.weight"] = patch = (_INNER, 3, _PATCH, _PATCH)
-    if kind == "gemma3":
-        shapes["v.position_embd.weight"] = ((_SIDE // _PATCH) ** 2, _INNER)
-        shapes["mm.input_projection.weight"] = (_INNER, WIDTH)
-        shapes["mm.soft_emb_norm.weight"] = (_INNER,)
+    patch = (width, 3, _PATCH_PIXELS, _PATCH_PIXELS)
+    shapes["v.patch_embd.weight"] = patch
+    if projector_type == "gemma3":
+        shapes["v.position_embd.weight"] = ((_IMAGE_PIXELS // _PATCH_PIXELS) ** 2, width)
+        shapes["mm.input_projection.weight"] = (width, WIDTH)
+        shapes["mm.soft_emb_norm.weight"] = (width,)
     else:
         shapes["v.patch_embd.weight.1"] = patch
-        shapes |= {"mm.0.weight": (4 * _INNER, 4 * _INNER), "mm.0.bias": (4 * _INNER,)}
-        shapes |= {"mm.2.weight": (WIDTH, 4 * _INNER), "mm.2.bias": (WIDTH,)}
-    draw = np.random.default_rng(seed)
-    tensors = {
-        name: np.full(shape, name.endswith("weight"), np.float32)
-        if len(shape) == 1
-        else draw.standard_normal(shape, np.float32) / np.float32(np.prod(shape[1:]) ** 0.5)
-        for name, shape in shapes.items()
+        shapes |= {"mm.0.weight": (4 * width, 4 * width), "mm.0.bias": (4 * width,)}
+        shapes |= {"mm.2.weight": (WIDTH, 4 * width), "mm.2.bias": (WIDTH,)}
+    return shapes
+
+
+def _write_projector(path: Path, projector_type: str, seed: int) -> Path:
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    for name, shape in _projector_shapes(projector_type).items():
+        if len(shape) > 1:
+            scale = np.float32(math.prod(shape[1:]) ** 0.5)
+            tensors[name] = rng.standard_normal(shape, np.float32) / scale
+        elif name.endswith("weight"):
+            tensors[name] = np.ones(shape, np.float32)
+        else:
+            tensors[name] = np.zeros(shape, np.float32)
+    keys: dict[str, Any] = {
+        ".vision.image_size": _IMAGE_PIXELS,
+        ".vision.patch_size": _PATCH_PIXELS,
+        ".vision.projection_dim": WIDTH,
+        ".vision.block_count": 1,
+        ".vision.embedding_length": _ENCODER_WIDTH,
+        ".vision.feed_forward_length": _FEED_FORWARD,
+        ".vision.attention.head_count": 2,
+        ".vision.attention.layer_norm_epsilon": 1e-6,
+        ".vision.projector.scale_factor": 2,
+        ".vision.image_mean": [0.5] * 3,
+        ".vision.image_std": [0.5] * 3,
+        ".has_vision_encoder": True,
+        ".projector_type": projector_type,
+        ".use_gelu": True,
     }
-    sizes: dict[str, Any] = {
-        "image_size": _SIDE,
-        "patch_size": _PATCH,
-        "projection_dim": WIDTH,
-        "block_count": 1,
-    }
-    sizes |= {"embedding_length": _INNER, "feed_forward_length": 64, "attention.head_count": 2}
-    sizes |= {"attention.layer_norm_epsilon": 1e-6, "projector.scale_factor": 2}
-    sizes |= dict.fromkeys(("image_mean", "image_std"), [0.5] * 3)
-    keys = {f".vision.{name}": value for name, value in sizes.items()}
-    keys |= {".has_vision_encoder": True, ".projector_type": kind, ".use_gelu": True}
     return write_gguf(path, "clip", keys, tensors, architectures.VOCABULARY)
 
 
 def _qwen2vl() -> Architecture:
-    _, keys, layers = architectures.full_attention()
+    llama = architectures.full_attention(layers=2)
     biases = {f"attn_{name}.bias": (WIDTH,) for name in "qkv"}
-    return "qwen2vl", keys | {".rope.dimension_sections": [4, 6, 6, 0]}, [layers[0] | biases] * 2
+    keys = llama.keys | {".rope.dimension_sections": [4, 6, 6, 0]}
+    return Architecture("qwen2vl", keys, [layer | biases for layer in llama.layers])
 
 
-# An image's cells see each other in Gemma, and have positions in two dimensions in Qwen.
+# Each entry has the language model and the type of its projector. Gemma's image tokens have
+# non-causal attention, and Qwen's have M-RoPE positions.
 VISION_ARCHITECTURES = {
     "gemma3": (architectures.sliding_window, "gemma3"),
     "qwen2vl": (_qwen2vl, "qwen2vl_merger"),
@@ -69,7 +85,7 @@ VISION_ARCHITECTURES = {
 
 
 def write_vision_model(folder: Path, name: str, seed: int = 1) -> tuple[Path, Path]:
-    """Returns the paths of the model and its projector."""
-    design, kind = VISION_ARCHITECTURES[name]
-    model = write_random_model(folder / f"{name}.gguf", design())
-    return model, _projector(folder / f"{name}-mmproj.gguf", kind, seed)
+    """Write one of `VISION_ARCHITECTURES`, and return the paths of the model and its projector."""
+    describe, projector_type = VISION_ARCHITECTURES[name]
+    model = write_random_model(folder / f"{name}.gguf", describe())
+    return model, _write_projector(folder / f"{name}-mmproj.gguf", projector_type, seed)

@@ -1,4 +1,7 @@
-"""Time and memory to read ten times a trace. Give it the Azure conversation trace's CSV."""
+"""Measures the time and memory to read a large trace, both streamed and held in memory.
+
+The argument is the CSV of Azure's conversation trace, which is repeated ten times.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,17 @@ def _peak_mib() -> float:
 
 def main(trace: Path, folder: Path) -> None:
     header, rows = trace.read_text().split("\n", 1)
-    with (path := folder / "ten.csv").open("w") as file:
-        file.writelines([f"{header}\n", *[f"{rows.strip()}\n"] * 10])
+    path = folder / "ten.csv"
+    with path.open("w") as file:
+        file.write(f"{header}\n")
+        for _ in range(10):
+            file.write(f"{rows.strip()}\n")
     before = _peak_mib()
     for name, read in (("streamed", read_rows), ("held", read_workload)):
-        began = time.perf_counter()
+        started = time.perf_counter()
         count = sum(1 for _ in read(path))
         print(
-            f"{count} rows {name}: {time.perf_counter() - began:.1f} s, "
+            f"{count} rows {name}: {time.perf_counter() - started:.1f} s, "
             f"+{_peak_mib() - before:.0f} MiB"
         )
 
