@@ -1,4 +1,4 @@
-"""Records the shapes of attention in llama.cpp's graphs, which show a step's work without a clock."""
+"""Records the attention shapes in llama.cpp's graphs, which show a step's work without a clock."""
 
 from __future__ import annotations
 

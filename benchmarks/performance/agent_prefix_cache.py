@@ -70,7 +70,8 @@ def six_agents(llama_server: str | None) -> None:
             fewest = _fewest_prefilled_tokens(server.run())
         excess = _prefilled_tokens(ours) / fewest
         print(f"seed {seed}: {_describe(ours)}; {excess:.3f} of the least, {fewest}", flush=True)
-        if llama_server and (best_s := _llama_server_best_s(llama_server, seed)):
+        best_s = _llama_server_best_s(llama_server, seed) if llama_server else None
+        if best_s:
             ratios.append((ours.conversation.mean or 0.0) / best_s)
     if ratios:
         each = ", ".join(f"{ratio:.2f}" for ratio in ratios)

@@ -178,7 +178,8 @@ class MixedTraffic:
         self._rng.choice(sorted(self._config.parent.glob("*.gguf"))).touch()
         self.counts["edits"] += 1
         time.sleep(_EDIT_EVERY_S)
-        if not (reply := self._client.get("/health")).is_success:
+        reply = self._client.get("/health")
+        if not reply.is_success:
             self.errors[f"health: {reply.text}"] += 1
 
     def repeat(self, action: Callable[[], None], stop: threading.Event) -> None:

@@ -1,9 +1,8 @@
-"""What needs a real device back end. `make test-device` gives it a GPU, or else Mesa's lavapipe.
+"""The tests that need a GPU back end. `make test-device` gives them a GPU, or else Mesa's lavapipe.
 
 Each answer is compared with that of the same model on the CPU.
 """
 
-import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,12 +10,13 @@ from contextlib import closing
 import httpx
 import numpy as np
 import pytest
-from comparable_answers import Asked
+from comparable_answers import ask, assert_same_logprobs, random_tokens
 from helpers import CHAT, COMMAND, cli, events_of, free_port, http, is_ready, until, user
-from sample_images import VISION_ARCHITECTURES, picture, shown, write_vision_model
+from sample_images import picture, shown
 
 from benchmarks.harness.attention_shapes import record_attention_shapes
 from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.vision_models import VISION_ARCHITECTURES, write_vision_model
 from iq_console.config.config_file import load_config
 from scheduler.backends.engine_factory import EngineOptions, open_engine
 from scheduler.backends.llama.devices import gpus
@@ -30,171 +30,177 @@ from scheduler.serving.local_startup import serve_locally
 from scheduler.task import Caller
 from workloads.analysis.recorded_run import RecordedRun
 
-TOLERANCE = 0.05  # Devices round to 16 bits in places. An unsound cache is off by tenths.
-KINDS = ["full", "windowed", "hybrid", "experts"]
+# GPUs round to 16 bits in places. A damaged KV cache moves log-probabilities by tenths.
+TOLERANCE = 0.05
 
 
 @pytest.fixture(autouse=True)
-def _a_device():
+def _require_a_device():
     assert gpus(), "llama.cpp sees no device. Run these tests with `make test-device`."
 
 
 @pytest.fixture
-def priced_as_a_gpu(monkeypatch):
-    """Measured on such small models, no copy, pause or draft would be worth making."""
+def costs_as_on_a_gpu(monkeypatch):
+    """At these models' measured speed, no copy, preemption or draft would be worth making."""
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
 
 
-@pytest.fixture
-def pair(tmp_path, priced_as_a_gpu):
-    """Starts a model on the device, and cold on the CPU."""
-    started = []
+def write_model(folder, architecture):
+    path = folder / f"{architecture}.gguf"
+    return architectures.write_random_model(path, getattr(architectures, architecture)())
 
-    def start(kind, **options):
-        path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, kind)())
-        cold = {"gpu_layers": 0, "kv_tokens": 2048, "reuse_prefixes": False, "speculates": False}
-        for own in ({"kv_tokens": 1024, "speculates": False} | options, cold):
-            started.append(
-                serve_locally(EngineOptions(model=str(path), threads=1, **own), Settings())
-            )
-        return started[-2:]
+
+@pytest.fixture
+def serve_on_gpu_and_cpu(tmp_path, costs_as_on_a_gpu):
+    """Starts a model on the GPU with the given options, and on the CPU with no prefix cache."""
+    services = []
+
+    def start(architecture, **options):
+        common = {"model": str(write_model(tmp_path, architecture)), "threads": 1}
+        on_gpu = EngineOptions(**{**common, "kv_tokens": 1024, "speculates": False, **options})
+        on_cpu = EngineOptions(
+            **common, gpu_layers=0, kv_tokens=2048, reuse_prefixes=False, speculates=False
+        )
+        services.append(serve_locally(on_gpu, Settings()))
+        services.append(serve_locally(on_cpu, Settings()))
+        return services[-2:]
 
     yield start
-    for service in started:
+    for service in services:
         service.close()
 
 
-def text(count, seed):
-    return random.Random(seed).choices(range(40, 120), k=count)
-
-
-def agrees(asked, cpu, prompt):
-    right = Asked(cpu, prompt, len(found := asked.logprobs())).logprobs()
-    np.testing.assert_allclose(found, right, atol=TOLERANCE)
+def assert_matches_cpu(answer, cpu, prompt):
+    expected = ask(cpu, prompt, answer.wait().output_tokens)
+    assert_same_logprobs(answer, expected, TOLERANCE)
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [*((kind, {}) for kind in KINDS), ("full", {"gpu_layers": 2}), ("full", {"kv_type": "q8_0"})],
+    ("architecture", "options"),
+    [
+        ("full_attention", {}),
+        ("sliding_window", {}),
+        ("hybrid", {}),
+        ("mixture_of_experts", {}),
+        ("full_attention", {"gpu_layers": 2}),
+        ("full_attention", {"kv_type": "q8_0"}),
+    ],
 )
-def test_offloaded_layers_answer_as_the_cpu_does(pair, kind, options):
-    device, cpu = pair(kind, **options)
-    model = device.hub.header.model
+def test_offloaded_layers_answer_as_the_cpu_does(serve_on_gpu_and_cpu, architecture, options):
+    gpu, cpu = serve_on_gpu_and_cpu(architecture, **options)
+    model = gpu.bus.header.model
     assert model.gpu_layers == options.get("gpu_layers", model.layers)
     assert any("converts" in notice for notice in model.notices) == ("kv_type" in options)
-    agrees(Asked(device, text(200, 0), 5), cpu, text(200, 0))
+    prompt = random_tokens(200, 0)
+    assert_matches_cpu(ask(gpu, prompt, 5), cpu, prompt)
 
 
-def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, monkeypatch):
-    def on_the_cpu(profiler, wishes, rooms=None):
-        return (
-            MemoryLayout(2048)
-            if wishes.gpu_layers == 0
-            else MemoryLayout(4096, (5,), cpu_expert_layers=4)
-        )
+def test_experts_in_host_memory_get_large_steps(serve_on_gpu_and_cpu, monkeypatch):
+    def keep_experts_on_the_cpu(profiler, options, device_bytes=None):
+        if options.gpu_layers == 0:
+            return MemoryLayout(2048)
+        return MemoryLayout(4096, (5,), cpu_expert_layers=4)
 
-    monkeypatch.setattr(device_layout, "choose_layout", on_the_cpu)
-    device, cpu = pair("experts", kv_tokens=4096)
-    assert device.hub.header.settings.step_tokens == 2048
-    agrees(Asked(device, text(1200, 0), 3), cpu, text(1200, 0))
+    monkeypatch.setattr(device_layout, "choose_layout", keep_experts_on_the_cpu)
+    gpu, cpu = serve_on_gpu_and_cpu("mixture_of_experts", kv_tokens=4096)
+    assert gpu.bus.header.settings.step_tokens == 2048
+    prompt = random_tokens(1200, 0)
+    assert_matches_cpu(ask(gpu, prompt, 3), cpu, prompt)
 
 
 @pytest.mark.parametrize(
-    ("kind", "kv_tokens"), [("full", 65536), ("windowed", 65536), ("qwen_35_9b", 2048)]
+    ("architecture", "kv_tokens"),
+    [("full_attention", 65536), ("sliding_window", 65536), ("qwen_35_9b", 2048)],
 )
-def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
-    """A much larger pool would have a mask of more than lavapipe binds, which is 128 MiB."""
-    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, kind)())
+def test_doctor_reports_what_serving_puts_on_the_gpu(tmp_path, architecture, kv_tokens):
+    """A much larger KV cache would have a mask of over 128 MiB, the most that lavapipe binds."""
+    path = write_model(tmp_path, architecture)
     flags = ("--model", path, "--kv-tokens", kv_tokens, "--slots", 4, "--port", 0, "--json")
     checks = cli("doctor", *flags).json["checks"]
-    with closing(open_engine(EngineOptions(model=str(path), kv_tokens=kv_tokens))[0]) as engine:
-        taken = engine.info.memory[0]
-        dense = engine.prior_cost.dense
-    assert checks["memory"]["places"][0]["pool_bytes"] == taken.pool_bytes > 0
-    assert checks["memory"]["places"][0]["buffer_bytes"] == pytest.approx(
-        taken.buffer_bytes, rel=0.05
-    )
-    assert ("whole used pool" in checks["attention"]["text"]) == dense
+    engine, _ = open_engine(EngineOptions(model=str(path), kv_tokens=kv_tokens))
+    engine.close()
+    reported = checks["memory"]["places"][0]
+    taken = engine.info.memory[0]
+    assert reported["pool_bytes"] == taken.pool_bytes > 0
+    assert reported["buffer_bytes"] == pytest.approx(taken.buffer_bytes, rel=0.05)
+    assert ("whole used" in checks["attention"]["text"]) == engine.prior_cost.dense
 
 
-def test_the_cost_model_knows_how_this_back_end_attends(tmp_path, priced_as_a_gpu):
+def test_the_cost_model_knows_how_this_back_end_attends(tmp_path, costs_as_on_a_gpu):
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1))
     options = EngineOptions(model=str(path), kv_tokens=4096, speculates=False)
-    with closing(open_engine(options)[0]) as engine:
-        dense = engine.prior_cost.dense
-    with record_attention_shapes() as seen, closing(serve_locally(options, Settings())) as service:
-        Asked(service, text(2000, 0), 1).ended()
-        Asked(service, text(20, 1), 2).ended()
-    assert (seen[-1].attended > 2000) == dense
-
-
-@pytest.mark.parametrize("kind", KINDS[:3])
-def test_pauses_restores_and_reuse_change_no_answer(pair, kind):
-    device, cpu = pair(kind)
-    first = text(500, 0)
-    second = text(900, 1)
-    Asked(device, first, 2).ended()
-    Asked(device, second, 2).ended()  # which pushes the first out to host memory
-    again = Asked(device, [*first, 100, 50], 4)
-    agrees(again, cpu, [*first, 100, 50])
-    assert again.result.cached_tokens >= 499 and events_of(device, ev.Started)[-1].restored_tokens
-    while not events_of(device, ev.Paused):
-        long = Asked(device, first, 150).begun()
-        device.move_to_front(Asked(device, second, 1, caller=Caller(cache_scope=None)).id)
-        agrees(long, cpu, first)
-    assert {pause.kept for pause in events_of(device, ev.Paused)} == {"host"}
-
-
-@pytest.mark.parametrize("kind", KINDS[:2])
-def test_drafts_change_no_answer(pair, kind):
-    device, cpu = pair(kind, speculates=True)
-    prompts = [text(150, seed) for seed in range(3)]
-    guess = [100] * 20 + [101] + [100] * 60
-    for asked, prompt in zip(
-        [Asked(device, p, 80, prediction=guess) for p in prompts], prompts, strict=True
+    engine, _ = open_engine(options)
+    engine.close()
+    with (
+        record_attention_shapes() as shapes,
+        closing(serve_locally(options, Settings())) as service,
     ):
-        agrees(asked, cpu, prompt)
-        assert asked.result.drafts.accepted > 20
+        ask(service, random_tokens(2000, 0), 1).wait()
+        ask(service, random_tokens(20, 1), 2).wait()
+    assert (shapes[-1].attended > 2000) == engine.prior_cost.dense
 
 
-def chat_logprobs(server, messages, **more):
+@pytest.mark.parametrize("architecture", ["full_attention", "sliding_window", "hybrid"])
+def test_preemptions_restores_and_cache_hits_change_no_answer(serve_on_gpu_and_cpu, architecture):
+    gpu, cpu = serve_on_gpu_and_cpu(architecture)
+    first = random_tokens(500, 0)
+    second = random_tokens(900, 1)
+    ask(gpu, first, 2).wait()
+    ask(gpu, second, 2).wait()  # This offloads the first prompt to host memory.
+    next_turn = [*first, 100, 50]
+    restored = ask(gpu, next_turn, 4)
+    assert_matches_cpu(restored, cpu, next_turn)
+    assert restored.result.cached_tokens >= 499 and events_of(gpu, ev.Started)[-1].restored_tokens
+    while not events_of(gpu, ev.Paused):
+        long = ask(gpu, first, 150).wait_for_token()
+        gpu.move_to_front(ask(gpu, second, 1, caller=Caller(cache_scope=None)).id)
+        assert_matches_cpu(long, cpu, first)
+    assert {preemption.kept for preemption in events_of(gpu, ev.Paused)} == {"host"}
+
+
+@pytest.mark.parametrize("architecture", ["full_attention", "sliding_window"])
+def test_drafts_change_no_answer(serve_on_gpu_and_cpu, architecture):
+    gpu, cpu = serve_on_gpu_and_cpu(architecture, speculates=True)
+    prompts = [random_tokens(150, seed) for seed in range(3)]
+    nearly_right = [100] * 20 + [101] + [100] * 60
+    answers = [ask(gpu, prompt, 80, predicted_output=nearly_right) for prompt in prompts]
+    for answer, prompt in zip(answers, prompts, strict=True):
+        assert_matches_cpu(answer, cpu, prompt)
+        assert answer.result.drafts.accepted > 20
+
+
+def chat_logprobs(server, messages, **fields):
     body = {"messages": messages, "max_tokens": 4, "logit_bias": {"100": 100}, "logprobs": True}
-    reply = http(server, "POST", CHAT, json=body | more).raise_for_status().json()
+    reply = http(server, "POST", CHAT, json=body | fields).raise_for_status().json()
     return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
 
-@pytest.mark.parametrize("design", VISION_ARCHITECTURES)
-def test_an_image_is_seen_as_on_the_cpu(servers, tmp_path, design, priced_as_a_gpu):
-    model, mmproj = write_vision_model(tmp_path, design)
-    device, cpu = (
-        servers(model=str(model), mmproj=mmproj, kv_tokens=1024, threads=1, gpu_layers=layers)
-        for layers in (None, 0)
-    )
-    assert device.engine.info.gpu_layers and not cpu.engine.info.gpu_layers
+@pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)
+def test_an_image_is_seen_as_on_the_cpu(servers, tmp_path, architecture, costs_as_on_a_gpu):
+    model, mmproj = write_vision_model(tmp_path, architecture)
+    options = {"model": str(model), "mmproj": mmproj, "kv_tokens": 1024, "threads": 1}
+    gpu = servers(**options)
+    cpu = servers(**options, gpu_layers=0)
+    assert gpu.engine.info.gpu_layers and not cpu.engine.info.gpu_layers
     for seed in (1, 2, 1):
         chat = user(shown(picture(seed)))
-        assert chat_logprobs(device, chat) == pytest.approx(chat_logprobs(cpu, chat), abs=TOLERANCE)
+        assert chat_logprobs(gpu, chat) == pytest.approx(chat_logprobs(cpu, chat), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("max_loaded", [None, 1])
 def test_two_models_are_both_offloaded_together_or_in_turns(servers, tmp_path, max_loaded):
-    paths = {
-        name: architectures.write_random_model(
-            tmp_path / f"{name}.gguf", getattr(architectures, name)()
-        )
-        for name in ("full", "hybrid")
-    }
-    entries = (f'[models.{name}]\nsource = "{path}"\n' for name, path in paths.items())
-    (config := tmp_path / "config.toml").write_text("".join(entries))
-    listed = {"config": load_config(config), "config_file": config, "kv_tokens": 1024}
-    both = servers(model=None, settings={"max_loaded": max_loaded}, **listed)
+    paths = {name: write_model(tmp_path, name) for name in ("full_attention", "hybrid")}
+    config = tmp_path / "config.toml"
+    config.write_text("".join(f'[models.{n}]\nsource = "{path}"\n' for n, path in paths.items()))
+    options = {"config": load_config(config), "config_file": config, "kv_tokens": 1024}
+    gpu = servers(model=None, settings={"max_loaded": max_loaded}, **options)
     cpus = {name: servers(model=str(path), gpu_layers=0, threads=1) for name, path in paths.items()}
     for name in (*paths, *paths):
-        right = chat_logprobs(cpus[name], user("Hi"))
-        assert chat_logprobs(both, user("Hi"), model=name) == pytest.approx(right, abs=TOLERANCE)
-        weights = sum(instance.state == "loaded" for instance in both.service.model_instances())
-        assert weights <= (max_loaded or 2)
-    assert weights == (max_loaded or 2)
+        expected = chat_logprobs(cpus[name], user("Hi"))
+        assert chat_logprobs(gpu, user("Hi"), model=name) == pytest.approx(expected, abs=TOLERANCE)
+        loaded = [model for model in gpu.service.model_instances() if model.state == "loaded"]
+        assert len(loaded) <= (max_loaded or 2)
+    assert len(loaded) == (max_loaded or 2)
 
 
 QUESTIONS = (
@@ -207,7 +213,7 @@ QUESTIONS = (
 
 @pytest.mark.timeout(1800)
 def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, servers, tmp_path):
-    def ask(url, question):
+    def logprob_entries(url, question):
         body = {"messages": user(question), "max_tokens": 6, "temperature": 0}
         body |= {"logprobs": True, "top_logprobs": 5}
         reply = httpx.post(url + CHAT, json=body, trust_env=False, timeout=1500)
@@ -219,18 +225,20 @@ def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, serv
     with subprocess.Popen(command) as process, ThreadPoolExecutor(4) as pool:
         try:
             until(lambda: is_ready(port), 900)
-            found = list(pool.map(ask, [f"http://127.0.0.1:{port}"] * 4, QUESTIONS))
+            answers = list(pool.map(logprob_entries, [f"http://127.0.0.1:{port}"] * 4, QUESTIONS))
         finally:
             process.terminate()
     header = RecordedRun.read(next((state / "recordings").iterdir())).header
     assert header.model.gpu_layers == header.model.layers and header.settings.auto_slots
     cpu = servers(model=str(gguf), gpu_layers=0)
-    for question, answer in zip(QUESTIONS, found, strict=True):
-        right = ask(f"http://{cpu.service.bus.header.address}", question)
-        for own, other in zip(answer, right, strict=False):
+    for question, answer in zip(QUESTIONS, answers, strict=True):
+        expected = logprob_entries(f"http://{cpu.service.bus.header.address}", question)
+        for on_gpu, on_cpu in zip(answer, expected, strict=False):
             # The CPU rounds activations to 8 bits, so a near tie may go the other way.
-            chances = {top["token"]: top["logprob"] for top in other["top_logprobs"]}
-            assert np.exp(own["logprob"]) == pytest.approx(np.exp(chances[own["token"]]), abs=0.1)
-            if own["token"] != other["token"]:
+            cpu_logprobs = {top["token"]: top["logprob"] for top in on_cpu["top_logprobs"]}
+            assert np.exp(on_gpu["logprob"]) == pytest.approx(
+                np.exp(cpu_logprobs[on_gpu["token"]]), abs=0.1
+            )
+            if on_gpu["token"] != on_cpu["token"]:
                 break
-    assert "".join(entry["token"] for entry in found[0]) == "The capital of France is Paris"
+    assert "".join(entry["token"] for entry in answers[0]) == "The capital of France is Paris"

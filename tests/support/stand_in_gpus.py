@@ -44,7 +44,8 @@ def _library():
     from llama_cpp_files import llama_cpp_source
 
     ggml = llama_cpp_source() / "ggml"
-    if not (library := ggml / "librpc.so").exists():
+    library = ggml / "librpc.so"
+    if not library.exists():
         sources = [ggml / f"src/ggml-rpc/{name}.cpp" for name in ("ggml-rpc", "log", "transport")]
         flags = ["-std=c++17", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src"]
         built = library.with_suffix(f".{os.getpid()}")
