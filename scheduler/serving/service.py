@@ -435,12 +435,6 @@ class Service:
     def unload_model(self, model: str) -> None:
         self._inbox.put(cmd.UnloadModel(model))
 
-    def load(self, model: str, loaded: bool = True) -> None:
-        self._inbox.put(cmd.LoadModel(model) if loaded else cmd.UnloadModel(model))
-
-    def drain(self, replica: str, draining: bool) -> None:
-        self._inbox.put(cmd.DrainReplica(replica) if draining else cmd.ResumeReplica(replica))
-
     def set_pinned(self, model: str, pinned: bool) -> None:
         self._inbox.put(cmd.SetPinned(model, pinned))
 

@@ -122,13 +122,13 @@ class Simulation:
         self._settings = settings
         self._truth = GroundTruth()
 
-        self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
-        self._models = dict(self.dispatcher.models)
-        costs = {model: self.dispatcher.cost_of(model) for model in self._models}
+        self._dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
+        self._models = dict(self._dispatcher.models)
+        costs = {model: self._dispatcher.cost_of(model) for model in self._models}
         self.replicas: dict[str, SimulatedReplica] = {}
         for number in range(1, settings.replicas + 1):
             name = str(number)
-            self.dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
+            self._dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
             self.replicas[name] = SimulatedReplica(name, self._models, costs, settings, self._truth)
         # The replicas that have had a command or finished a jump since they last scheduled.
         self._to_schedule = dict(self.replicas)
@@ -148,11 +148,11 @@ class Simulation:
     @property
     def in_flight(self) -> int:
         """How many requests are waiting or running."""
-        return len(self.dispatcher.requests)
+        return len(self._dispatcher.requests)
 
     def set_controls(self, policy: Policy, dial: float, held: bool) -> None:
         """Changes the operator's controls from the current time on."""
-        self.dispatcher.set_controls(policy, dial, held, False)
+        self._dispatcher.set_controls(policy, dial, held, False)
 
     def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
         """Simulates up to a time, or to the end. `simulate` explains `forecast`."""
@@ -164,7 +164,7 @@ class Simulation:
 
         Returns False once nothing more will happen, or the clock has reached `until_s`.
         """
-        dispatcher = self.dispatcher
+        dispatcher = self._dispatcher
         replicas = self.replicas.values()
         is_single = len(replicas) == 1
         any_arrived = self._admit_arrivals()
@@ -207,7 +207,7 @@ class Simulation:
         return True
 
     def _set_draining(self, draining: bool) -> None:
-        self.dispatcher.set_controls(self.dispatcher.policy, self._settings.dial, False, draining)
+        self._dispatcher.set_controls(self._dispatcher.policy, self._settings.dial, False, draining)
 
     def _admit_arrivals(self) -> bool:
         """Submits the requests whose time has come, and returns whether any reached admission."""
@@ -220,7 +220,7 @@ class Simulation:
             self.index_by_id.append(index)
             early_exit = request.early_exit
             if early_exit is not None and early_exit.outcome == "rejected":
-                self.dispatcher.record_rejection(arrival, early_exit.reason)
+                self._dispatcher.record_rejection(arrival, early_exit.reason)
             else:
                 self._submit(request, arrival, model)
                 any_arrived = True
@@ -240,13 +240,13 @@ class Simulation:
         if request.blocks is not None:
             hashes = block_hashes(self._truth.texts[id][: arrival.prompt_tokens])
             cached = PromptFingerprint(model.name + request.scope, hashes, request.conversation)
-        if self.dispatcher.draining:  # A conversation's next turn has come after all.
+        if self._dispatcher.draining:  # A conversation's next turn has come after all.
             self._set_draining(False)
         if self._settings.policy == "oracle-srpt":
             exact = LengthDistribution.exactly(output_tokens)
-            self.dispatcher.submit(arrival, exact, "oracle", cached)
+            self._dispatcher.submit(arrival, exact, "oracle", cached)
         else:
-            self.dispatcher.submit(arrival, request.predicted, request.predicted_by, cached)
+            self._dispatcher.submit(arrival, request.predicted, request.predicted_by, cached)
 
     def _record_truth(
         self,
@@ -276,7 +276,7 @@ class Simulation:
 
     def _dispatch(self) -> None:
         """Tells the dispatcher of exits and loads, and delivers its commands to the replicas."""
-        dispatcher = self.dispatcher
+        dispatcher = self._dispatcher
         now = self.now
         while self._early_exits and self._early_exits[0][0] <= now:
             _, id, early_exit = heapq.heappop(self._early_exits)
@@ -328,8 +328,8 @@ class Simulation:
             for model, scheduler in replica.schedulers.items():
                 has_updates |= scheduler.has_updates
                 instance = instance_name(replica.name, model)
-                self.dispatcher.apply_stats(instance, scheduler.take_stats())
-        for event in self.dispatcher.take_events():
+                self._dispatcher.apply_stats(instance, scheduler.take_stats())
+        for event in self._dispatcher.take_events():
             self.request_log.apply(event)
             if isinstance(event, ev.Ended):
                 self._request_ended(event)

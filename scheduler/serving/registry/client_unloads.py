@@ -67,4 +67,4 @@ class ClientUnloads:
             del self._pending[model]
             if not any(instance.settings.pinned for instance in instances):
                 self._last_unload_s[model] = now
-                dispatcher.unload_model(model, now)
+                dispatcher.unload_model(model)

@@ -216,7 +216,7 @@ class ModelManager:
     def unload(self, model: str) -> None:
         """Unpins a model, and unloads it once it has no work."""
         self.set_pinned(model, False)
-        self._dispatcher.unload_model(model, self._bus.now())
+        self._dispatcher.unload_model(model)
 
     def set_pinned(self, model: str, pinned: bool) -> None:
         self._registry.set_pinned(model, pinned)

@@ -103,7 +103,7 @@ class ModelRunner:
 
     @property
     def running(self) -> Mapping[int, Request]:
-        return self.scheduler.view.running
+        return self.scheduler.running
 
     # A request's way in.
 
@@ -271,8 +271,8 @@ class ModelRunner:
 
     def gauges(self) -> Gauges:
         """Returns this model's part of the replica's gauges. An unloaded one has a host cache."""
-        cache = self.scheduler.view.kv_cache
-        gauges = Gauges(kv_paused=sum(cache.eviction.host_reservations.values()))
+        cache = self.scheduler.kv_cache
+        gauges = Gauges(kv_paused=cache.reserved_host_cells)
         if self.scheduler.loaded:
             gauges = gauges._replace(running=len(self.running))
             if self.settings.kv_tokens < NO_KV_CACHE:
@@ -283,9 +283,9 @@ class ModelRunner:
                 )
         if self.engine.offload_size:
             gauges = gauges._replace(
-                host_tokens=cache.store.host_cells,
+                host_tokens=cache.host_cells,
                 host_limit_tokens=self.settings.host_tokens or 0,
-                host_bytes=cache.store.host_cells * self.engine.offload_size.unit_bytes,
+                host_bytes=cache.host_cells * self.engine.offload_size.unit_bytes,
             )
         return gauges
 

@@ -87,7 +87,7 @@ class StepProfiler:
         steps = fitter.close_period()
         counters = self._counters
         self._counters = _Counters()
-        running = scheduler.view.running.values()
+        running = scheduler.running.values()
         return Sample(
             t=now,
             model=self._engine.info.name,
@@ -110,7 +110,7 @@ class StepProfiler:
         )
 
     def _cache_usage_if_due(self, scheduler: Scheduler, now: float) -> CacheUsage | None:
-        usage = cache_usage(scheduler.view.kv_cache)
+        usage = cache_usage(scheduler.kv_cache)
         is_recent = now - self._cache_reported_s < _CACHE_REPORT_INTERVAL_S
         if usage == self._reported_cache and is_recent:
             return None
