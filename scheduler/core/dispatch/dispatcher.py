@@ -513,7 +513,7 @@ class Dispatcher(DispatcherStatus):
         """Has a model loaded on every replica, though no request may be waiting for it."""
         self._replicas.request_load(model, now)
 
-    def unload_model(self, model: str, now: float = 0.0) -> None:
+    def unload_model(self, model: str) -> None:
         """Has a model unloaded from every replica, once it has no work left."""
         self._replicas.request_unload(model)
 
