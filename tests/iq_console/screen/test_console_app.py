@@ -18,6 +18,7 @@ pytestmark = pytest.mark.terminal
 HOSTILE_TEXT = "[/INST] [bold]x\x1b[31m\x1b]0;title\x07 日本語😀\u202e\0"
 
 
+@pytest.mark.usefixtures("small_what_if")
 def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers, gguf):
     server = servers(model=str(gguf), slots=2, settings={"policy": "fifo"})
     ui = UiState("owner", LiveSource(server))
@@ -91,6 +92,7 @@ def test_a_prompt_and_two_enters_in_one_write_send_one_request(servers):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_what_if")
 def test_10000_random_keys_in_fast_runs_never_crash_the_console(servers, monkeypatch):
     # Every run of keys is followed by a repaint, so the ticks need not draw the same view again.
     monkeypatch.setattr("iq_console.screen.app._MAX_CHARS_PER_S", 1)

@@ -21,10 +21,11 @@ from helpers import (
     until,
     user,
 )
-from sample_images import picture, shown, write_vision_model
+from sample_images import picture, shown
 
 from benchmarks.harness.servers import capture_engines
 from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.vision_models import write_vision_model
 from iq_console.server import commands as cmd
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.mock import MockEngine

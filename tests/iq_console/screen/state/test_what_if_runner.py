@@ -92,6 +92,7 @@ def test_a_simulation_waits_for_a_bursts_predictions(windows_after):
 
 
 @pytest.mark.terminal
+@pytest.mark.usefixtures("small_what_if")
 def test_a_helper_process_that_dies_is_reported_and_restarted(servers, monkeypatch):
     monkeypatch.setattr(what_if_runner, "_RESTART_DELAY_S", 0.5)
     server = servers()
