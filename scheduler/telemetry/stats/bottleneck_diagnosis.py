@@ -117,18 +117,18 @@ class Diagnoser:
         self._service_s_by_tenant: defaultdict[str, float] = defaultdict(float)
 
         # When each tenant's latest hold ended, or infinity while it lasts.
-        self.held_until_s: dict[str, float] = {}
+        self._held_until_s: dict[str, float] = {}
 
     def start_run(self) -> None:
         """Forgets the previous run's holds, since each run's times are on its own clock."""
-        self.held_until_s = {}
+        self._held_until_s = {}
 
     def add_controls(self, controls: Controls) -> None:
         """Tracks the tenants that the operator holds, whose waits are then left out as intended."""
-        self.held_until_s = {
-            tenant: min(until_s, controls.t) for tenant, until_s in self.held_until_s.items()
+        self._held_until_s = {
+            tenant: min(until_s, controls.t) for tenant, until_s in self._held_until_s.items()
         }
-        self.held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
+        self._held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
 
     def add_sample(self, sample: Sample, settings: Settings) -> None:
         """Adds a sample, which must be one in which steps ran."""
@@ -188,7 +188,7 @@ class Diagnoser:
     def _was_held(self, record: RequestRecord) -> bool:
         name = record.arrival.tenant
         key_name = name.partition("/")[0]  # A person's name is "tenant/person".
-        until_s = max(self.held_until_s.get(name, 0.0), self.held_until_s.get(key_name, 0.0))
+        until_s = max(self._held_until_s.get(name, 0.0), self._held_until_s.get(key_name, 0.0))
         return record.arrival.t < until_s
 
     @property
