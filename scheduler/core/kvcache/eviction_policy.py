@@ -46,14 +46,14 @@ class EvictionPolicy:
         self.reuse = PRIOR_REUSE_FORECAST
         self.now = 0.0
         self.lru = False  # Evict the least recently used, even if a waiting request wants it.
-        self.host_reservations = host_reservations
+        self._host_reservations = host_reservations
         self._needs_checkpoints = needs_checkpoints
 
     def value(self, node: Node, start: int) -> CacheValue:
         """Return how much evicting a cached prefix from position `start` on would lose."""
         if node.claims:
             claimants = [request for request, end in node.claims.items() if end > start]
-            if any(request in self.host_reservations for request in claimants):
+            if any(request in self._host_reservations for request in claimants):
                 return RESERVED_VALUE
             if claimants and not self.lru:
                 return WANTED, -min(request.rank[1] for request in claimants)

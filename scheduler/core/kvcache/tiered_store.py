@@ -62,10 +62,6 @@ class TieredStore:
         # A queued save is cancelled if its page is discarded before anything reads it.
         self._cancellable_saves: dict[int, CacheOp] = {}
 
-    @property
-    def host_cells(self) -> int:
-        return self.host.cells
-
     # The queue of operations for the engine.
 
     @property
