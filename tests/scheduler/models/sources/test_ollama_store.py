@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-import shutil
 
+import numpy as np
 import pytest
 from helpers import CHAT, cli, events_of, http, user
 
 from benchmarks.synthetic_models import architectures
-from benchmarks.synthetic_models.gguf_writer import CHATML
+from benchmarks.synthetic_models.gguf_writer import CHATML, byte_vocabulary
+from benchmarks.synthetic_models.scripted_model import write_scripted_model
 from iq_console.config.config_file import Config, ModelEntry
 from iq_console.server.model_specs import build_model_specs
 from scheduler.backends.engine_factory import EngineOptions, open_codec, open_engine
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.models.sources.pull import check_name, pull
+
+FIRST_BYTE_TOKEN = 3
 
 
 @pytest.fixture
@@ -28,13 +31,8 @@ def add_model(tmp_path, monkeypatch):
     def add(name, **blobs):
         layers = []
         for kind, content in blobs.items():
-            # Nothing verifies a digest, so a large file need not be hashed.
-            digest = hashlib.sha256(f"{name}/{kind}".encode()).hexdigest()
-            path = root / "blobs" / f"sha256-{digest}"
-            if isinstance(content, bytes):
-                path.write_bytes(content)
-            else:
-                shutil.copyfile(content, path)
+            digest = hashlib.sha256(content).hexdigest()
+            (root / "blobs" / f"sha256-{digest}").write_bytes(content)
             media_type = f"application/vnd.ollama.image.{kind}"
             layers.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
         manifest = root / "manifests" / name
@@ -45,15 +43,20 @@ def add_model(tmp_path, monkeypatch):
     return add
 
 
-def write_tiny_model(folder):
-    return architectures.write_random_model(folder / "tiny.gguf", architectures.full_attention())
+def tiny_model_bytes(folder):
+    path = architectures.write_random_model(folder / "tiny.gguf", architectures.full_attention())
+    return path.read_bytes()
 
 
-def test_a_model_is_served_in_place_with_its_modelfile(gguf, add_model, servers):
+@pytest.mark.model
+def test_a_model_is_served_in_place_with_its_modelfile(add_model, servers, tmp_path):
+    # This model repeats one sentence for ever, so only the Modelfile's stop string can end it.
+    script = np.resize([FIRST_BYTE_TOKEN + byte for byte in b"Once upon a time. "], 512)
+    weights = write_scripted_model(tmp_path / "m.gguf", byte_vocabulary(), CHATML, script)
     parameters = json.dumps({"temperature": 0.25, "stop": ["."], "num_ctx": 4096}).encode()
     add_model(
         "ollama.example/library/mario/latest",
-        model=gguf,
+        model=weights.read_bytes(),
         system=b"You are Mario.",
         params=parameters,
     )
@@ -69,7 +72,8 @@ def test_a_model_is_served_in_place_with_its_modelfile(gguf, add_model, servers)
     reply = http(
         server, "POST", CHAT, json={"messages": user("Tell a story."), "max_tokens": 60}
     ).json()
-    assert "." not in reply["choices"][0]["message"]["content"]
+    [choice] = reply["choices"]
+    assert "." not in choice["message"]["content"] and choice["finish_reason"] == "stop"
 
 
 @pytest.mark.model
@@ -89,7 +93,7 @@ def test_a_modelfile_is_obeyed_and_its_unsupported_settings_are_reported(
         return http(server, "POST", "/api/generate", json=body).json()["eval_count"]
 
     monkeypatch.setattr("benchmarks.synthetic_models.gguf_writer.CHATML", "{{ tools }}" + CHATML)
-    weights = write_tiny_model(tmp_path)
+    weights = tiny_model_bytes(tmp_path)
     parameters = {"num_predict": 3, "temperature": 1, "seed": 7, "num_ctx": 512, "top_p": 9}
     add_model(
         "ollama.example/team/reviewer/v2",
@@ -124,7 +128,7 @@ def test_an_ignored_setting_of_any_model_is_logged_once_at_startup(add_model, se
     def notices():
         return [log.text for log in events_of(server.service, ev.Log) if "num_ctx" in log.text]
 
-    weights = write_tiny_model(tmp_path)
+    weights = tiny_model_bytes(tmp_path)
     add_model("ollama.example/library/first/latest", model=weights)
     add_model("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
     server = servers(models=("first", "second"), threads=1)
