@@ -1,4 +1,4 @@
-"""Totals and notes under a table, and what else surrounds the rows of a workload."""
+"""A table's totals and notes are left out of a workload, and requests like them are kept."""
 
 import pytest
 
@@ -11,7 +11,8 @@ COUNTS = "prompt_tokens,output_tokens\n5,10\n70,1200\n9,31\n"
 @pytest.fixture
 def read(tmp_path):
     def read(text):
-        (path := tmp_path / "w").write_text(text)
+        path = tmp_path / "w"
+        path.write_text(text)
         warnings = []
         return [row.output_tokens for row in read_workload(path, warnings.append)], warnings
 

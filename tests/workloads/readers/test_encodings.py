@@ -1,4 +1,4 @@
-"""Workloads and configs in the encodings that editors and spreadsheets save."""
+"""Workloads and configs are read in the encodings that editors and spreadsheets save."""
 
 import re
 
@@ -33,8 +33,10 @@ def prompts(path, data, warn=lambda _: None):
 
 @pytest.mark.parametrize(("code_page", "text"), SENTENCES, ids=ascii)
 def test_short_and_long_files_are_read_and_a_code_page_is_named(tmp_path, code_page, text):
-    files = [(1, f"prompt\r\n{text}\r\n"), (99, "prompt;output_tokens\r\n" + f"{text};12\r\n" * 99)]
-    for rows, file in files if len(text) > 10 else files[:1]:
+    files = [(1, f"prompt\r\n{text}\r\n")]
+    if len(text) > 10:
+        files.append((99, "prompt;output_tokens\r\n" + f"{text};12\r\n" * 99))
+    for rows, file in files:
         for encoding in (code_page, *UNICODE):
             warnings = []
             found = prompts(tmp_path / "w", file.encode(encoding), warnings.append)
@@ -68,7 +70,8 @@ def test_utf_8_is_not_read_as_what_its_text_resembles(tmp_path, text):
 @pytest.mark.parametrize("encoding", ["cp1251", *UNICODE])
 def test_a_config_is_read_likewise(tmp_path, encoding):
     text = f'[[keys]]  # бухгалтерия\r\ntenant = "ann"\r\nsha256 = "{"ab" * 32}"\r\n'
-    (path := tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    path = tmp_path / "c.toml"
+    path.write_bytes(text.encode(encoding))
     assert load_config(path).keys[0].tenant == "ann"
 
 

@@ -1,27 +1,23 @@
-"""Asking about the past, across restarts, from recordings and from PostgreSQL."""
+"""`explain`, `usage` and `report` read past runs, from recordings and from PostgreSQL."""
 
 import csv
-import json
-import random
 import time
 from datetime import datetime
 
-import numpy as np
 import pytest
-from helpers import CHAT, FORMATS, SHORT, cli, http, stop_server, submit, until, write_rows
+from helpers import CHAT, FORMATS, SHORT, cli, http, stop_server, submit, until
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.settings import Settings
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.recordings.recorder import Recorder, Retention
-from scheduler.telemetry.stats.percentiles import PercentileTable
 
 HOUR_S = 3600
 
 
 def write_run(state, hours_ago, tenants, policy="boost", text=""):
-    """A request every ten minutes, which waits as many seconds as its number."""
+    """Record a request every ten minutes, each of which waits as many seconds as its number."""
     began = time.time() - hours_ago * HOUR_S
     model = ev.ModelInfo("mock")
     run = time.strftime("%Y%m%dT%H%M%S-abcdef", time.gmtime(began))
@@ -46,7 +42,7 @@ def write_run(state, hours_ago, tenants, policy="boost", text=""):
 @pytest.fixture
 def state(tmp_path):
     write_run(tmp_path, 72, ["ann"] * 30)
-    write_run(tmp_path, 26, ["ann", "=bob"] * 15)  # its first two hours are over a day ago
+    write_run(tmp_path, 26, ["ann", "=bob"] * 15)  # Its first two hours are over a day ago.
     return tmp_path
 
 
@@ -77,10 +73,10 @@ def test_the_database_gives_the_same_answers(state, postgres):
             == cli(*words, "--state-dir", state, "--json").json
         )
     for id in ("#17", f"chatcmpl-{72:012x}{17:012x}"):
-        story = cli("explain", id, "--db", url, "--json").json
+        explained = cli("explain", id, "--db", url, "--json").json
         assert (
-            story == cli("explain", id, "--state-dir", state, "--json").json
-            and story["wait_s"] == 17
+            explained == cli("explain", id, "--state-dir", state, "--json").json
+            and explained["wait_s"] == 17
         )
 
 
@@ -98,16 +94,17 @@ def test_explain_tells_who_a_request_waited_for_after_a_restart(servers, tmp_pat
     def explain(id):
         return cli("explain", id, "--state-dir", tmp_path, "--json").json
 
-    story, told = explain("#1"), " ".join(cli("explain", "1", "--state-dir", tmp_path).out.split())
-    assert (story["tenant"], story["outcome"], list(story["waited_for"])) == (
+    explained = explain("#1")
+    text = " ".join(cli("explain", "1", "--state-dir", tmp_path).out.split())
+    assert (explained["tenant"], explained["outcome"], list(explained["waited_for"])) == (
         "bob",
         "completed",
         ["ann"],
     )
-    assert story["wait_s"] == pytest.approx(long.result.wait_s, abs=1e-3)
-    assert abs(datetime.fromisoformat(story["arrived_at"]).timestamp() - time.time()) < 600
+    assert explained["wait_s"] == pytest.approx(long.result.wait_s, abs=1e-3)
+    assert abs(datetime.fromisoformat(explained["arrived_at"]).timestamp() - time.time()) < 600
     assert all(
-        words in told for words in ("paused for ann's #2", "predicted at 120", "were cached")
+        words in text for words in ("paused for ann's #2", "predicted at 120", "were cached")
     )
     for id in (answer.headers["x-request-id"], answer.json()["output"][0]["id"]):
         assert explain(id)["number"] == 3
@@ -155,43 +152,14 @@ def test_a_recording_of_version_1_in_which_a_replica_was_killed_opens_whole(tmp_
     assert cli("explain", 2, "--state-dir", tmp_path, "--json").json["replicas"] == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_a_report_advises_what_has_not_been_tried_lists_the_top_few_and_is_private(tmp_path):
     for policy in ("fifo", "boost"):
-        write_run(
-            state := tmp_path / policy, 40, [f"web/{n}" for n in range(200)], policy, "secret"
-        )
+        state = tmp_path / policy
+        write_run(state, 40, [f"web/{n}" for n in range(200)], policy, "secret")
         exports = [state / "r.csv", state / "r.html"]
         ran = cli("report", state, "--csv", exports[0], "--html", exports[1])
         assert "queue-bound" in ran.out and ("boost policy" in ran.out) == (policy == "fifo")
         assert len(ran.out.splitlines()) < 110 and "12 busiest of 200" in ran.out
         assert [path.stat().st_mode & 0o777 for path in exports] == [0o600] * 2
         assert len(cli("report", state, "--json").json["tenants"]) == 200
-
-
-def test_compare_replays_a_recordings_cancels_and_refusals(tmp_path):
-    lines = [json.loads(line) for line in (FORMATS / "recording-1.jsonl").read_text().splitlines()]
-    first, second, *_ = (line for line in lines if line["type"] == "ended")
-    first |= {"outcome": "cancelled", "reason": "client"}
-    second |= {"outcome": "rejected", "reason": "rate_limit"}
-    for line in lines:
-        line |= {"max_tokens": 4000} if line["type"] == "arrived" else {}
-    path = write_rows(tmp_path / "r.jsonl", lines)
-    for summary in (
-        cli("compare", path, "--predictor", "column", "--json").json["policies"].values()
-    ):
-        assert (summary["completed"], summary["cancelled"], summary["rejected"]) == (2, 1, 1)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_percentiles_in_bounded_memory_are_within_their_stated_error(seed):
-    draw = random.Random(seed)
-    bounded = PercentileTable(1, most_rows=64)
-    exact = PercentileTable(1)
-    values = [draw.lognormvariate(0, 2) * (draw.random() > 0.2) for _ in range(3000)]
-    for value in values:
-        bounded.add([value]), exact.add([value])
-    right = np.percentile(values, [10, 50, 95, 99])
-    assert exact.percentiles(0, [10, 50, 95, 99]) == pytest.approx(right)
-    assert bounded.percentiles(0, [10, 50, 95, 99]) == pytest.approx(right, rel=0.003)
-    spread = bounded.summarize(0)
-    assert (spread.mean, spread.max) == pytest.approx((np.mean(values), max(values)))

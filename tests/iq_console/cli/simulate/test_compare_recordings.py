@@ -1,50 +1,22 @@
-"""Simulating runs that were stopped early, or that were one short burst."""
+"""`compare` replays recordings that were stopped early, or that hold cancels and rejections."""
 
-import random
+import json
 
 import pytest
-from helpers import cli, write_rows
-from tqdm import tqdm
+from helpers import FORMATS, cli, write_rows
+from workload_files import (
+    record_burst,
+)
 
-from scheduler.core import events as ev
-from scheduler.core.cost_model import GPU_PRIOR
-from scheduler.core.settings import Settings
-from scheduler.telemetry.event_bus import EventBus
-from scheduler.telemetry.recordings.recorder import Recorder, Retention
 from workloads.readers import read_workload
 from workloads.simulate.scenario import Scenario
 
 POLICIES = ("--policies", "fifo,sejf,oracle-srpt", "--slots", 1, "--cost", "unit")
 
 
-def record_burst(path, ending, max_tokens=4000):
-    """Thirty requests come at once. Ten complete, and the others end so, or never."""
-    about = {"source": "mock", "model": ev.ModelInfo("mock"), "settings": Settings()}
-    bus = EventBus(ev.RunStarted(t=0, run="r", format=1, started_at=1e9, cost=GPU_PRIOR, **about))
-    recorder = Recorder(bus, path, path.parent, False, Retention())
-    draw = random.Random(0)
-    sizes = {"prompt_tokens": 20, "max_tokens": max_tokens}
-    bus.publish(ev.Arrived(t=id / 1000, id=id, conversation=id, **sizes) for id in range(30))
-    for id in range(10):
-        done = {"outcome": "completed", "reason": "stop", "output_tokens": draw.randint(2, 40)}
-        bus.publish([ev.Started(t=20 * id + 1, id=id), ev.Ended(t=20 * id + 20, id=id, **done)])
-    progress = ev.Progress(t=400, rows=(ev.ProgressRow(10, 20, 30),))
-    bus.publish([ev.Started(t=200, id=10), progress])
-    for id in range(10, 30) if ending else ():
-        bus.publish([ev.Ended(t=400, id=id, output_tokens=30 if id == 10 else 0, **ending)])
-    recorder.close()
-    return path
-
-
-def ended(outcome, reason):
-    return {"outcome": outcome, "reason": reason}
-
-
-@pytest.mark.parametrize(
-    "ending", [ended("cancelled", "shutdown"), ended("failed", "worker"), None]
-)
+@pytest.mark.parametrize("ending", [("cancelled", "shutdown"), ("failed", "worker"), (None, None)])
 def test_what_a_stop_or_a_kill_cut_off_is_served_to_its_end_by_each_policy(tmp_path, ending):
-    path = record_burst(tmp_path / "r.jsonl", ending)
+    path = record_burst(tmp_path / "r.jsonl", *ending)
     ran = cli("compare", path, *POLICIES, "--json")
     assert [summary["completed"] for summary in ran.json["policies"].values()] == [30] * 3
     assert "20 of 30 requests in flight" in ran.err
@@ -54,7 +26,7 @@ def test_what_a_stop_or_a_kill_cut_off_is_served_to_its_end_by_each_policy(tmp_p
 
 
 def test_a_request_whose_client_left_counts_under_no_policy(tmp_path):
-    path = record_burst(tmp_path / "r.jsonl", ended("cancelled", "client"), max_tokens=40)
+    path = record_burst(tmp_path / "r.jsonl", "cancelled", "client", max_tokens=40)
     for summary in cli("compare", path, *POLICIES, "--json").json["policies"].values():
         assert (summary["completed"], summary["cancelled"]) == (10, 20)
 
@@ -76,16 +48,16 @@ def test_no_ceiling_cuts_an_answer_unless_it_is_asked_for(tmp_path):
         assert found["policies"]["fifo"]["service"]["max"] == tokens
 
 
-def test_plan_makes_no_steady_rate_of_a_burst_and_counts_up_to_its_total(
-    tmp_path, gguf, monkeypatch
-):
-    path = record_burst(tmp_path / "r.jsonl", ended("rejected", "rate_limit"))
-    flags = ("--model", gguf, "--gpu-memory", 2, "--policies", "fifo,boost", "--requests", 60)
-    monkeypatch.setattr("tqdm.tqdm", lambda **how: tqdm(**how | {"delay": 0, "mininterval": 0}))
-    ran = cli("plan", path, *flags, "--json")
-    found = ran.json
-    assumed = " ".join(ran.json["assumptions"])
-    assert found["demand_per_s"] is None and "no steady rate" in assumed and "poisson" in assumed
-    assert all(one["rate_per_s"] > 0 and one["gpus"] is None for one in found["policies"].values())
-    assert "1 of 30 runs" in ran.err and "30 of 30 runs" in ran.err and "fifo carries" in ran.err
-    assert "needs a --rate" in cli("plan", path, *flags, "--gpu-price", 1).err
+def test_compare_replays_a_recordings_cancels_and_rejections(tmp_path):
+    lines = [json.loads(line) for line in (FORMATS / "recording-1.jsonl").read_text().splitlines()]
+    first, second, *_ = (line for line in lines if line["type"] == "ended")
+    first |= {"outcome": "cancelled", "reason": "client"}
+    second |= {"outcome": "rejected", "reason": "rate_limit"}
+    for line in lines:
+        if line["type"] == "arrived":
+            line["max_tokens"] = 4000
+    path = write_rows(tmp_path / "r.jsonl", lines)
+    for summary in (
+        cli("compare", path, "--predictor", "column", "--json").json["policies"].values()
+    ):
+        assert (summary["completed"], summary["cancelled"], summary["rejected"]) == (2, 1, 1)

@@ -1,4 +1,4 @@
-"""Every kind of workload file, and the ways in which people save them."""
+"""Every kind of workload file is recognised and read, however it was saved."""
 
 import gzip
 import json
@@ -6,13 +6,11 @@ import random
 from dataclasses import replace
 
 import pytest
-from helpers import FORMATS, live, stop_server, user
+from helpers import FORMATS, user
 
 from scheduler.errors import InferQueueError
 from workloads.analysis.recorded_run import RecordedRun
 from workloads.readers import read_workload
-from workloads.traffic import built_in_prompts
-from workloads.traffic.send_schedule import TrafficSpec
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-14 23:59:59.5000000,1200,44\n2024-03-15 "
@@ -41,14 +39,23 @@ def read(tmp_path):
             "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log "
             "Type\n5,A,1200,44,1244,API log\n6.5,B,96,7,103,API log\n"
         ),
-        '{"timestamp": 0, "input_length": 1200, "output_length": 44, "hash_ids": [0]}\n{"timestamp": 1500, "input_length": 96, "output_length": 7}',
-        '[\n {"arrival_s": 0, "prompt_tokens": 1200,\n "output_tokens": 44},\n {"Arrival S": "1.5", "prompt_tokens": 96, "output_tokens": 7.0}]',
+        (
+            '{"timestamp": 0, "input_length": 1200, "output_length": 44, "hash_ids": [0]}\n'
+            '{"timestamp": 1500, "input_length": 96, "output_length": 7}'
+        ),
+        (
+            '[\n {"arrival_s": 0, "prompt_tokens": 1200,\n "output_tokens": 44},\n'
+            ' {"Arrival S": "1.5", "prompt_tokens": 96, "output_tokens": 7.0}]'
+        ),
         "Exported trace\n\n" + AZURE.lower().replace("\n2", "\n,,\n\n2"),
         (
             "sep=;\nTIMESTAMP;ContextTokens;GeneratedTokens;\n14.03.2024 "
             "23:59:59,5;1.200;44;\n15.03.2024 00:00:01;96;7;\n"
         ),
-        'TIMESTAMP\tContextTokens\tGeneratedTokens\n3/14/2024 11:59:59.5 PM\t"1,200"\t44\n3/15/2024 12:00:01 AM\t96\t7\n',
+        (
+            "TIMESTAMP\tContextTokens\tGeneratedTokens\n"
+            '3/14/2024 11:59:59.5 PM\t"1,200"\t44\n3/15/2024 12:00:01 AM\t96\t7\n'
+        ),
         "TIMESTAMP,ContextTokens,GeneratedTokens\n45365.5,1200,44\n45365.500017361111,96,7\n",
         "arrived_at;num_prefill_tokens;num_decode_tokens\n0,0;1 200;44\n1,5;96;7\n",
     ],
@@ -100,7 +107,7 @@ def test_chat_layouts(read):
     assert (batch.messages, batch.max_tokens) == (CHAT, 9)
     turns = [*CHAT, {"role": "assistant", "content": "y" * 80}]
     chat = read(json.dumps({"messages": turns}))
-    assert [(r.messages, r.output_tokens, r.follows) for r in chat] == [
+    assert [(r.messages, r.output_tokens, r.is_follow_up) for r in chat] == [
         (CHAT[:1], 10, False),
         (CHAT, 20, True),
     ]
@@ -112,7 +119,7 @@ def test_chat_layouts(read):
         replace(r, line=1) for r in read(json.dumps([{"conversations": shared}], indent=1))
     ] == chat
     bench = read('{"question_id": 1, "category": "x", "turns": ["Hello?", "More?"]}')
-    assert [(r.prompt_summary.text, r.follows) for r in bench] == [
+    assert [(r.prompt_summary.text, r.is_follow_up) for r in bench] == [
         ("Hello?", False),
         ("More?", True),
     ]
@@ -164,6 +171,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, data, named):
         read(data)
 
 
+@pytest.mark.slow
 def test_damage_at_random_gives_rows_or_a_message(read):
     draw = random.Random(0)
     seeds = [
@@ -204,41 +212,9 @@ def test_damage_at_random_gives_rows_or_a_message(read):
     assert 300 < refused < 1500
 
 
-def test_a_trace_drives_the_real_model_with_forced_lengths(servers, gguf, tmp_path):
-    (tmp_path / "trace.csv").write_text("prompt_tokens,output_tokens,tenant\n70,9,a\n20,3,b\n")
-    server = servers(model=str(gguf), kv_tokens=256, workload=tmp_path / "trace.csv")
-    server.stop_when_idle = True
-    assert server.stopped.wait(90)
-    arrivals = {
-        (r.arrival.prompt_tokens, r.generated, r.arrival.forced)
-        for r in RecordedRun.read(server.recorder.path).records
-    }
-    assert arrivals == {(70, 9, True), (20, 3, True)}
-    assert not list(server.options.state_dir.glob("predictor/*"))
-
-
-def test_a_live_chats_next_turn_holds_the_answer_before_it(servers, tmp_path):
-    (tmp_path / "chat").write_text(
-        '{"turns": ["Tell me about the sea, please.", "More?"], "output_tokens": 12}'
-    )
-    server = servers(workload=tmp_path / "chat", traffic=TrafficSpec(think_s=0.05))
-    server.stop_when_idle = True
-    assert server.stopped.wait(90) and not live(server)
-    stop_server(server)
-    first, second = RecordedRun.read(server.recorder.path).records
-    assert (
-        second.arrival.t > first.end.t
-        and second.arrival.prompt_tokens > first.arrival.prompt_tokens + 12
-    )
-
-
-def test_the_built_in_prompts_are_distinct_and_a_burst_mixes_them():
-    assert len({row.prompt_summary.text for row in built_in_prompts.all_prompts()}) == 200
-    burst = built_in_prompts.draw(40, "mixed", random.Random(0))
-    assert [
-        sum(row in rows for row in burst) for rows in built_in_prompts.by_answer_size().values()
-    ] == [
-        20,
-        12,
-        8,
-    ]
+@pytest.mark.parametrize("piece", [b"\n" * 2**20, b'{"prompt": "%s"}\n' % (b"whereas " * 2**17)])
+def test_a_gzip_that_expands_too_far_is_refused(tmp_path, piece):
+    path = tmp_path / "w.gz"
+    path.write_bytes(gzip.compress(piece) * 1000)
+    with pytest.raises(InferQueueError, match="expands to over the limit of 256 MiB"):
+        read_workload(path)

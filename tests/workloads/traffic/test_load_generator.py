@@ -1,0 +1,53 @@
+"""A live server is sent a workload file's requests, and bursts of the built-in prompts."""
+
+import random
+
+import pytest
+from helpers import live, stop_server
+
+from benchmarks.synthetic_models import architectures
+from workloads.analysis.recorded_run import RecordedRun
+from workloads.traffic import built_in_prompts
+from workloads.traffic.send_schedule import TrafficSpec
+
+
+@pytest.mark.model
+def test_a_trace_drives_llama_cpp_with_forced_lengths(servers, tmp_path):
+    model = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
+    (tmp_path / "trace.csv").write_text("prompt_tokens,output_tokens,tenant\n70,9,a\n20,3,b\n")
+    server = servers(model=str(model), kv_tokens=256, workload=tmp_path / "trace.csv")
+    server.stop_when_idle = True
+    assert server.stopped.wait(90)
+    arrivals = {
+        (r.arrival.prompt_tokens, r.generated, r.arrival.forced)
+        for r in RecordedRun.read(server.recorder.path).records
+    }
+    assert arrivals == {(70, 9, True), (20, 3, True)}
+    assert not list(server.options.state_dir.glob("predictor/*"))
+
+
+def test_a_live_chats_next_turn_holds_the_answer_before_it(servers, tmp_path):
+    (tmp_path / "chat").write_text(
+        '{"turns": ["Tell me about the sea, please.", "More?"], "output_tokens": 12}'
+    )
+    server = servers(workload=tmp_path / "chat", traffic=TrafficSpec(think_s=0.05))
+    server.stop_when_idle = True
+    assert server.stopped.wait(90) and not live(server)
+    stop_server(server)
+    first, second = RecordedRun.read(server.recorder.path).records
+    assert (
+        second.arrival.t > first.end.t
+        and second.arrival.prompt_tokens > first.arrival.prompt_tokens + 12
+    )
+
+
+def test_the_built_in_prompts_are_distinct_and_a_burst_mixes_them():
+    assert len({row.prompt_summary.text for row in built_in_prompts.all_prompts()}) == 200
+    burst = built_in_prompts.draw(40, "mixed", random.Random(0))
+    assert [
+        sum(row in rows for row in burst) for rows in built_in_prompts.by_answer_size().values()
+    ] == [
+        20,
+        12,
+        8,
+    ]
