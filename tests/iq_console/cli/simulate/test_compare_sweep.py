@@ -31,7 +31,7 @@ def test_unit_cost_gives_times_that_can_be_worked_out_by_hand(tmp_path):
 
 @pytest.mark.slow
 def test_boost_beats_sejfs_tail_and_fifos_mean_and_shuffling_takes_the_gain(workload):
-    compare = ("compare", workload, *UNIT_FLAGS, "--load", 0.9, "--requests", 450, "--seeds", 3)
+    compare = ("compare", workload, *UNIT_FLAGS, "--load", 0.9, "--requests", 700, "--seeds", 3)
     found = cli(*compare, "--policies", "fifo,sejf,boost", "--json").json
     fifo, sejf, boost = (summary["latency"] for summary in found["policies"].values())
     assert boost["mean"] < 0.65 * fifo["mean"] and boost["max"] < 0.7 * sejf["max"]
