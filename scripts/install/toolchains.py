@@ -131,7 +131,8 @@ def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
 
 
 def _rocm() -> tuple[list[str], Environment]:
-    if (hipconfig := gpu_detection.hipconfig()) is None:
+    hipconfig = gpu_detection.hipconfig()
+    if hipconfig is None:
         raise InstallError("ROCm's hipconfig is not on PATH. Install ROCm, or use BACKEND=vulkan.")
     compilers = output_of(hipconfig, "-l").strip()
     root = output_of(hipconfig, "-R").strip()
