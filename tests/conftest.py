@@ -15,6 +15,7 @@ os.environ.pop("INFERQUEUE_DB", None)
 gc.set_threshold(20_000, 20, 100)  # as a server has them
 
 import pytest
+import typer.main
 from helpers import MODEL, cli, client_of, free_port, start_server, start_service, stop_server
 
 from benchmarks.harness import network_namespaces
@@ -23,6 +24,8 @@ from scheduler.models.sources.pull import pull
 
 # Each httpx client would read every certificate again, which takes longer than most requests.
 ssl.create_default_context = cache(ssl.create_default_context)
+# Typer would build the whole command tree again for each in-process run of the CLI.
+typer.main.get_command = cache(typer.main.get_command)
 
 # A test that uses one of these fixtures gets its marker.
 _MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "servers": "slow"}
