@@ -24,7 +24,7 @@ def explain(
     ] = None,
     json: opt.AsJson = False,
 ) -> None:
-    """Explain one request: who it waited for and why, its preemptions, and its cache hits."""
+    """Explain one request's wait, preemptions and cache hits."""
     from iq_console.reports.explain_text import explanation_paragraphs
     from scheduler.telemetry.recordings.run_archive import Period
     from scheduler.telemetry.recordings.sequential_reader import iso_time

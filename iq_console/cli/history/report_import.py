@@ -43,7 +43,7 @@ def report(
     ] = None,
     starved_after: opt.StarvedAfter = STARVATION_FACTOR,
 ) -> None:
-    """Summarise the latency and throughput of a run or a period, and name the bottleneck."""
+    """Summarise a run or a period, and name its bottleneck."""
     from iq_console.reports.csv_export import write_requests_csv
     from iq_console.reports.html_report import TimeSeries, write_html
     from iq_console.reports.report_tables import build_tables, headline_lines

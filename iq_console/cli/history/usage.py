@@ -38,7 +38,7 @@ def usage(
         Option(help="Also write a CSV row for each tenant to this file. With -, print only that."),
     ] = None,
 ) -> None:
-    """Total each tenant's requests, tokens, queue waits and rejections, over all runs."""
+    """Total each tenant's requests, tokens and waits over a period."""
     from iq_console.reports.csv_export import write_usage_csv
 
     csv_on_stdout = str(csv) == "-"

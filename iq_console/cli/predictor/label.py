@@ -33,7 +33,7 @@ def label(
     seed: opt.Seed = 0,
     json: opt.AsJson = False,
 ) -> None:
-    """Answer each prompt several times with a real model, and save the lengths as labels."""
+    """Measure real answers' lengths, as labels for the predictor."""
     from scheduler.backends.engine_factory import EngineOptions, choose_model
     from scheduler.core.settings import Settings
     from scheduler.models.sources.pull import pull

@@ -90,9 +90,9 @@ def evaluate(
     seed: opt.Seed = 0,
     json: opt.AsJson = False,
 ) -> None:
-    """Score the length predictor against a baseline that knows only the prompt's length.
+    """Score the length predictor against a baseline.
 
-    What a server's predictor has learned is never changed.
+    The baseline knows only the prompt's length. What a server has learned is never changed.
     """
     from workloads.predictor_eval.evaluator import Evaluator
     from workloads.predictor_eval.training_examples import (

@@ -48,7 +48,7 @@ def stop(
         ),
     ] = None,
 ) -> None:
-    """Stop a running server once its requests have finished, and wait until it has exited."""
+    """Stop a running server. This lets its requests finish, and waits until it has exited."""
     from iq_console.server.control_socket import SocketLink, wait_until_unlocked
 
     state_dir = opt.resolve_state_dir(state_dir)

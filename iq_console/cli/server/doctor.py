@@ -91,7 +91,7 @@ def _doctor_flags(
 
 @opt.with_options_of(_doctor_flags)
 def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = False) -> None:
-    """Check the GPU, models, memory, port and config, and give the fix for each problem."""
+    """Check the GPU, models, memory, port and config. Each problem comes with its fix."""
     results = {}
     for name, check in _list_checks(build, context).items():
         result = _run_check(check)

@@ -100,7 +100,7 @@ def serve(
         bool, Option("--stop-when-done", help="Stop once --workload has been served.")
     ] = False,
 ) -> None:
-    """Serve the HTTP API without the console, and log to standard error."""
+    """Serve the HTTP API without the console. The log goes to standard error."""
     server = _start_server(apply_config(build, context))
     signal.signal(signal.SIGHUP, lambda *_: terminal_detach.release_terminal())
     server.stop_when_idle = context.params["stop_when_done"]

@@ -29,7 +29,7 @@ _GAUGES_WIDTH = 200
 
 
 def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
-    """Show a running server's queue, its tenants, and anything that is wrong."""
+    """Show a running server's queue, tenants and problems."""
     from iq_console.screen.panes import people
     from iq_console.screen.state.ui_state import UiState
     from iq_console.server.state_lock import lock_holder

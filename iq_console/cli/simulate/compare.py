@@ -53,7 +53,7 @@ def compare(
     ] = False,
     json: opt.AsJson = False,
 ) -> None:
-    """Simulate scheduling policies on the same requests, and compare their latency."""
+    """Compare scheduling policies by simulating the same requests."""
     from iq_console.reports.report_tables import summary_tables
     from workloads.simulate.compare_policies import PERCENTILES
 

@@ -58,7 +58,7 @@ def plan(
     host_memory: opt.HostMemoryGib = None,
     json: opt.AsJson = False,
 ) -> None:
-    """Size a server: the KV cache that fits, the rate or agents it carries, and the GPUs needed."""
+    """Size a server for a latency goal: its KV cache and its GPUs."""
     from scheduler.models.sources.pull import pull
     from workloads.simulate.capacity_planning import CapacityPlanner
     from workloads.simulate.capacity_search import CapacitySearch, LatencyObjective
