@@ -54,16 +54,16 @@ class PrometheusMetrics:
         self._offered = counter("offered", "Requests that arrived.")
         self._outcomes = counter("requests", "Requests that ended.", "outcome")
         self._prompt_tokens = counter(
-            "prompt_tokens", "Prompt tokens, as requests start.", "source"
+            "prompt_tokens", "Prompt tokens, counted as requests start.", "source"
         )
-        self._output_tokens = counter("output_tokens", "Tokens generated, as they are.")
-        self._draft_tokens = counter("draft_tokens", "Drafts that steps have checked.", "outcome")
-        self._kv_capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
-        self._kv_used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
+        self._output_tokens = counter("output_tokens", "Output tokens generated.")
+        self._draft_tokens = counter("draft_tokens", "Draft tokens that were verified.", "outcome")
+        self._kv_capacity = gauge("kv_capacity_tokens", "The KV cache's size in tokens.", "tier")
+        self._kv_used = gauge("kv_used_tokens", "KV cache tokens in use.", "tier", "state")
         self._host_bytes = gauge("host_cache_bytes", "Host memory that all models' caches take.")
-        self._host_limit = gauge("host_cache_limit_bytes", "The most that those may take.")
-        self._preemptions = counter("pauses", "Pauses.", "kept")
-        self._cache_misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
+        self._host_limit = gauge("host_cache_limit_bytes", "The limit on caches in host memory.")
+        self._preemptions = counter("pauses", "Preemptions.", "kept")
+        self._cache_misses = counter("cache_misses", "Prefix cache misses.", "reason")
         self._busy = counter("busy_seconds", "Time spent in steps and copies.")
         self._in_flight = gauge("in_flight", "Requests in the system.", "state")
         self._healthy = gauge("healthy", "Whether a part works.", "part")
@@ -79,13 +79,15 @@ class PrometheusMetrics:
             "replica_running", "Requests in a replica's slots.", "replica"
         )
         self._replica_kv_used = gauge(
-            "replica_kv_used_tokens", "The cells that those hold.", "replica"
+            "replica_kv_used_tokens",
+            "KV cache tokens that a replica's running requests hold.",
+            "replica",
         )
         self._replica_output = counter(
-            "replica_output_tokens", "Tokens generated there.", "replica"
+            "replica_output_tokens", "Output tokens that a replica generated.", "replica"
         )
         self._replica_busy = counter(
-            "replica_busy_seconds", "Its time in steps and copies.", "replica"
+            "replica_busy_seconds", "A replica's time in steps and copies.", "replica"
         )
         self._latency = histogram("latency")
         self._wait = histogram("wait")
