@@ -350,7 +350,8 @@ class Service:
 
     def _receive(self, received: FromReplica) -> None:
         """Passes a replica's tokens to the output processor, and its stats to the dispatcher."""
-        match message := self._replicas.accept(received):
+        message = self._replicas.accept(received)
+        match message:
             case StreamedTokens(outputs):
                 self._outputs.add_tokens(outputs)
             case ReplicaReport(outputs, stats, events, model, kv_payloads):

@@ -123,7 +123,8 @@ class OutputProcessor:
         self._queued_updates = []
         now = self._bus.now()
         for id, state in self._with_new_tokens.items():
-            if id in self._states and (update := state.take_update(now)):
+            update = state.take_update(now) if id in self._states else None
+            if update is not None:
                 updates.append((state.listener, update))
         self._with_new_tokens.clear()
         for listener, update in updates:
