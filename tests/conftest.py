@@ -36,11 +36,13 @@ def pytest_collection_modifyitems(items):
         for fixture, marker in _MARKERS.items():
             if fixture in item.fixturenames:
                 item.add_marker(marker)
+        if item.get_closest_marker("cluster") and not network_namespaces.is_isolated():
+            item.add_marker(pytest.mark.timeout(0))  # Each has its limit in the isolated run.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """A test that starts Ray is run again, by itself, in a namespace with no route out."""
+    """Takes the result of a test that starts Ray from a run in a namespace with no route out."""
     if not pyfuncitem.get_closest_marker("cluster") or network_namespaces.is_isolated():
         return None
     assert network_namespaces.ISOLATED_ENV_VAR not in os.environ, (
@@ -48,19 +50,31 @@ def pytest_pyfunc_call(pyfuncitem):
     )
     if why := network_namespaces.why_unavailable():
         (pytest.fail if "CI" in os.environ else pytest.skip)(f"No network namespace: {why}")
-    again = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    cluster_tests = tuple(
+        item.nodeid
+        for item in pyfuncitem.session.items
+        if item.path == pyfuncitem.path and item.get_closest_marker("cluster")
+    )
+    output = _run_isolated(cluster_tests, pyfuncitem.config.rootpath)
+    assert f"PASSED {pyfuncitem.nodeid}" in output.splitlines(), output
+    return True
+
+
+@cache
+def _run_isolated(node_ids, root):
+    """Runs a file's cluster tests together, since each start of pytest takes seconds."""
+    command = [sys.executable, "-m", "pytest", "-q", "-rp", "-p", "no:cacheprovider", *node_ids]
+    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     with tempfile.TemporaryDirectory() as folder:
-        own = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
         ran = subprocess.run(
-            [*network_namespaces.ISOLATE_COMMAND, *again],
-            cwd=pyfuncitem.config.rootpath,
-            env=own | {"TMPDIR": folder},
+            [*network_namespaces.ISOLATE_COMMAND, *command],
+            cwd=root,
+            env=environment | {"TMPDIR": folder},
             capture_output=True,
             text=True,
             check=False,
         )
-    assert ran.returncode == 0 and "1 passed" in ran.stdout, ran.stdout + ran.stderr
-    return True
+    return ran.stdout + ran.stderr
 
 
 @pytest.fixture(autouse=True)
