@@ -123,7 +123,7 @@ def test_doctor_reports_what_serving_puts_on_the_gpu(tmp_path, architecture, kv_
     taken = engine.info.memory[0]
     assert reported["pool_bytes"] == taken.pool_bytes > 0
     assert reported["buffer_bytes"] == pytest.approx(taken.buffer_bytes, rel=0.05)
-    assert ("whole used" in checks["attention"]["text"]) == engine.prior_cost.dense
+    assert ("whole used KV cache" in checks["attention"]["text"]) == engine.prior_cost.dense
 
 
 def test_the_cost_model_knows_how_this_back_end_attends(tmp_path, costs_as_on_a_gpu):

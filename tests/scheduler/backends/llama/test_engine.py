@@ -19,6 +19,7 @@ from scheduler.core.step_plan import (
     SavePage,
     StepPlan,
 )
+from scheduler.serving.worker import warm_up
 from scheduler.task import SamplingParams, Task
 
 pytestmark = pytest.mark.model
@@ -27,8 +28,9 @@ IGNORE_EOS = {"ignore_eos": True}
 
 
 @pytest.fixture
-def serve(services, gguf):
+def serve(services, gguf, monkeypatch):
     """Starts a service on the 135M model, for tests that need sensible or slow answers."""
+    monkeypatch.setattr(warm_up, "_TIME_LIMIT_S", 0)  # These tests need no measured costs.
     return lambda **options: services(gguf, **{"kv_tokens": 1024, **options})
 
 

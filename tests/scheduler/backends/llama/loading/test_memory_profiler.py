@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 from helpers import cli, write_rows
-from stand_in_gpus import run_doctor, run_python, stand_in_gpus
+from stand_in_gpus import run_python, stand_in_gpus
 
 from benchmarks.synthetic_models import architectures
 from scheduler.backends.engine_factory import EngineOptions, open_engine
@@ -52,13 +52,21 @@ def open_cpu_engine(path, **options):
     return closing(engine)
 
 
-LOAD_AND_MEASURE = """
-import json, sys
+# One process does both, since starting it takes longer than either.
+RUN_DOCTOR_THEN_LOAD = """
+import contextlib, json, sys
+from iq_console.__main__ import main
 from scheduler.backends.engine_factory import EngineOptions, open_engine
 from scheduler.backends.llama.devices import gpus
 
+model, kv_tokens = sys.argv[1:]
+sys.argv[1:] = ["doctor", "--model", model, "--kv-tokens", kv_tokens, "--slots", "4"]
+sys.argv += ["--port", "0", "--json"]
+with contextlib.suppress(SystemExit):
+    main()
+
 free_before = gpus()[0].free_bytes
-engine, _ = open_engine(EngineOptions(model=sys.argv[1], kv_tokens=int(sys.argv[2]), threads=1))
+engine, _ = open_engine(EngineOptions(model=model, kv_tokens=int(kv_tokens), threads=1))
 print(json.dumps([engine.info.memory[0].total_bytes, free_before - gpus()[0].free_bytes]))
 """
 
@@ -81,8 +89,10 @@ def test_serving_and_doctor_report_what_a_gpu_allocates(
     """The GPU is another process, which counts what it has taken from the C library."""
     path = model_of(architecture)
     with stand_in_gpus(tmp_path, 4000) as environment:
-        reported, allocated = json.loads(run_python(environment, LOAD_AND_MEASURE, path, kv_tokens))
-        checks = run_doctor(environment, "--model", path, "--kv-tokens", kv_tokens, "--slots", 4)
+        output = run_python(environment, RUN_DOCTOR_THEN_LOAD, path, kv_tokens)
+    doctor_json, _, load_json = output.rstrip().rpartition("\n")
+    checks = json.loads(doctor_json)["checks"]
+    reported, allocated = json.loads(load_json)
     assert reported == pytest.approx(allocated, rel=0.05)
     by_doctor = MemoryFootprint(**checks["memory"]["places"][0])
     assert by_doctor.total_bytes == pytest.approx(allocated, rel=0.05)
