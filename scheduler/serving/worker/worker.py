@@ -77,14 +77,18 @@ class Worker(CommandHandler[Task]):
     def run(self) -> None:
         """Loads the first model and serves. Every engine is freed when this returns or raises."""
         try:
-            first = self._config.find_model("")
-            self._add_runner(first.name, *load_model(self._name, first, self._config.settings))
+            self._load_first_model()
             self._handle_message(self._inbox.get())  # The first batch sets the clock.
             self._loop()
         finally:
             self._loader.close()
             for runner in self._runners.values():
                 self._close_runner(runner)
+
+    def _load_first_model(self) -> None:
+        # A local variable of `run` would keep this model's codec alive after it is replaced.
+        model = self._config.find_model("")
+        self._add_runner(model.name, *load_model(self._name, model, self._config.settings))
 
     def _loop(self) -> None:
         step_began_s = 0.0
