@@ -43,6 +43,16 @@ def paused_replay(path, fraction):
     return UiState("replay", replay=replay)
 
 
+def what_if_of(ui):
+    """Return the what-if that a console computes for a paused replay, for tests to share."""
+
+    async def script(pilot):
+        await wait_for(pilot, lambda: ui.what_if)
+
+    run_console(ui, script, (80, 24), what_if=True)
+    return ui.what_if
+
+
 def screen_text(app):
     return "\n".join(strip.text.rstrip() for strip in app.screen._compositor.render_strips())
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from screens import pane_lines, paused_replay, run_console, screen_text, wait_for
+from screens import pane_lines, paused_replay, run_console, screen_text, wait_for, what_if_of
 
 import recordings
 from iq_console.screen.state.ui_state import VIEWS
@@ -20,13 +20,7 @@ def at_end_of(name):
 @pytest.fixture(scope="module")
 def blocked_fifo_what_if():
     """The what-if at the end of the demo in which the operator switches from FIFO to boost."""
-    ui = at_end_of("blocked-fifo")
-
-    async def script(pilot):
-        await wait_for(pilot, lambda: ui.what_if)
-
-    run_console(ui, script, what_if=True)
-    return ui.what_if
+    return what_if_of(at_end_of("blocked-fifo"))
 
 
 def test_the_what_if_matches_the_run_and_suggests_only_a_clear_gain(blocked_fifo_what_if):

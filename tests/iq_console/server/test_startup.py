@@ -30,8 +30,8 @@ def test_a_loading_server_answers_503_holds_its_port_and_can_be_stopped(tmp_path
             assert (health.status_code, health.json()["status"]) == (503, "loading")
             early = httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=SHORT, trust_env=False)
             assert (early.status_code, "retry-after" in early.headers) == (503, True)
-            second = subprocess.run([*command[:-1], tmp_path / "b"], capture_output=True, text=True)
-            assert second.returncode == 1 and "already serving on port" in second.stderr
+            second = cli("serve", *flags, "--state-dir", tmp_path / "b")
+            assert second.status == 1 and "already serving on port" in second.err
             if stop_by == "stop":
                 assert cli("stop", "--state-dir", tmp_path / "a").status == 0
             else:
