@@ -29,7 +29,9 @@ class TimeSlicer:
         self.schedulers: dict[str, Scheduler] = {}  # By model.
         self._virtual_s = defaultdict[str, float](float)
         self._weights: dict[str, float] = {}  # Only busy models have one.
-        self._scheduled_at_s: dict[str, float] = {}
+        # The time of the steps that other models have taken in turn since each model's last step.
+        self._waited_s = defaultdict[str, float](float)
+        self._is_out_of_turn = False  # Whether the latest plan is an overdue model's.
 
     def schedule(self, now: float) -> Iterator[tuple[str, StepPlan]]:
         """Yield models with their plans, until one plan has a batch to run.
@@ -44,7 +46,7 @@ class TimeSlicer:
         if len(self.schedulers) > 1:
             self._update_weights(busy)
             busy.sort(key=self._virtual_s.__getitem__)
-        overdue = [model for model in busy[1:] if self._is_overdue(model, now)]
+        overdue = [model for model in busy[1:] if self._is_overdue(model)]
         busy.sort(key=lambda model: model not in overdue)
         idle_with_cache_work = [
             model
@@ -56,8 +58,8 @@ class TimeSlicer:
             scheduler = self.schedulers[model]
             scheduler.view.shares_device = is_shared
             plan = scheduler.schedule(now)
-            self._scheduled_at_s[model] = now
-            if model in overdue:
+            self._is_out_of_turn = model in overdue
+            if self._is_out_of_turn:
                 plan.steps = 1
             elif is_shared:
                 steps_in_slice = int(_SLICE_S / max(scheduler.cost.step_s(plan.work), 1e-9))
@@ -70,14 +72,20 @@ class TimeSlicer:
     def charge(self, model: str, seconds: float) -> None:
         """Count the device time that a model's plan took."""
         self._virtual_s[model] += seconds / self._weights.get(model, 1.0)
+        # If steps out of turn counted as waiting, two slow models could keep each other overdue
+        # for ever, and starve a third.
+        if not self._is_out_of_turn:
+            for other in self._weights:
+                self._waited_s[other] += seconds
+        self._waited_s[model] = 0.0
 
-    def _is_overdue(self, model: str, now: float) -> bool:
+    def _is_overdue(self, model: str) -> bool:
         """Return whether a model's streams have stalled for longer than its weight explains.
 
         That happens while other models spend their credit, or after one slow step of its own. The
         model then takes one step out of turn, and is charged for it.
         """
-        waited_s = now - self._scheduled_at_s.get(model, now)
+        waited_s = self._waited_s[model]
         if waited_s <= _MIN_OVERDUE_S:
             return False
         scheduler = self.schedulers[model]
@@ -85,7 +93,8 @@ class TimeSlicer:
         if not any(request.spec.streams and request.generated for request in running):
             return False
         share = self._weights[model] / sum(self._weights.values())
-        return waited_s > scheduler.cost.batch_s(len(running)) / share
+        context_tokens = sum(request.tokens for request in running)
+        return waited_s > scheduler.cost.decode_step_s(len(running), context_tokens) / share
 
     def _update_weights(self, busy: list[str]) -> None:
         """Weigh the busy models, and move each newly busy one's virtual time up to the others'."""
