@@ -1,4 +1,7 @@
-"""One reciting model for the tests of every dialect: Qwen 3's format, and Qwen's FIM tokens."""
+"""The reciting model that the tests of every dialect share, and the clients that talk to it.
+
+The model has Qwen 3's chat format, and Qwen's tokens for fill-in-the-middle.
+"""
 
 import json
 from dataclasses import replace
@@ -6,21 +9,22 @@ from dataclasses import replace
 from family_samples import SAMPLES
 from helpers import http, url_of
 from llama_cpp_files import template
-from reciting import Cues, special_tokens, write_reciter
+from reciting import padding_for, special_tokens, write_reciter
 
 _NAME = "Qwen-Qwen3-0.6B"
 _SAMPLE = SAMPLES[_NAME]
-_FIM = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|> <|repo_name|> <|file_sep|>"
+_FIM_TOKENS = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|> <|repo_name|> <|file_sep|>"
+# The first script starts here, past the longest prompt that a test needs before its padding.
+_FIRST_SCRIPT_AT = 2400
+
 PATCH = '*** Begin Patch\n+"é"\n*** End Patch'
-FIRST = 2400
+_PATCH_CALL = json.dumps({"name": "apply_patch", "arguments": {"input": PATCH}})
 SCRIPTS = {
     "calls": _SAMPLE.two,
-    "thought_calls": _SAMPLE.thinking() + _SAMPLE.two,
+    "reasoning_calls": _SAMPLE.thinking() + _SAMPLE.two,
     "answer": "It is warm. END Really.",
-    "thought_answer": _SAMPLE.thinking() + "Warm.",
-    "patch": "<tool_call>\n"
-    + json.dumps({"name": "apply_patch", "arguments": {"input": PATCH}})
-    + "\n</tool_call>",
+    "reasoning_answer": _SAMPLE.thinking() + "Warm.",
+    "patch": f"<tool_call>\n{_PATCH_CALL}\n</tool_call>",
     "garbled": '<tool_call>\n{"name": "weather", "arguments": {"city": Zürich}}\n</tool_call>',
     "rest": " and so on.",
     "json": '{"warm": true}',
@@ -29,31 +33,32 @@ SCRIPTS = {
 
 
 def write_scripted(path):
-    vocabulary = special_tokens(replace(_SAMPLE, controls=f"{_SAMPLE.controls} {_FIM}"))
-    return write_reciter(path, vocabulary, template(_NAME), SCRIPTS.values(), FIRST)
+    vocabulary = special_tokens(replace(_SAMPLE, controls=f"{_SAMPLE.controls} {_FIM_TOKENS}"))
+    return write_reciter(path, vocabulary, template(_NAME), SCRIPTS.values(), _FIRST_SCRIPT_AT)
 
 
-def padding(script, tokens):
-    """What makes a prompt of so many tokens end where the script begins."""
-    return Cues(None, SCRIPTS, FIRST).padding(script, tokens)
+def padded_request(script, make_request, count_tokens):
+    """Return a request that the model answers with one of `SCRIPTS`.
+
+    `make_request` builds a request around some padding, and `count_tokens` measures its prompt.
+    """
+    prompt_tokens = count_tokens(make_request("x"))
+    return make_request("x" + padding_for(script, SCRIPTS, _FIRST_SCRIPT_AT, prompt_tokens))
 
 
-def cued(script, make, count):
-    """`make` builds a request around a padding, and `count` gives a request's prompt tokens."""
-    return make("x" + padding(script, count(make("x"))))
-
-
-def events(server, path, body, **options):
-    response = http(server, "POST", path, json=body, **options)
+def stream_events(server, path, body):
+    """POST a request, and return the server-sent events of its response as dicts."""
+    response = http(server, "POST", path, json=body)
     assert response.status_code == 200, response.text
-    return parsed(response.text.splitlines())
+    return parse_events(response.text.splitlines())
 
 
-def parsed(lines):
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+def parse_events(lines):
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
 
 
 def anthropic_of(server, key="none", **options):
+    """Return Anthropic's own client for a server. It validates each response against its types."""
     import anthropic
 
     return anthropic.Anthropic(
@@ -67,6 +72,7 @@ def anthropic_of(server, key="none", **options):
 
 
 def ollama_of(server, **options):
+    """Return Ollama's own client for a server."""
     import ollama
 
     return ollama.Client(url_of(server), trust_env=False, **options)

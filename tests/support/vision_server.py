@@ -1,4 +1,4 @@
-"""A server on a tiny model that sees, for a file's tests to share."""
+"""Starts a server on a tiny vision model, for a file's tests to share."""
 
 from helpers import start_server, stop_server
 
@@ -6,8 +6,8 @@ from benchmarks.synthetic_models.vision_models import write_vision_model
 
 
 def vision_server(tmp_path_factory, design="qwen2vl", kv_tokens=2048, **options):
-    """A fixture yields from this."""
-    folder = tmp_path_factory.mktemp("seer")
+    """Yield a running server, and stop it afterwards. A module's fixture yields from this."""
+    folder = tmp_path_factory.mktemp("vision")
     model, mmproj = write_vision_model(folder, design)
     options |= {"threads": 1, "kv_tokens": kv_tokens, "state_dir": folder}
     server = start_server(str(model), mmproj=mmproj, **options)

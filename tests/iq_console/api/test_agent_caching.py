@@ -1,4 +1,4 @@
-"""Agents over HTTP: what they find cached, and what is said of it."""
+"""Coding agents over HTTP: their prefix cache hits, and the reasons reported for their misses."""
 
 import random
 
@@ -11,6 +11,8 @@ from scheduler.core import events as ev
 from workloads.readers import read_workload
 from workloads.traffic.synthetic_agents import filler_text
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 RULES = filler_text("rules", 300)
 
 
@@ -18,18 +20,19 @@ def system(text):
     return [{"role": "system", "content": text}]
 
 
-def ask(server, messages, headers=None, **fields):
+def uncached_prompt_tokens(server, messages, headers=None, **fields):
     body = {"messages": messages, "max_tokens": 2, **fields}
     answer = http(server, "POST", CHAT, headers=headers, json=body).json()
     usage = answer["usage"]
     return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_claude_codes_billing_line_does_not_spoil_the_prefix(servers):
+def test_claude_codes_billing_line_causes_no_cache_miss(servers):
     server = servers()
     line = "x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch={};\n"
     first, second = (
-        ask(server, system(line.format(cch) + RULES) + user("Hi.")) for cch in ("fa690", "1b2c3")
+        uncached_prompt_tokens(server, system(line.format(cch) + RULES) + user("Hi."))
+        for cch in ("fa690", "1b2c3")
     )
     assert first > 300 and second == 1
 
@@ -44,9 +47,9 @@ def test_claude_codes_billing_line_does_not_spoil_the_prefix(servers):
 )
 def test_a_clients_key_names_the_conversation_and_a_miss_says_where_it_changed(servers, naming):
     server = servers()
-    ask(server, system(RULES) + user(filler_text(1, 200)), **naming("one"))
-    ask(server, system(RULES) + user(filler_text(1, 200)), **naming("other"))
-    ask(server, system(RULES) + user(filler_text(2, 200)), **naming("one"))
+    uncached_prompt_tokens(server, system(RULES) + user(filler_text(1, 200)), **naming("one"))
+    uncached_prompt_tokens(server, system(RULES) + user(filler_text(1, 200)), **naming("other"))
+    uncached_prompt_tokens(server, system(RULES) + user(filler_text(2, 200)), **naming("one"))
     until(lambda: len(events_of(server.service, ev.Ended)) == 3)
     assert [a.conversation for a in events_of(server.service, ev.Arrived)] == [1, 2, 1]
     first, _, changed = events_of(server.service, ev.Started)
@@ -56,7 +59,8 @@ def test_a_clients_key_names_the_conversation_and_a_miss_says_where_it_changed(s
 
 
 def test_the_answers_to_one_request_are_one_conversation_and_one_miss(servers):
-    ask(server := servers(), user(RULES), n=3)
+    server = servers()
+    uncached_prompt_tokens(server, user(RULES), n=3)
     until(lambda: len(events_of(server.service, ev.Ended)) == 3)
     assert {arrival.conversation for arrival in events_of(server.service, ev.Arrived)} == {1}
     assert [start.miss for start in events_of(server.service, ev.Started)] == ["new", None, None]
@@ -75,7 +79,7 @@ def test_three_chats_in_turn_on_a_hybrid_model_reuse_their_earlier_turns(servers
             chat += user("".join(draw.choices("abcdefgh ", k=300)))
             answer = client.chat.completions.create(model="any", messages=chat, max_tokens=8)
             chat.append({"role": "assistant", "content": answer.choices[0].message.content})
-            earlier = earlier + sizes[number]
+            earlier += sizes[number]
             sizes[number] = answer.usage.total_tokens
             reused += answer.usage.prompt_tokens_details.cached_tokens
     assert reused >= 0.9 * earlier > 0
@@ -98,7 +102,8 @@ def test_bench_plays_agents_and_their_recording_gives_the_same_reuse_without_tex
 
 def test_a_server_plays_a_trace_in_its_shape(servers, tmp_path):
     trace = '{"timestamp": %d, "input_length": 1100, "output_length": 2, "hash_ids": [0, 1, %d]}\n'
-    (path := tmp_path / "trace.jsonl").write_text(trace % (0, 2) + trace % (10, 3))
+    path = tmp_path / "trace.jsonl"
+    path.write_text(trace % (0, 2) + trace % (10, 3))
     server = servers(workload=path)
     until(lambda: len(events_of(server.service, ev.Ended)) == 2)
     first, second = events_of(server.service, ev.Started)
@@ -106,8 +111,12 @@ def test_a_server_plays_a_trace_in_its_shape(servers, tmp_path):
 
 
 def test_a_part_is_tokenized_once_for_each_scope():
-    asked = []
-    memo = TokenizationCache()
-    tokenize = lambda data: asked.append(data) or list(data)
-    found = [memo.get_or_tokenize(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
-    assert found == [[97, 98]] * 3 and len(asked) == 2
+    tokenized = []
+    cache = TokenizationCache()
+
+    def tokenize(data):
+        tokenized.append(data)
+        return list(data)
+
+    found = [cache.get_or_tokenize(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
+    assert found == [[97, 98]] * 3 and len(tokenized) == 2

@@ -1,34 +1,20 @@
-"""Bad and hostile input to the API, on the real model."""
-
-from functools import reduce
+"""Invalid and oversized requests get a 4xx that names the field, and leave the server running."""
 
 import openai
 import pytest
-from helpers import FRANCE, GREEDY, http, user
+from helpers import FRANCE, GREEDY, client_of, http, user
 
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 
-
-def test_control_characters_are_served(client):
-    text = "".join(map(chr, range(32))) + "\x7f\x9b[/INST]"
-    assert client.chat.completions.create(
-        messages=user(text), max_tokens=2, stop=["\0"], **GREEDY
-    ).choices
+pytestmark = pytest.mark.model
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
-    with pytest.raises(openai.BadRequestError, match=r"2030 tokens.*1024") as caught:
-        client.chat.completions.create(messages=user(" word" * 2000), stream=stream, **GREEDY)
-    assert caught.value.code == "context_length_exceeded"
-
-
-def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
+def test_a_chat_templates_error_reaches_the_client(tiny_server, monkeypatch):
     chat = ChatFormat("{{ raise_exception('Roles must alternate') }}", SpecialVocabulary())
-    monkeypatch.setattr(server.service.catalog.find().codec, "chat", chat)
+    monkeypatch.setattr(tiny_server.service.catalog.find().codec, "chat", chat)
     with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
-        client.chat.completions.create(messages=FRANCE * 2, **GREEDY)
+        client_of(tiny_server).chat.completions.create(messages=FRANCE * 2, **GREEDY)
 
 
 def with_schema(schema):
@@ -87,22 +73,15 @@ def with_schema(schema):
         ("completions", {"guided_regex": "a+"}, "guided_regex"),
     ],
 )
-def test_what_cannot_be_obeyed_gets_a_400_that_names_it(server, path, fields, param):
-    response = http(
-        server,
-        "POST",
-        f"/v1/{path}",
-        json={"messages": FRANCE, "prompt": "Hi" * (path == "completions"), "input": "Hi"} | fields,
-    )
+def test_an_invalid_field_gets_a_400_that_names_it(tiny_server, path, fields, param):
+    valid = {"messages": FRANCE, "input": "Hi", "prompt": "Hi" if path == "completions" else ""}
+    response = http(tiny_server, "POST", f"/v1/{path}", json=valid | fields)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (
-        400,
-        param,
-        "invalid_request_error",
-    )
+    assert response.status_code == 400
+    assert (error["param"], error["type"]) == (param, "invalid_request_error")
 
 
-def test_no_body_can_end_the_process(server):
+def test_no_body_can_end_the_process(tiny_server):
     for data in (
         b"",
         b"[]",
@@ -111,33 +90,15 @@ def test_no_body_can_end_the_process(server):
         b'{"a":' * 100_000,
         b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}",
     ):
-        assert http(server, "POST", "/v1/chat/completions", content=data).status_code == 400
-    assert http(server, "POST", "/v1/completions", content=b" " * (5 << 20)).status_code == 413
-    assert http(server, "GET", "/v1/nothing").json()["error"]["code"] == "unknown_url"
-    assert not server.service.failure
+        assert http(tiny_server, "POST", "/v1/chat/completions", content=data).status_code == 400
+    assert http(tiny_server, "POST", "/v1/completions", content=b" " * (5 << 20)).status_code == 413
+    assert http(tiny_server, "GET", "/v1/nothing").json()["error"]["code"] == "unknown_url"
+    assert not tiny_server.service.failure
 
 
-def chain(links, link):
-    steps = {f"a{i}": link({"$ref": f"#/$defs/a{i + 1}"}) for i in range(links)}
-    return {"$ref": "#/$defs/a0", "$defs": steps | {f"a{links}": {"type": "integer"}}}
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
-        chain(1200, lambda inner: {"anyOf": [inner]}),
-        chain(95, lambda inner: reduce(lambda node, _: {"items": node}, range(55), inner)),
-        {"type": "string", "pattern": "^(((a{1000}){1000}){1000}){1000}$"},
-    ],
-    ids=["references", "arrays", "repeats"],
-)
-def test_a_schema_as_deep_as_the_limits_allow_is_served(server, schema):
-    body = {"messages": FRANCE, "max_tokens": 3} | with_schema(schema)
-    assert http(server, "POST", "/v1/chat/completions", json=body).status_code == 200
-
-
-def test_one_vast_word_cannot_overflow_the_tokenizers_stack(gguf, tmp_path):
-    """The copy splits words as Mistral's models do, by std::regex."""
+@pytest.mark.slow
+def test_one_huge_word_cannot_overflow_the_tokenizers_stack(gguf, tmp_path):
+    """The model is patched to split words as Mistral's do, with the recursive std::regex."""
     data = gguf.read_bytes()
     at = data.index(b"smollm", data.index(b"tokenizer.ggml.pre"))
     (tmp_path / "m.gguf").write_bytes(data[:at] + b"tekken" + data[at + 6 :])

@@ -1,13 +1,17 @@
-"""Reading the config: what people type is obeyed, or they are told what to type."""
+"""The config file: a valid setting takes effect, and a mistake is named with what to type."""
 
+import math
+import random
+import re
 import sys
 
 import pytest
-from helpers import cli
+from helpers import FORMATS, cli
 
 from iq_console.config.config_file import load_config
 from iq_console.server.model_specs import build_model_specs
 from scheduler.backends.engine_factory import EngineOptions
+from scheduler.errors import InferQueueError
 
 KEY = f'[[keys]]\ntenant = "ann"\nsha256 = "{"a" * 64}"\n'
 MODEL = '[models."q2.5"]\nsource = "mock"\n'
@@ -18,12 +22,16 @@ def path(tmp_path):
     return tmp_path / "team.toml"
 
 
+def model_specs(path):
+    return build_model_specs((), EngineOptions(), load_config(path), path, ())
+
+
 def test_a_models_name_may_have_dots_without_quotes(path):
     names = ["qwen2.5", "qwen2", "qwen2.5.1-coder", "llama3.1"]
     path.write_text("".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in names))
     models = load_config(path).models
     assert {name: entry.source for name, entry in models.items()} == {n: f"{n}.gguf" for n in names}
-    assert next(iter(wishes(path))).engine.name == "qwen2.5"
+    assert next(iter(model_specs(path))).engine.name == "qwen2.5"
 
 
 @pytest.mark.parametrize(("name", "code_page"), [("Núñez", "cp1252"), ("Ян", "cp1251")])
@@ -37,13 +45,9 @@ def test_a_name_is_never_read_by_a_guess_of_the_code_page(path, name, code_page)
     assert "line 2 is not UTF-8" in cli("keys", "--config", path).err
 
 
-def wishes(path):
-    return build_model_specs((), EngineOptions(), load_config(path), path, ())
-
-
-def test_a_models_pool_pooling_and_sampling_reach_its_engine(path):
+def test_a_models_kv_cache_size_pooling_and_sampling_reach_its_engine(path):
     path.write_text(MODEL + 'kv_tokens = "8k"\npooling = "cls"\ntemperature = 0\nstop = ["a"]\n')
-    engine = wishes(path)[0].engine
+    engine = model_specs(path)[0].engine
     assert (engine.kv_tokens, engine.pooling) == (8192, "cls")
     assert engine.parameters.as_dict() == {"temperature": 0, "stop": ("a",)}
 
@@ -64,7 +68,7 @@ def test_serving_flags_may_have_units(path, monkeypatch, size, gib):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "expected"),
     [
         (
             MODEL + "temperature = 200",
@@ -117,9 +121,57 @@ def test_serving_flags_may_have_units(path, monkeypatch, size, gib):
         ("[server]\nmax_queue = 1\nmax-queue = 2", "Keep one of the two"),
     ],
 )
-def test_a_mistake_is_named_with_what_to_type(path, text, said):
+def test_a_mistake_is_named_with_what_to_type(path, text, expected):
     path.write_text(text + "\n")
     ran = cli("serve", "--config", path)
     message = " ".join(ran.err.split())
-    assert ran.status == 1 and "team.toml" in message and said in message
+    assert ran.status == 1 and "team.toml" in message and expected in message
     assert not any(sign in message for sign in ("$.", "Expected", "x>=", "<=x", "hush"))
+
+
+def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
+    config = load_config(FORMATS / "config-1.toml")
+    assert (config.keys[0].tenant, config.keys[0].concurrency, config.share_cache) == (
+        "ide",
+        2,
+        True,
+    )
+    assert config.service_classes()["interactive"].first_token_s == 1.5
+    path = tmp_path / "c.toml"
+    good = (FORMATS / "config-1.toml").read_text()
+    path.write_bytes(good.replace("\n", "\r\n").encode("utf-16"))
+    assert load_config(path) == config
+    for old, new, named in (
+        ("weight", "wieght", "wieght"),
+        ("= 2", "= -2", '`weight` in the [[keys]] entry "ide"'),
+        ("version = 1", "version = 2", "Upgrade"),
+        ("]]", "]", "line"),
+    ):
+        path.write_text(good.replace(old, new))
+        ran = cli("serve", "--model", "mock", "--no-api", "--config", path)
+        assert ran.status == 1 and named in ran.err
+
+
+@pytest.mark.slow
+def test_a_config_damaged_at_random_loads_or_gives_a_message(tmp_path):
+    draw = random.Random(0)
+    path = tmp_path / "c.toml"
+    good = (FORMATS / "config-1.toml").read_bytes()
+    values = [b"nan", b"inf", b"-1", b"0", b"1e999", b"true", b'""', b"[]", b"{}", b"1979-05-27"]
+    values += [b"9" * 5000, b"[" * 5000, b"{a=" * 5000, b'"\\ud800"', b"\0", b"\xff", b"\n[keys]"]
+    loaded = 0
+    for _ in range(1500):
+        at = draw.choice([found.end() for found in re.finditer(rb"= ", good)])
+        at, end = draw.choice(
+            [(at, good.index(b"\n", at)), sorted(draw.sample(range(len(good)), 2))]
+        )
+        path.write_bytes(good[:at] + draw.choice([*values, b"", draw.randbytes(3)]) + good[end:])
+        try:
+            config = load_config(path)
+        except InferQueueError as error:
+            assert str(path) in str(error) and len(str(error)) < 600
+        else:
+            loaded += 1
+            assert config.version == 1
+            assert all(0 < one.weight < math.inf for one in config.service_classes().values())
+    assert 0 < loaded < 1500

@@ -1,4 +1,4 @@
-"""Whatever a key makes the server spend counts against that key alone, from its first byte."""
+"""Rate limits and quotas: a key's use counts from its first byte, and harms no other key."""
 
 import random
 import socket
@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import openai
 import pytest
 from helpers import (
     CHAT,
     LONG,
     SHORT,
+    client_of,
     http,
     live,
     raw_request,
@@ -30,19 +32,31 @@ from iq_console.api import http_server
 from iq_console.api.access import rate_limits, tenant_workers
 from workloads.analysis.recorded_run import RecordedRun
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
 
-def unfinished(server, key, sent, length=4_000_000, person=""):
+
+def send_partial_body(server, key, sent, length=4_000_000, person=""):
+    """Return a socket that has declared a body of `length` bytes, and has sent only `sent`."""
     host, port = server.service.bus.header.address.split(":")
     connection = socket.create_connection((host, int(port)), timeout=60)
     head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
-    head += f"X-OpenWebUI-User-Name: {person}\r\n" * bool(person)
+    if person:
+        head += f"X-OpenWebUI-User-Name: {person}\r\n"
     connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + sent)
     return connection
 
 
+def add_endless_request(add_request, request_id, task):
+    """Wrap the engine's `add_request`, so that answers never end and the API does not know it."""
+    add_request(request_id, replace(task, sampling=replace(task.sampling, ignore_eos=True)))
+
+
 @pytest.mark.model
-def test_one_key_does_every_misdeed_at_once_and_another_still_gets_its_share(keyed, tmp_path):
-    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
+@pytest.mark.slow
+def test_a_key_gets_its_fair_share_while_another_floods_the_server_in_every_way(keyed, tmp_path):
+    path = architectures.write_random_model(
+        tmp_path / "m.gguf", architectures.full_attention(layers=1)
+    )
     keys = [("rogue", "--trust-user-headers", "--tokens-per-minute", 10**7), ("own",)]
     server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
     rogue = MisbehavingClient(url_of(server), bad, random.Random(0))
@@ -60,11 +74,11 @@ def test_one_key_does_every_misdeed_at_once_and_another_still_gets_its_share(key
     began_s = ours[0].arrival.t
     ended_s = max(record.end.t for record in ours)
     meanwhile = sum(r.generated for r in run.records if began_s < r.end.t <= ended_s)
-    # Its share is one in five, against a key with four people or more.
+    # A key's fair share is a fifth, against a trusted key that has four people or more.
     assert 80 * 60 / meanwhile > 0.18 and meanwhile > 80 * 60
 
 
-def test_sixty_at_once_go_about_one_request_over_a_limit_on_tokens(keyed):
+def test_a_burst_exceeds_the_token_rate_limit_by_about_one_request(keyed):
     server, key = keyed([("a", "--tokens-per-minute", 500)])
     body = LONG | {"max_tokens": 250}
     with ThreadPoolExecutor(60) as pool:
@@ -73,7 +87,7 @@ def test_sixty_at_once_go_about_one_request_over_a_limit_on_tokens(keyed):
     assert 500 <= served <= 500 + 260 and {r.status_code for r in replies} == {200, 429}
 
 
-def test_caps_that_go_unused_refuse_nobody(keyed):
+def test_max_tokens_that_go_unused_cause_no_rejections(keyed):
     server, key = keyed([("a", "--tokens-per-minute", 4000)])
     body = {"messages": user("Hi."), "stop": "filler"}
     with ThreadPoolExecutor(6) as pool:
@@ -87,16 +101,12 @@ def test_one_persons_long_answer_and_unfinished_bodies_hold_up_no_other(keyed):
     large = SHORT | {"padding": "x" * 100_000}
     with ExitStack() as held:
         for _ in range(20):
-            held.enter_context(unfinished(server, key, b" " * 100_000, person="ann"))
-        server.engine.add_request = partial(endless, server.engine.add_request)
+            held.enter_context(send_partial_body(server, key, b" " * 100_000, person="ann"))
+        server.engine.add_request = partial(add_endless_request, server.engine.add_request)
         held.enter_context(raw_request(server, {"messages": user("Go on.")}, key))
         until(lambda: live(server))
         assert http(server, "POST", CHAT, key, bob, json=large).status_code == 200
         assert len(live(server)) == 1
-
-
-def endless(open, id, task):
-    open(id, replace(task, sampling=replace(task.sampling, ignore_eos=True)))
 
 
 def test_many_answers_to_one_request_must_fit_the_limit_too(keyed):
@@ -109,37 +119,28 @@ def test_many_answers_to_one_request_must_fit_the_limit_too(keyed):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_answer_is_charged_as_it_grows(keyed, stream):
     server, key = keyed([("a", "--tokens-per-minute", 60)])
-    server.engine.add_request = partial(endless, server.engine.add_request)
+    server.engine.add_request = partial(add_endless_request, server.engine.add_request)
     with raw_request(server, {"messages": user("Go on."), "stream": stream}, key):
         until(lambda: any(record.generated > 150 for record in live(server)))
         refusal = http(server, "POST", CHAT, key, json=SHORT)
         assert "60 tokens a minute" in refusal.text and int(refusal.headers["retry-after"]) > 30
 
 
-def test_only_a_metrics_key_reads_metrics(keyed):
-    server, ann = keyed([("ann",)])
-    refusal = http(server, "GET", "/metrics", ann)
-    assert refusal.status_code == 403 and "key NAME --metrics" in refusal.text
-    server, ann, scraper = keyed([("ann",), ("prometheus", "--metrics")])
-    replies = [http(server, "GET", "/metrics", key) for key in (None, ann, scraper)]
-    assert [reply.status_code for reply in replies] == [401, 403, 200]
-
-
-def test_connections_that_were_refused_shut_nobody_out(keyed, monkeypatch):
+def test_the_open_connections_of_rejected_requests_shut_nobody_out(keyed, monkeypatch):
     monkeypatch.setattr(http_server, "_MAX_CONNECTIONS", 40)
     server, ann, bob = keyed([("ann", "--concurrency", 1), ("bob",)])
     with ExitStack() as held:
-        held.enter_context(unfinished(server, ann, b"{"))
+        held.enter_context(send_partial_body(server, ann, b"{"))
         until(lambda: http(server, "POST", CHAT, ann, json=SHORT).status_code == 429)
         for _ in range(60):
-            assert b" 429 " in held.enter_context(unfinished(server, ann, b"{")).recv(100)
+            assert b" 429 " in held.enter_context(send_partial_body(server, ann, b"{")).recv(100)
         assert http(server, "POST", CHAT, bob, json=SHORT).status_code == 200
 
 
 def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
     server, key = keyed([("a", "--concurrency", 1, "--requests-per-minute", 100)])
     body = b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}'
-    with unfinished(server, key, body[:9], len(body)) as slow:
+    with send_partial_body(server, key, body[:9], len(body)) as slow:
         until(lambda: http(server, "POST", CHAT, key, content=b"?").status_code == 429)
         first_s = server.service.bus.now()
         until(lambda: server.service.bus.now() > first_s + 0.3)
@@ -153,13 +154,13 @@ def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
     assert record.wait_s > 0.3
 
 
-def test_a_keys_large_bodies_wait_for_their_places_and_small_ones_do_not(keyed, monkeypatch):
+def test_a_keys_large_bodies_wait_for_their_turn_and_small_ones_do_not(keyed, monkeypatch):
     monkeypatch.setattr(tenant_workers, "_LARGE_BODY_WAIT_S", 0.3)
     server, ann, bob = keyed([("ann",), ("bob",)])
     large = SHORT | {"padding": "x" * 100_000}
     with ExitStack() as held:
         for _ in range(tenant_workers.MAX_LARGE_BODIES):
-            held.enter_context(unfinished(server, ann, b" " * 100_000))
+            held.enter_context(send_partial_body(server, ann, b" " * 100_000))
         until(lambda: http(server, "POST", CHAT, ann, json=large).status_code == 429)
         assert http(server, "POST", CHAT, ann, json=SHORT).status_code == 200
         assert http(server, "POST", CHAT, bob, json=large).status_code == 200
@@ -189,9 +190,36 @@ def test_nobody_waits_for_another_keys_tokenizing(keyed, monkeypatch):
         assert {future.result().status_code for future in asked} == {200}
 
 
-def test_a_flood_of_refusals_is_slowed_only_while_others_are_busy(monkeypatch):
+def test_a_flood_of_rejections_is_delayed_only_while_others_are_busy(monkeypatch):
     monkeypatch.setattr(rate_limits.time, "monotonic", lambda: 0.0)
-    allowance = rate_limits.RateLimiter(None)
-    assert not any(allowance.rejection_delay_s(others_busy=False) for _ in range(2000))
-    delays = [allowance.rejection_delay_s(others_busy=True) for _ in range(600)]
+    limiter = rate_limits.RateLimiter(None)
+    assert not any(limiter.rejection_delay_s(others_busy=False) for _ in range(2000))
+    delays = [limiter.rejection_delay_s(others_busy=True) for _ in range(600)]
     assert delays == pytest.approx([n / 10 for n in range(1, 501)] + [0] * 100)
+
+
+def test_each_limit_gives_429_with_the_usual_headers(keyed):
+    limits = [
+        ("a", "--requests-per-minute", 2),
+        ("b", "--tokens-per-minute", 30),
+        ("c", "--concurrency", 1),
+    ]
+    server, by_requests, by_tokens, by_concurrency = keyed(limits)
+    responses = [http(server, "POST", CHAT, by_requests, json=SHORT) for _ in range(3)]
+    remaining = [(r.status_code, r.headers["x-ratelimit-remaining-requests"]) for r in responses]
+    assert remaining == [(200, "1"), (200, "0"), (429, "0")]
+    assert 1 <= int(responses[-1].headers["retry-after"]) <= 30
+    assert http(server, "POST", CHAT, by_tokens, json=LONG | {"max_tokens": 50}).status_code == 200
+    with pytest.raises(openai.RateLimitError, match="30 tokens a minute"):
+        client_of(server, by_tokens).chat.completions.create(model="m", **SHORT)
+    with raw_request(server, LONG, by_concurrency):
+        until(lambda: live(server))
+        assert http(server, "POST", CHAT, by_concurrency, json=SHORT).status_code == 429
+    until(lambda: totals(server)["rejected"] == 3)
+    until(lambda: http(server, "POST", CHAT, by_concurrency, json=SHORT).status_code == 200)
+
+
+def test_an_answer_with_a_high_limit_reserves_only_a_typical_answers_tokens(keyed):
+    server, key = keyed([("a", "--tokens-per-minute", 1500)])
+    body = {"messages": user("Hi"), "max_tokens": 32_000, "n": 3, "stop": "mock"}
+    assert http(server, "POST", CHAT, key, json=body).status_code == 200

@@ -11,11 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
-import msgspec
 import pytest
 from helpers import CHAT, LONG, SHORT, http, live, until, user
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from sample_images import picture, shown
 from vision_server import vision_server
 
@@ -33,12 +30,12 @@ TEXT = "word " * (LARGE // 5)
 
 
 @pytest.fixture(scope="module")
-def seer(tmp_path_factory):
+def vision(tmp_path_factory):
     yield from vision_server(tmp_path_factory)
 
 
 def send(server, path, body):
-    """Through the standard library, since httpx keeps its own bodies in reference cycles."""
+    """POST through the standard library, since httpx keeps its own bodies in reference cycles."""
     connection = HTTPConnection(server.service.bus.header.address, timeout=60)
     connection.request("POST", path, json.dumps(body))
     return closing(connection)
@@ -52,13 +49,13 @@ def status_of(server, path, body):
 
 @contextmanager
 def leaving_no_large_garbage(server):
-    """It fails if anything large is left that only the cyclic collector can free."""
+    """Fail if the block leaves a large object that only the cyclic garbage collector can free."""
     gc.collect()
     gc.disable()
     try:
         yield
         until(lambda: not server.service.in_flight)
-        assert status_of(server, CHAT, SHORT) == 200  # So the server's threads have moved on.
+        assert status_of(server, CHAT, SHORT) == 200  # The threads then drop their last work.
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
         found = gc.get_referents(*gc.garbage)
@@ -74,6 +71,7 @@ def leaving_no_large_garbage(server):
 
 
 def in_each_dialect(image, text="Hi", tokens=2):
+    """Return a request body with an image for each route that takes one."""
     source = {"type": "base64", "media_type": "image/png", "data": image}
     block = {"type": "image", "source": source}
     part = {"type": "input_image", "image_url": f"data:image/png;base64,{image}"}
@@ -90,9 +88,9 @@ def in_each_dialect(image, text="Hi", tokens=2):
 
 
 @pytest.mark.model
-def test_an_answered_or_refused_request_is_freed_without_a_collection(seer):
+def test_an_answered_or_refused_request_is_freed_without_a_collection(vision):
     nested = json.loads("[" * 70 + "1" + "]" * 70)
-    with leaving_no_large_garbage(seer):
+    with leaving_no_large_garbage(vision):
         for status, bodies, more in (
             (200, in_each_dialect(IMAGE), {"stream": False}),
             (200, in_each_dialect(IMAGE), {"stream": True}),
@@ -101,45 +99,45 @@ def test_an_answered_or_refused_request_is_freed_without_a_collection(seer):
             (400, in_each_dialect(IMAGE), {"nested": nested}),
         ):
             for path, body in bodies.items():
-                assert status_of(seer, path, body | more) == status, (path, more)
+                assert status_of(vision, path, body | more) == status, (path, more)
         old = user(shown(base64.b64encode(bytes(LARGE + 1)).decode())) + user("Well?")
-        assert status_of(seer, CHAT, SHORT | {"messages": old}) == 200
+        assert status_of(vision, CHAT, SHORT | {"messages": old}) == 200
         chat = in_each_dialect(IMAGE)[CHAT]
-        assert status_of(seer, CHAT, chat | {"grammar": "root ::= missing"}) == 400
-        assert status_of(seer, CHAT, chat | {"json_schema": {"pattern": "(?=a"}}) in (200, 400)
+        assert status_of(vision, CHAT, chat | {"grammar": "root ::= missing"}) == 400
+        assert status_of(vision, CHAT, chat | {"json_schema": {"pattern": "(?=a"}}) in (200, 400)
         logprobs = {"logprobs": True, "top_logprobs": 20, "max_tokens": 250, "ignore_eos": True}
-        assert status_of(seer, CHAT, chat | logprobs) == 200
+        assert status_of(vision, CHAT, chat | logprobs) == 200
         schema = {"type": "object", "x-unused": TEXT}
         tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
-        assert status_of(seer, CHAT, SHORT | {"tools": tools, "stop": "x"}) in (200, 400)
-        assert status_of(seer, CHAT, in_each_dialect(picture(2, (256, 256)))[CHAT]) == 200
-        assert status_of(seer, "/v1/chat/completions/input_tokens", chat) == 200
-        assert status_of(seer, "/v1/completions", {"prompt": TEXT}) == 400
-        assert status_of(seer, "/v1/embeddings", {"input": TEXT}) in (400, 404)
+        assert status_of(vision, CHAT, SHORT | {"tools": tools, "stop": "x"}) in (200, 400)
+        assert status_of(vision, CHAT, in_each_dialect(picture(2, (256, 256)))[CHAT]) == 200
+        assert status_of(vision, "/v1/chat/completions/input_tokens", chat) == 200
+        assert status_of(vision, "/v1/completions", {"prompt": TEXT}) == 400
+        assert status_of(vision, "/v1/embeddings", {"input": TEXT}) in (400, 404)
 
 
 @pytest.mark.model
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, stream, monkeypatch):
+def test_a_cancelled_or_failed_request_is_freed_without_a_collection(vision, stream, monkeypatch):
     body = in_each_dialect(IMAGE, tokens=1500)[CHAT] | {"ignore_eos": True, "stream": stream}
-    with leaving_no_large_garbage(seer):
-        seer.service.set_controls(held=True)
+    with leaving_no_large_garbage(vision):
+        vision.service.set_controls(held=True)
         try:
-            with send(seer, CHAT, body):
-                until(lambda: live(seer))
-            until(lambda: not live(seer))
-            with send(seer, CHAT, body) as connection:
-                seer.service.cancel(until(lambda: live(seer))[0].arrival.id, "operator")
+            with send(vision, CHAT, body):
+                until(lambda: live(vision))
+            until(lambda: not live(vision))
+            with send(vision, CHAT, body) as connection:
+                vision.service.cancel(until(lambda: live(vision))[0].arrival.id, "operator")
                 assert b"cancelled" in connection.getresponse().read()
         finally:
-            seer.service.set_controls(held=False)
+            vision.service.set_controls(held=False)
         with monkeypatch.context() as patch:
             patch.setattr(Generation, "token_counts", None)
-            with send(seer, CHAT, body | {"max_tokens": 1}) as connection:
+            with send(vision, CHAT, body | {"max_tokens": 1}) as connection:
                 assert connection.getresponse().status == (200 if stream else 500)
-                until(lambda: not live(seer))
-            patch.setattr(seer.engine.codec, "encode_image", None)
-            assert status_of(seer, CHAT, body) == 500
+                until(lambda: not live(vision))
+            patch.setattr(vision.engine.codec, "encode_image", None)
+            assert status_of(vision, CHAT, body) == 500
 
 
 @pytest.mark.model
@@ -153,39 +151,24 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, strea
         ("/api/generate", {"prompt": "Hi", "logprobs": True, "top_logprobs": 20, "stream": False}),
     ],
 )
-def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path, body):
+def test_a_large_response_is_written_off_the_event_loop(vision, monkeypatch, path, body):
     length = {"n_predict": 150, "num_predict": 150, "ignore_eos": True}
     monkeypatch.setattr(reply, "_LARGE_RESPONSE_BYTES", 20_000)
     monkeypatch.setattr(chunked_json, "_CHUNK_BYTES", 1000)
     deltas = Generation.deltas
     threads = set()
 
-    def noting(generation):
+    def recording_deltas(generation):
         threads.add(threading.current_thread().name)
         return deltas(generation)
 
-    monkeypatch.setattr(Generation, "deltas", noting)
-    response = http(seer, "POST", path, json=body | length | {"options": length})
+    monkeypatch.setattr(Generation, "deltas", recording_deltas)
+    response = http(vision, "POST", path, json=body | length | {"options": length})
     assert response.json()["inferqueue"]["request_id"] == response.headers["x-request-id"]
     assert response.headers["transfer-encoding"] == "chunked" and "http" not in threads
 
 
-@given(
-    st.recursive(
-        st.none() | st.integers(-9, 9) | st.text(max_size=3),
-        lambda inner: (
-            st.builds(list.__mul__, st.lists(inner, max_size=2), st.sampled_from([1, 32, 33]))
-            | st.dictionaries(st.text(max_size=2), inner, max_size=3)
-        ),
-        max_leaves=3,
-    )
-)
-@settings(derandomize=True, max_examples=30, deadline=None)
-def test_json_in_pieces_is_the_same_json(value):
-    assert b"".join(chunked_json.json_pieces(value)) == msgspec.json.encode(value)
-
-
-def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, monkeypatch):
+def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, no_predictor, monkeypatch):
     monkeypatch.setattr(resource_quotas, "MAX_REQUEST_BYTES", 1 << 20)
     server, ann, bob = keyed([("ann",), ("bob",)])
     large = SHORT | {"padding": "x" * 300_000}
@@ -203,12 +186,12 @@ def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, monkeypatch):
         assert refusal.status_code == 429 and "1 MiB at once" in refusal.text
         accepted += [post(ann, large), post(ann, SHORT), post(bob, large)]
         until(lambda: len(live(server)) == 5)
-        server.service.set_controls(held=False)  # The one that was left unread now gets its turn.
+        server.service.set_controls(held=False)  # The body that was left unread is now read.
         assert [future.result().status_code for future in accepted] == [200] * 6
 
 
 def test_an_answer_that_would_outgrow_its_keys_memory_fails_unless_it_is_streamed(
-    keyed, monkeypatch
+    keyed, no_predictor, monkeypatch
 ):
     monkeypatch.setattr(resource_quotas, "MAX_RESPONSE_BYTES", 1 << 20)
     monkeypatch.setattr("iq_console.api.generation._TOKEN_BYTES", 10_000)

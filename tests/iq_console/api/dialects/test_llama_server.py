@@ -1,4 +1,4 @@
-"""llama-server's own routes and fields."""
+"""llama-server's native routes and sampling fields."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import re
 
 import pytest
 from helpers import FRANCE, GREEDY, http, user
-from scripted import cued, events
+from scripted import padded_request, stream_events
 
 STORY = {"prompt": "Once upon a time", "temperature": 0, "n_predict": 6}
 
@@ -19,7 +19,9 @@ def post(server, path, **body):
 
 def test_a_completion_streamed_or_not(server):
     whole = post(server, "/completion", **STORY, return_tokens=True, cache_prompt=False)
-    *pieces, last = events(server, "/completion", STORY | {"stream": True, "cache_prompt": False})
+    *pieces, last = stream_events(
+        server, "/completion", STORY | {"stream": True, "cache_prompt": False}
+    )
     assert "".join(piece["content"] for piece in pieces) == whole["content"] != ""
     assert [token for piece in pieces for token in piece["tokens"]] == whole["tokens"]
     assert post(server, "/detokenize", tokens=whole["tokens"])["content"] == whole["content"]
@@ -61,7 +63,7 @@ def test_probabilities_before_and_after_the_samplers(server):
         "min_p": 0,
         "seed": 1,
     }
-    *pieces, _ = events(server, "/completion", request | {"stream": True})
+    *pieces, _ = stream_events(server, "/completion", request | {"stream": True})
     before = [piece["completion_probabilities"] for piece in pieces]
     assert [(odds["token"],) for [odds] in before] == [(piece["content"],) for piece in pieces]
     first = post(server, "/completion", **request, post_sampling_probs=True)
@@ -83,8 +85,8 @@ def test_probabilities_before_and_after_the_samplers(server):
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_each_sampler_changes_what_is_left(server, fields):
-    def left(**more):
+def test_each_sampler_changes_the_probabilities(server, fields):
+    def probabilities(**more):
         request = {"prompt": "Today I would become a", "n_predict": 1, "temperature": 1, "seed": 1}
         answer = post(
             server, "/completion", **request, n_probs=50, post_sampling_probs=True, **more
@@ -93,7 +95,9 @@ def test_each_sampler_changes_what_is_left(server, fields):
             round(odds["prob"], 2) for odds in answer["completion_probabilities"][0]["top_probs"]
         ]
 
-    assert left(**fields) != left(**dict(list(fields.items())[: "min_keep" in fields]))
+    # `min_keep` has an effect only beside another sampler, which the baseline therefore has too.
+    baseline = {"top_p": fields["top_p"]} if "min_keep" in fields else {}
+    assert probabilities(**fields) != probabilities(**baseline)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +134,7 @@ def test_a_grammar_holds_on_both_kinds_of_route(server, client, grammar, pattern
     assert re.fullmatch(pattern, chat.choices[0].message.content)
 
 
+@pytest.mark.slow
 def test_a_grammar_that_is_slow_to_apply_fails_alone(server):
     body = STORY | {"n_predict": 100, "grammar": "root ::= root root | [a-z ]"}
     response = http(
@@ -210,7 +215,7 @@ def test_overflow_and_a_model_that_cannot_fill_in(server):
     assert response.status_code == 400 and "fill-in-the-middle" in response.text
 
 
-def test_infill_keeps_code_as_text_and_cuts_what_is_far(scripted):
+def test_infill_reads_no_special_tokens_and_cuts_the_code_furthest_from_the_gap(scripted):
     def prompt(**body):
         return post(scripted, "/infill", **body, n_predict=1)
 
@@ -230,8 +235,8 @@ def test_infill_keeps_code_as_text_and_cuts_what_is_far(scripted):
     )
 
 
-def test_an_editors_limits_on_lines(scripted):
-    request = cued(
+def test_infill_stops_at_a_lower_indent_or_at_a_newline_after_its_time_limit(scripted):
+    request = padded_request(
         "code",
         lambda pad: {"input_prefix": pad, "input_suffix": ""},
         lambda body: post(scripted, "/infill", **body, n_predict=1)["tokens_evaluated"],

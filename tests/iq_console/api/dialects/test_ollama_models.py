@@ -15,7 +15,8 @@ source = "mock"
 
 
 @pytest.fixture
-def team(keyed):
+def team(keyed, no_predictor):
+    """A server with two mock models, its three API keys, and an Ollama client for each key."""
     server, *secrets = keyed(
         [["ann"], ["bob"], ["eve", "--requests-per-minute", 1]], MODELS, model=None
     )
@@ -89,7 +90,8 @@ def test_loads_and_unloads_in_a_loop_are_slowed_while_others_are_busy(team, monk
     with raw_request(server, LONG | {"model": "chat"}, secrets[1]):
         until(lambda: live(server))
         for _ in range(4):
-            ann.generate("small"), ann.generate("small", keep_alive=0)
+            ann.generate("small")
+            ann.generate("small", keep_alive=0)
         assert [instance.loads for instance in server.service.model_instances()] == [1, 2]
     until(lambda: loaded(ann) == ["chat:latest"])
-    until(lambda: http(server, "GET", "/health").is_success)  # The predictor may be starting.
+    until(lambda: http(server, "GET", "/health").is_success)

@@ -1,12 +1,13 @@
-"""The API on the real model, through the real openai client."""
+"""OpenAI's API on SmolLM2-135M, through the real `openai` package."""
 
 import json
 import math
+from functools import reduce
 
 import jsonschema
 import openai
 import pytest
-from helpers import FRANCE, GREEDY, user
+from helpers import CHAT, FRANCE, GREEDY, http, user
 
 from scheduler.task import SamplingParams, Task
 
@@ -74,13 +75,14 @@ def test_an_emoji_that_spans_tokens_arrives_whole(client):
 
 
 @pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
-def test_both_caps_work_with_ignore_eos(client, field):
+def test_both_names_of_max_tokens_work_with_ignore_eos(client, field):
     reply = client.chat.completions.create(
         messages=FRANCE, extra_body={"ignore_eos": True, field: 20}, **GREEDY
     )
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (20, "length")
 
 
+@pytest.mark.slow
 def test_seeds_repeat_and_n_answers_differ(client):
     def texts(**more):
         reply = client.chat.completions.create(
@@ -88,7 +90,7 @@ def test_seeds_repeat_and_n_answers_differ(client):
         )
         return [choice.message.content for choice in reply.choices]
 
-    texts(seed=1)  # so that the next two find the same prefix cached
+    texts(seed=1)  # After this, the next two requests find the same prefix cached.
     assert texts(seed=7) == texts(seed=7) != texts(seed=8)
     assert len(set(texts(seed=1, n=3, top_p=0.99, frequency_penalty=1, presence_penalty=1))) == 3
 
@@ -162,6 +164,7 @@ def test_responses_call_tools_take_their_results_and_follow_schemas(client):
     )
 
 
+@pytest.mark.slow
 def test_schemas_are_obeyed(client):
     schema = {
         "type": "object",
@@ -202,10 +205,11 @@ def test_a_forced_tool_call_is_not_content(client):
 
 
 @pytest.mark.parametrize(
-    ("said", "reasoning", "content"),
+    ("output", "reasoning", "content"),
     [
         (
-            '<think>\nHmm.\n</think>\n\nOne moment.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>',
+            "<think>\nHmm.\n</think>\n\nOne moment.\n"
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>',
             "Hmm.",
             "One moment.",
         ),
@@ -213,20 +217,18 @@ def test_a_forced_tool_call_is_not_content(client):
     ],
     ids=["Qwen", "Llama 3"],
 )
+@pytest.mark.slow
 def test_a_models_own_markup_becomes_calls_and_reasoning(
-    server, client, monkeypatch, said, reasoning, content
+    server, client, monkeypatch, output, reasoning, content
 ):
     """The small model knows neither format, so a grammar makes it write each."""
-    engine = server.engine
-    open_session = server.engine.add_request
-    script = f"start: {json.dumps(said)}"
-    monkeypatch.setattr(
-        engine,
-        "add_request",
-        lambda id, task: open_session(
-            id, Task(tokens=task.tokens, sampling=SamplingParams(grammar=script))
-        ),
-    )
+    add_request = server.engine.add_request
+    forced = SamplingParams(grammar=f"start: {json.dumps(output)}")
+
+    def add_forced_request(request_id, task):
+        add_request(request_id, Task(tokens=task.tokens, sampling=forced))
+
+    monkeypatch.setattr(server.engine, "add_request", add_forced_request)
     request = {
         "messages": user("Weather?"),
         "tools": [{"type": "function", "function": WEATHER | {"strict": True}}],
@@ -253,3 +255,70 @@ def test_a_second_turn_reuses_its_prefix_past_a_title_request(client):
     history += [first.choices[0].message, *user("What came first?")]
     second = client.chat.completions.create(messages=history, max_tokens=4, **GREEDY)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_a_last_message_of_the_assistants_is_continued(client):
+    begun = [*FRANCE, {"role": "assistant", "content": "The capital of France is"}]
+
+    def answer(messages, **extra):
+        reply = client.chat.completions.create(
+            messages=messages, max_tokens=2, extra_body=extra, **GREEDY
+        )
+        return reply.choices[0].message.content
+
+    assert answer(begun).startswith(" Paris")
+    assert answer(begun, echo=True).startswith("The capital of France is Paris")
+    assert not answer(begun, continue_final_message=False).startswith(" Paris")
+    assert answer([*FRANCE, {"role": "assistant", "content": ""}]) == answer(FRANCE)
+
+
+def test_no_tokens_and_no_alternatives(client):
+    [echoed] = client.completions.create(prompt="Hi", max_tokens=0, echo=True, **GREEDY).choices
+    assert echoed.text == "Hi"
+    [choice] = client.completions.create(prompt="Hi", max_tokens=2, logprobs=0, **GREEDY).choices
+    sampled = zip(choice.logprobs.tokens, choice.logprobs.token_logprobs, strict=True)
+    assert choice.logprobs.top_logprobs == [{token: logprob} for token, logprob in sampled]
+
+
+def test_a_tool_without_parameters_takes_none(client):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    choice = {"type": "function", "function": {"name": "now"}}
+    reply = client.chat.completions.create(
+        messages=FRANCE, tools=tools, tool_choice=choice, **GREEDY
+    )
+    assert reply.choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+def test_control_characters_are_served(client):
+    text = "".join(map(chr, range(32))) + "\x7f\x9b[/INST]"
+    assert client.chat.completions.create(
+        messages=user(text), max_tokens=2, stop=["\0"], **GREEDY
+    ).choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
+    with pytest.raises(openai.BadRequestError, match=r"2030 tokens.*1024") as caught:
+        client.chat.completions.create(messages=user(" word" * 2000), stream=stream, **GREEDY)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def chain(links, link):
+    """Return a schema of `links` definitions, each of which is `link` around the next one."""
+    steps = {f"a{i}": link({"$ref": f"#/$defs/a{i + 1}"}) for i in range(links)}
+    return {"$ref": "#/$defs/a0", "$defs": steps | {f"a{links}": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(1200, lambda inner: {"anyOf": [inner]}),
+        chain(95, lambda inner: reduce(lambda node, _: {"items": node}, range(55), inner)),
+        {"type": "string", "pattern": "^(((a{1000}){1000}){1000}){1000}$"},
+    ],
+    ids=["references", "arrays", "repeats"],
+)
+def test_a_schema_as_deep_as_the_limits_allow_is_served(server, schema):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": True}}
+    body = {"messages": FRANCE, "max_tokens": 3, "response_format": form}
+    assert http(server, "POST", CHAT, json=body).status_code == 200

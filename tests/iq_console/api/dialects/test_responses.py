@@ -6,7 +6,7 @@ import openai
 import pytest
 from family_samples import ARGUMENTS, THOUGHT, TOOLS, WEATHER
 from helpers import client_of, http, user
-from scripted import PATCH, cued
+from scripted import PATCH, padded_request
 
 from iq_console.api.dialects.openai.responses import response_store
 from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse
@@ -26,8 +26,9 @@ def responses(scripted):
     return client_of(scripted).responses
 
 
-def asking(responses, script, items=lambda pad: pad, **more):
-    return cued(
+def request_for(responses, script, items=str, **more):
+    """Return a request that is answered with `script`. `items` wraps the padding."""
+    return padded_request(
         script,
         lambda pad: {"model": "any", "input": items(pad), **more},
         lambda request: responses.input_tokens.count(**request).input_tokens,
@@ -45,19 +46,21 @@ def result(call, text):
 
 def test_codexs_tools_work_and_the_hosted_one_is_left_out(responses, scripted):
     log = scripted.service.bus.subscribe()
-    request = asking(responses, "calls", tools=CODEX_TOOLS)
+    request = request_for(responses, "calls", tools=CODEX_TOOLS)
     for response in (responses.create(**request), streamed(responses, request)):
         calls = [(c.namespace, c.name, json.loads(c.arguments)) for c in response.output]
         assert calls == [("sky", "weather", ARGUMENTS), ("sky", "clock", {})]
         assert [tool.type for tool in response.tools] == ["namespace", "custom"]
     assert sum(isinstance(e, Log) and "web_search" in e.text for e in log.take()) == 1
 
-    request = asking(responses, "patch", tools=CODEX_TOOLS)
+    request = request_for(responses, "patch", tools=CODEX_TOOLS)
     for response in (responses.create(**request), streamed(responses, request)):
         [call] = response.output
         assert (call.type, call.name, call.input) == ("custom_tool_call", "apply_patch", PATCH)
     sent = [*user(request["input"]), call]
-    again = asking(responses, "rest", lambda pad: [*sent, result(call, pad)], tools=CODEX_TOOLS)
+    again = request_for(
+        responses, "rest", lambda pad: [*sent, result(call, pad)], tools=CODEX_TOOLS
+    )
     response = responses.create(**again)
     assert "so on" in response.output_text
     assert response.usage.input_tokens_details.cached_tokens > len(request["input"])
@@ -73,7 +76,7 @@ def test_a_client_may_search_for_tools_itself(responses):
     [call] = responses.create(model="any", input="Hi", tools=[search], **forced).output
     assert (call.type, call.arguments) == ("tool_search_call", {})
     found = {"type": "tool_search_output", "call_id": call.call_id, "tools": CODEX_TOOLS[:1]}
-    request = asking(responses, "calls", lambda pad: [*user(pad), call, found], tools=[search])
+    request = request_for(responses, "calls", lambda pad: [*user(pad), call, found], tools=[search])
     assert [call.namespace for call in responses.create(**request).output] == ["sky", "sky"]
 
 
@@ -86,8 +89,8 @@ def test_two_namespaces_may_use_one_name(responses):
     assert (call.namespace, call.name, call.arguments) == ("b", "go", "{}")
 
 
-def test_a_chain_is_the_conversation_sent_whole(responses):
-    request = asking(responses, "thought_calls", tools=FUNCTIONS, instructions="Be brief.")
+def test_previous_response_id_stands_for_the_whole_conversation(responses):
+    request = request_for(responses, "reasoning_calls", tools=FUNCTIONS, instructions="Be brief.")
     first = streamed(responses, request)
     thought, *calls = first.output
     assert first.usage.output_tokens_details.reasoning_tokens == len(THOUGHT) + 4
@@ -96,7 +99,9 @@ def test_a_chain_is_the_conversation_sent_whole(responses):
         return [result(calls[0], "Warm"), result(calls[1], pad)]
 
     same = {"tools": FUNCTIONS, "instructions": "Be brief."}
-    chained = asking(responses, "thought_answer", results, previous_response_id=first.id, **same)
+    chained = request_for(
+        responses, "reasoning_answer", results, previous_response_id=first.id, **same
+    )
     second = responses.create(**chained)
     assert (second.output_text, second.previous_response_id) == ("Warm.", first.id)
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
@@ -115,7 +120,7 @@ def test_a_chain_is_the_conversation_sent_whole(responses):
     assert responses.create(model="any", input="Hi", previous_response_id=second.id).output
 
 
-def test_the_store_is_private_and_can_be_declined(keyed):
+def test_the_store_is_private_and_can_be_declined(keyed, no_predictor):
     server, own, other = keyed([("a", "--trust-user-headers"), ("b",)])
     ask = {"model": "any", "input": "Hi", "max_output_tokens": 2}
     kept = client_of(server, own).responses.create(**ask)
@@ -137,25 +142,25 @@ def test_the_store_is_private_and_can_be_declined(keyed):
     assert client_of(server, own).responses.retrieve(kept.id).id == kept.id
 
 
-def test_whoever_stores_most_loses_their_oldest(monkeypatch):
-    shelf = ResponseStore(max_bytes=10_000)
+def test_a_full_store_evicts_the_oldest_response_of_its_largest_user(monkeypatch):
+    store = ResponseStore(max_bytes=10_000)
     one = StoredResponse(b"x" * 872, [], [])
-    shelf.put("light", "kept", one)
-    shelf.put("web/light", "kept", one)
+    store.put("light", "kept", one)
+    store.put("web/light", "kept", one)
     for number in range(100):
-        shelf.put(f"web/{number % 2}", str(number), one)
-    kept = [number for number in range(100) if shelf.get(f"web/{number % 2}", str(number))]
+        store.put(f"web/{number % 2}", str(number), one)
+    kept = [number for number in range(100) if store.get(f"web/{number % 2}", str(number))]
     assert kept == list(range(92, 100))
-    assert shelf.get("light", "kept") and shelf.get("web/light", "kept")
+    assert store.get("light", "kept") and store.get("web/light", "kept")
     now = response_store.time.monotonic()
     monkeypatch.setattr(
         response_store.time, "monotonic", lambda: now + response_store.RETENTION_S + 1
     )
-    assert shelf.get("light", "kept") is None
+    assert store.get("light", "kept") is None
 
 
 def test_references_cannot_multiply_a_body(responses, scripted):
-    item = responses.create(**asking(responses, "patch", tools=CODEX_TOOLS)).output[0]
+    item = responses.create(**request_for(responses, "patch", tools=CODEX_TOOLS)).output[0]
     response = http(scripted, "POST", "/v1/responses", json={"input": [{"id": item.id}] * 20_000})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "input")
 
@@ -182,16 +187,16 @@ def test_allowed_tools_confine_a_forced_call(responses):
         "mode": "required",
         "tools": [{"type": "function", "name": "clock"}],
     }
-    request = asking(
+    request = request_for(
         responses, "calls", tools=FUNCTIONS, tool_choice=allowed, parallel_tool_calls=False
     )
     assert [call.name for call in responses.create(**request).output] == ["clock"]
 
 
 @pytest.mark.parametrize("cap", [5, 30, 50])
-def test_a_forced_call_that_the_cap_cuts_is_incomplete(responses, cap):
+def test_a_forced_call_that_max_output_tokens_cuts_is_incomplete(responses, cap):
     tool = {"type": "function", **WEATHER, "strict": True}
-    request = asking(responses, "calls", tools=[tool], tool_choice="required")
+    request = request_for(responses, "calls", tools=[tool], tool_choice="required")
     response = responses.create(**request, max_output_tokens=cap)
     assert (response.status, response.output[-1].status) == ("incomplete", "incomplete")
     assert response.output_text == ""
@@ -203,6 +208,6 @@ def test_only_an_unfinished_message_is_continued(responses):
         return responses.input_tokens.count(model="any", input=[*user("Hi"), last]).input_tokens
 
     begun = {"role": "assistant", "content": "A", "status": "incomplete"}
-    request = asking(responses, "rest", lambda pad: [*user(pad), begun])
+    request = request_for(responses, "rest", lambda pad: [*user(pad), begun])
     assert responses.create(**request).output_text == " and so on."
     assert ending("completed") != ending("incomplete")

@@ -21,7 +21,7 @@ from scheduler.task import Task
 pytestmark = pytest.mark.model
 WORDS = word_pieces(string.ascii_lowercase)
 TOKENIZER = transformers.BertTokenizer({word: id for id, word in enumerate(WORDS)})
-QWEN_LOGIT = 20.0  # Its probability is 1 in single precision.
+QWEN_LOGIT = 20.0  # The sigmoid of this is exactly 1 in single precision.
 
 
 def with_nan_for_z(model):
@@ -30,7 +30,7 @@ def with_nan_for_z(model):
 
 
 def write_qwen_reranker(path):
-    """Its layer adds nothing, so its head sees a vector of ones."""
+    """Write a reranker whose layer adds nothing, so that its classifier sees a vector of ones."""
     shape = LlamaShape(1, 64, 2, 2, 64, len(architectures.VOCABULARY), 256)
     tensors = {name: np.zeros(size, np.float32) for name, size in shape.tensors.items()}
     tensors |= {f"blk.0.attn_{n}_norm.weight": np.ones(32, np.float32) for n in "qk"}
@@ -53,7 +53,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoders")
     write_bert(with_nan_for_z(random_bert()), folder / "embed.gguf")
     write_bert(with_nan_for_z(random_bert(reranks=True)), folder / "rank.gguf")
-    (overflowing := random_bert(reranks=True)).classifier.bias[:] = np.inf
+    overflowing = random_bert(reranks=True)
+    overflowing.classifier.bias[:] = np.inf
     write_bert(overflowing, folder / "infinite.gguf")
     write_qwen_reranker(folder / "qwen.gguf")
     write_chat_model_with_nan_for_z(folder / "chat.gguf")
@@ -62,24 +63,25 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def box(folder):
+def multi_model(folder):
     names = ("embed", "rank", "infinite", "qwen", "chat")
     entries = [f'[models.{name}]\nsource = "{name}.gguf"' for name in names]
     entries += [
         f'[models.{file}-{pooling}]\nsource = "{file}.gguf"\npooling = "{pooling}"'
         for file, pooling in (("embed", "cls"), ("embed", "last"), ("causal", "mean"))
     ]
-    (path := folder / "config.toml").write_text("\n".join(entries))
+    path = folder / "config.toml"
+    path.write_text("\n".join(entries))
     config = {"config": load_config(path), "config_file": path}
     server = start_server(None, kv_tokens=256, threads=1, state_dir=folder / "state", **config)
     yield server
     stop_server(server)
 
 
-def test_a_models_pooling_in_the_config_is_obeyed(box):
+def test_a_models_pooling_in_the_config_is_obeyed(multi_model):
     def vector(model):
         body = {"model": model, "content": "a short text", "embd_normalize": -1}
-        return http(box, "POST", "/embedding", json=body).json()[0]["embedding"][0]
+        return http(multi_model, "POST", "/embedding", json=body).json()[0]["embedding"][0]
 
     rows = random_bert()(**TOKENIZER("a short text", return_tensors="pt"))[0][0].numpy()
     assert vector("embed") == pytest.approx(rows.mean(axis=0), abs=0.02)
@@ -90,21 +92,22 @@ def test_a_models_pooling_in_the_config_is_obeyed(box):
 
 @pytest.mark.parametrize("query_words", [5, 40, 100])
 @pytest.mark.parametrize("limit", [64, 20])
-def test_a_pair_is_cut_as_transformers_cuts_it(box, query_words, limit):
+def test_a_pair_is_cut_as_transformers_cuts_it(multi_model, query_words, limit):
     query = " ".join(("abcdefg" * 15)[:query_words])
     documents = [" ".join(("hijkl" * 30)[:count]) for count in (0, 3, 30, 120)]
     body = {"model": "rank", "query": query, "documents": documents, "raw_scores": True}
-    body |= {} if limit == 64 else {"truncate_prompt_tokens": limit}
-    results = http(box, "POST", "/v2/rerank", json=body).json()["results"]
+    if limit != 64:  # That is the model's own context.
+        body["truncate_prompt_tokens"] = limit
+    results = http(multi_model, "POST", "/v2/rerank", json=body).json()["results"]
     scores = [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
     pairs = TOKENIZER([query] * 4, documents, truncation=True, max_length=limit, padding=True)
     inputs = {name: torch.tensor(rows) for name, rows in pairs.items()}
     assert scores == pytest.approx(random_bert(reranks=True)(**inputs)[0][:, 0].tolist(), abs=0.02)
 
 
-def test_a_reranker_with_two_labels_gives_the_odds_of_yes(box):
+def test_a_reranker_with_two_labels_gives_the_logit_of_yes(multi_model):
     body = {"model": "qwen", "query": "a", "texts": ["b"], "raw_scores": True}
-    [result] = http(box, "POST", "/rerank", json=body).json()
+    [result] = http(multi_model, "POST", "/rerank", json=body).json()
     assert result["score"] == pytest.approx(QWEN_LOGIT, abs=0.01)
 
 
@@ -116,21 +119,23 @@ def test_a_reranker_with_two_labels_gives_the_odds_of_yes(box):
         ("/v1/embeddings", {"input": "z", "encoding_format": "base64", "dimensions": 2}),
     ],
 )
-def test_an_output_that_is_not_finite_is_an_error(box, path, body):
-    reply = http(box, "POST", path, json=body)
+def test_an_output_that_is_not_finite_is_an_error(multi_model, path, body):
+    reply = http(multi_model, "POST", path, json=body)
     assert reply.status_code == 500 and "gave NaN or infinity for item 0" in reply.text
 
 
-def test_an_answer_is_not_sampled_from_nan(box):
-    assert http(box, "POST", "/completion", json={"prompt": "a", "max_tokens": 2}).is_success
+def test_an_answer_is_not_sampled_from_nan(multi_model):
+    assert http(
+        multi_model, "POST", "/completion", json={"prompt": "a", "max_tokens": 2}
+    ).is_success
     for fields in ({"temperature": 0}, {"mirostat": 2}, {"n_probs": 2, "grammar": 'root ::= "a"'}):
-        reply = http(box, "POST", "/completion", json={"prompt": "z", **fields})
+        reply = http(multi_model, "POST", "/completion", json={"prompt": "z", **fields})
         assert reply.status_code == 500 and "gave NaN" in reply.text
 
 
-def test_vllms_fields_for_raw_outputs_are_obeyed(box):
+def test_vllms_fields_for_raw_outputs_are_obeyed(multi_model):
     def post(path, **body):
-        return http(box, "POST", path, json=body).json()
+        return http(multi_model, "POST", path, json=body).json()
 
     raw = post("/api/embeddings", prompt="a")["embedding"]
     for name in ("normalize", "use_activation"):

@@ -1,4 +1,4 @@
-"""Connections go by shares, and a refusal reaches its client as HTTP and never as a reset."""
+"""Each key gets a share of the connections, and an error reaches its client without a TCP reset."""
 
 import json
 import socket
@@ -7,16 +7,9 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import pytest
-from helpers import CHAT, SHORT, http, live, raw_request, start_server, stop_server, totals, until
+from helpers import CHAT, SHORT, http, live, raw_request, totals, until
 
 from iq_console.api import http_server
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    server = start_server(state_dir=tmp_path_factory.mktemp("state"))
-    yield server
-    stop_server(server)
 
 
 def connect(server):
@@ -31,7 +24,10 @@ def post(connection, body, headers, path=CHAT):
     return response.status, response.read().decode()
 
 
-def test_a_key_that_opens_every_connection_leaves_the_others_theirs(keyed, monkeypatch):
+@pytest.mark.slow
+def test_a_key_that_opens_every_connection_leaves_the_others_theirs(
+    keyed, no_predictor, monkeypatch
+):
     monkeypatch.setattr(http_server, "_MAX_CONNECTIONS", 80)
     server, ann, bob = keyed([("ann",), ("bob",)], settings={"max_queue": 500})
     server.service.set_controls(held=True)
@@ -65,18 +61,18 @@ def test_a_key_that_opens_every_connection_leaves_the_others_theirs(keyed, monke
     ],
     ids=["one read", "many headers", "anthropic", "ollama", "long url"],
 )
-def test_headers_over_the_limit_get_431(mock, path, headers):
-    with connect(mock) as connection:
+def test_headers_over_the_limit_get_431(mock_server, path, headers):
+    with connect(mock_server) as connection:
         status, text = post(connection, json.dumps(SHORT), headers, path)
     error = json.loads(text)["error"]
     assert status == 431 and "64 KiB" in (error if path == "/api/chat" else error["message"])
 
 
-def test_headers_within_the_limit_are_read_even_right_behind_a_large_body(mock):
+def test_headers_within_the_limit_are_read_even_right_behind_a_large_body(mock_server):
     body = json.dumps(SHORT | {"padding": "x" * 100_000})
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nCookie: {'x' * 60_000}\r\n"
     request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}"
-    host, port = mock.service.bus.header.address.split(":")
+    host, port = mock_server.service.bus.header.address.split(":")
     with socket.create_connection((host, int(port)), timeout=60) as connection:
         connection.sendall(
             (request + request.replace("Host", "Connection: close\r\nHost")).encode()
@@ -85,7 +81,7 @@ def test_headers_within_the_limit_are_read_even_right_behind_a_large_body(mock):
 
 
 @pytest.mark.parametrize("headers", [{"connection": "close"}, {"bad name": "x"}])
-def test_a_refusal_reaches_a_client_that_is_still_sending(mock, headers):
-    with connect(mock) as connection:
+def test_an_error_reaches_a_client_that_is_still_sending(mock_server, headers):
+    with connect(mock_server) as connection:
         status, _ = post(connection, b" " * (40 << 20), headers)
     assert status == (413 if "connection" in headers else 400)

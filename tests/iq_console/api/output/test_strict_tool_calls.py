@@ -1,10 +1,10 @@
-"""A call that the model chose freely is checked against its strict schema."""
+"""A tool call that no grammar constrained is validated against its tool's strict schema."""
 
 import json
 
 import pytest
 from helpers import CHAT, http, user
-from scripted import cued
+from scripted import padded_request
 
 from iq_console.api.output.strict_tool_calls import find_violation
 
@@ -55,7 +55,7 @@ def test_every_keyword_is_checked(schema, good, bad):
         assert "cannot be applied" not in find_violation(json.dumps(bad), given)
 
 
-def offering(path, schema, strict=True, text="Hi"):
+def body_with_tool(path, schema, strict=True, text="Hi"):
     tool = {"name": "weather", "strict": strict}
     function = tool | {"parameters": schema}
     tools = {
@@ -79,8 +79,10 @@ def test_a_strict_tool_is_enforced_or_refused_when_the_model_may_choose(scripted
 
     for kind, status in (("string", 200), ("integer", 500)):
         schema = {"type": "object", "patternProperties": {"^ci": {"type": kind}}}
-        text = cued("calls", str, lambda t, s=schema: count(offering("/v1/responses", s, text=t)))
-        reply = post(offering(path, schema, text=text))
+        text = padded_request(
+            "calls", str, lambda t, s=schema: count(body_with_tool("/v1/responses", s, text=t))
+        )
+        reply = post(body_with_tool(path, schema, text=text))
         assert reply.status_code == status and "weather" in reply.text, reply.text
 
     short = {"max_tokens": 1, "options": {"num_predict": 1}}
@@ -89,6 +91,6 @@ def test_a_strict_tool_is_enforced_or_refused_when_the_model_may_choose(scripted
         ({"patternProperties": {"^(?=c)": {}}}, "(?=c)"),
         (KEYED | {"unevaluatedProperties": False}, "unevaluatedProperties"),
     ):
-        reply = post(offering(path, schema) | short)
+        reply = post(body_with_tool(path, schema) | short)
         assert reply.status_code == 400 and named in reply.text
-        assert post(offering(path, schema, strict=False) | short).is_success
+        assert post(body_with_tool(path, schema, strict=False) | short).is_success

@@ -1,16 +1,17 @@
-"""What reaches the model in each dialect: schemas, past thoughts, and unreadable attachments."""
+"""What reaches the model in each dialect: schemas, past reasoning, and unreadable attachments."""
 
 import json
 from itertools import pairwise
 
 import pytest
-from helpers import CHAT, http, start_server, stop_server, user
+from helpers import CHAT, http, user
 from PIL import Image
-from sample_images import encoded, picture, shown, write_vision_model
+from sample_images import encoded, picture, shown
+from vision_server import vision_server
 
 PIXELS = "iVBORw0KGgo="
 URL = f"data:image/png;base64,{PIXELS}"
-COUNTS = {
+TOKEN_COUNT_PATHS = {
     CHAT: f"{CHAT}/input_tokens",
     "/v1/responses": "/v1/responses/input_tokens",
     "/v1/messages": "/v1/messages/count_tokens",
@@ -18,11 +19,11 @@ COUNTS = {
 
 
 def prompt_getter(server, monkeypatch):
-    """Sends a request, and returns the prompt that the engine got, or else the error."""
+    """Return a function that sends a request, and returns its prompt's text or else its error."""
     tasks = []
     submit = server.service.submit
 
-    def noting(given, *more):
+    def recording_submit(given, *more):
         tasks.extend(given)
         return submit(given, *more)
 
@@ -31,17 +32,17 @@ def prompt_getter(server, monkeypatch):
         response = http(server, "POST", path, json=body)
         if response.status_code != 200:
             return f"{response.status_code} {response.text}"
-        if path in COUNTS:
-            count = http(server, "POST", COUNTS[path], json=body).json()
+        if path in TOKEN_COUNT_PATHS:
+            count = http(server, "POST", TOKEN_COUNT_PATHS[path], json=body).json()
             assert count["input_tokens"] == len(tasks[-1].tokens)
-        spellings = server.service.catalog.find().codec.pieces_with_special
+        pieces = server.service.catalog.find().codec.pieces_with_special
         starts = {image.start for image in tasks[-1].images}
         return b"".join(
-            (b"<seen>" if at in starts else b"") + (spellings[token] if token >= 0 else b"")
+            (b"<seen>" if at in starts else b"") + (pieces[token] if token >= 0 else b"")
             for at, token in enumerate(tasks[-1].tokens)
         ).decode()
 
-    monkeypatch.setattr(server.service, "submit", noting)
+    monkeypatch.setattr(server.service, "submit", recording_submit)
     return send
 
 
@@ -51,21 +52,17 @@ def prompt_of(scripted, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def seer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_vision_model(folder, "qwen2vl")
-    server = start_server(str(model), mmproj=mmproj, threads=1, kv_tokens=8192, state_dir=folder)
-    yield server
-    stop_server(server)
+def vision(tmp_path_factory):
+    yield from vision_server(tmp_path_factory, kv_tokens=8192)
 
 
 @pytest.fixture
-def seen_prompt_of(seer, monkeypatch):
-    return prompt_getter(seer, monkeypatch)
+def vision_prompt_of(vision, monkeypatch):
+    return prompt_getter(vision, monkeypatch)
 
 
 def with_schema(schema, strict=False):
-    """A request to each route that takes a response schema."""
+    """Return a path and a body for each route that takes a response schema."""
     named = {"name": "a", "schema": schema, "strict": strict}
     chat = {"messages": user("Hi")}
     typed = {"type": "json_schema"}
@@ -156,16 +153,16 @@ def test_phps_empty_objects_are_read(prompt_of, scripted):
 
 
 @pytest.mark.parametrize("thinking", ["Hm, so.", [{"type": "text", "text": "Hm, so."}]])
-def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
+def test_past_thinking_parts_become_reasoning(prompt_of, thinking):
     parts = [
         {"type": "thinking", "thinking": thinking, "signature": "s"},
         {"type": "redacted_thinking", "data": "secret"},
         {"type": "text", "text": "It is"},
     ]
-    # The template keeps only the thought of the turn that is under way.
+    # The template keeps only the reasoning of the turn that is under way.
     messages = [*user("Hi"), {"role": "assistant", "content": parts}]
     items = [messages[0], messages[1] | {"status": "incomplete"}]
-    for path in COUNTS:
+    for path in TOKEN_COUNT_PATHS:
         body = {"messages": messages, "input": items, "thinking": {"type": "adaptive"}}
         prompt = prompt_of(path, body)
         assert prompt.endswith("<think>Hm, so.</think>\n\nIt is"), path
@@ -183,7 +180,7 @@ def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
         {"type": "reasoning_content", "reasoning_content": {"text": "Hm, so."}},
     ],
 )
-def test_other_clients_past_thoughts_are_read_too(prompt_of, part):
+def test_other_clients_past_reasoning_is_read_too(prompt_of, part):
     parts = [part, {"type": "text", "text": "It is", "refusal": None}]
     prompt = prompt_of(CHAT, {"messages": [*user("Hi"), {"role": "assistant", "content": parts}]})
     assert prompt.endswith("<think>Hm, so.</think>\n\nIt is")
@@ -196,7 +193,7 @@ def test_an_image_that_another_server_made_ends_no_conversation(prompt_of):
 
 
 def conversation(path, attachment, place, copies=1):
-    """With the attachment in the newest message, in an older one, or in a tool's result."""
+    """Return a body with an attachment in its newest message, an older one, or a tool's result."""
     text = {"type": "input_text" if path == "/v1/responses" else "text", "text": "See"}
     content = {"content": [*[attachment] * copies, text]}
     if path == "/api/chat":
@@ -239,7 +236,9 @@ def conversation(path, attachment, place, copies=1):
         ("/api/chat", PIXELS, "An image"),
     ],
 )
-def test_a_line_stands_for_an_attachment_unless_it_is_new(prompt_of, path, attachment, named):
+def test_a_note_replaces_an_unreadable_attachment_unless_it_is_new(
+    prompt_of, path, attachment, named
+):
     assert prompt_of(path, conversation(path, attachment, "new")).startswith("400")
     for place in ("old", "refused", "result", "after a result"):
         lines = prompt_of(path, conversation(path, attachment, place)).splitlines()
@@ -263,8 +262,8 @@ def image_part(path, data):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("path", [*COUNTS, "/api/chat"])
-def test_a_model_that_sees_is_told_of_an_old_image_that_it_cannot_take(seen_prompt_of, path):
+@pytest.mark.parametrize("path", [*TOKEN_COUNT_PATHS, "/api/chat"])
+def test_a_vision_model_is_told_of_an_old_image_that_it_cannot_take(vision_prompt_of, path):
     for data, cause in (
         (picture(1)[:80], "damaged"),
         (picture(1, format="TIFF"), "none of PNG"),
@@ -273,42 +272,42 @@ def test_a_model_that_sees_is_told_of_an_old_image_that_it_cannot_take(seen_prom
         ("http://127.0.0.1:1/a.png", "cannot see"),
     ):
         part = image_part(path, data)
-        assert seen_prompt_of(path, conversation(path, part, "new")).startswith("400")
+        assert vision_prompt_of(path, conversation(path, part, "new")).startswith("400")
         for place in ("old", "result"):
-            prompt = seen_prompt_of(path, conversation(path, part, place))
+            prompt = vision_prompt_of(path, conversation(path, part, place))
             assert "An image was left out" in prompt and cause in prompt, (place, prompt)
     for place in ("old", "result"):
-        prompt = seen_prompt_of(path, conversation(path, image_part(path, picture(1)), place))
+        prompt = vision_prompt_of(path, conversation(path, image_part(path, picture(1)), place))
         assert prompt.count("<seen>") == 1 and "left out" not in prompt
 
 
 @pytest.mark.model
-def test_what_is_too_large_or_no_image_leaves_the_old_images_beside_it(seen_prompt_of):
+def test_what_is_too_large_or_no_image_leaves_the_old_images_beside_it(vision_prompt_of):
     vast = encoded(Image.new("1", (6000, 5000)))
     parts = [*shown(vast, picture(1), "A" * (15 << 20)), {"type": "file", "filename": "a.pdf"}]
-    prompt = seen_prompt_of(CHAT, {"messages": [*user(parts), *user("Well?")]})
+    prompt = vision_prompt_of(CHAT, {"messages": [*user(parts), *user("Well?")]})
     assert all(told in prompt for told in ("25,000,000 pixels", "over 10 MiB", "a.pdf"))
     assert prompt.count("<seen>") == 1
 
 
 def screenshots(path, results, each=1):
-    """An agent's conversation, with `each` images in each of its tools' results."""
+    """Return an agent's conversation, with `each` images in each of its tools' results."""
     part = image_part(path, picture(1, (28, 28)))
     question, *step = conversation(path, part, "result", each)["messages"]
     return {key: [question, *step * results] for key in ("messages", "input")}
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("path", [*COUNTS, "/api/chat"])
-def test_the_oldest_images_make_room_for_new_ones(seen_prompt_of, path):
-    left_out, _, rest = seen_prompt_of(path, screenshots(path, 5, 13)).partition("<seen>")
+@pytest.mark.parametrize("path", [*TOKEN_COUNT_PATHS, "/api/chat"])
+def test_the_oldest_images_make_room_for_new_ones(vision_prompt_of, path):
+    left_out, _, rest = vision_prompt_of(path, screenshots(path, 5, 13)).partition("<seen>")
     assert (left_out.count("left out"), rest.count("left out"), rest.count("<seen>")) == (32, 0, 32)
 
 
 @pytest.mark.model
-def test_leaving_images_out_changes_the_start_of_a_prompt_once_in_32_turns(seer):
+def test_leaving_images_out_changes_the_start_of_a_prompt_once_in_32_turns(vision):
     def written(messages):
-        return http(seer, "POST", "/apply-template", json={"messages": messages})
+        return http(vision, "POST", "/apply-template", json={"messages": messages})
 
     counts = (63, 64, 65, 66, 96, 97, 128)
     prompts = [written(screenshots(CHAT, n)["messages"]).json()["prompt"] for n in counts]
@@ -322,6 +321,6 @@ def test_leaving_images_out_changes_the_start_of_a_prompt_once_in_32_turns(seer)
 
 
 @pytest.mark.model
-def test_an_image_has_no_token_ids_to_return(seen_prompt_of):
+def test_an_image_has_no_token_ids_to_return(vision_prompt_of):
     body = {"messages": user(shown(picture(1))), "return_token_ids": True}
-    assert "`return_token_ids` is not supported" in seen_prompt_of(CHAT, body)
+    assert "`return_token_ids` is not supported" in vision_prompt_of(CHAT, body)

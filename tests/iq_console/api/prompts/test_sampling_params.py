@@ -1,4 +1,4 @@
-"""Every peer's sampling field is obeyed or refused by name, and no extreme of one gives a 500."""
+"""Other servers' sampling fields are applied or rejected by name, and none causes a 500."""
 
 import json
 import random
@@ -7,10 +7,9 @@ import re
 import httpx
 import pytest
 from helpers import CHAT, http, start_server, stop_server, totals, url_of, user
-from scripted import parsed
+from scripted import parse_events
 
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model
-from iq_console.api.prompts.sampling_params import SamplingFields
 
 pytestmark = pytest.mark.model
 
@@ -23,7 +22,7 @@ BODIES = {
     "/api/chat": {"messages": user("Hi"), "stream": False},
     "/api/generate": {"prompt": "Hi", "stream": False},
 }
-# For each field that cannot be obeyed: a neutral value, and one that asks for something.
+# Each unsupported field has a value that has no effect, and a value that must be rejected.
 REFUSED = {
     "use_beam_search": (False, True),
     "length_penalty": (1.0, 0),
@@ -69,20 +68,12 @@ def tokens(server, **fields):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_field_that_cannot_be_obeyed_is_refused_unless_neutral(tiny, path):
+def test_an_unsupported_field_is_rejected_unless_its_value_is_neutral(tiny, path):
     neutral = {name: values[0] for name, values in REFUSED.items()}
     assert post(tiny, path, **neutral).status_code == 200
     for name, (_, asking) in REFUSED.items():
         response = post(tiny, path, **{name: asking})
         assert response.status_code == 400 and f"`{name}`" in response.text, name
-
-
-def test_the_ollama_packages_sampling_options_are_all_known():
-    import ollama
-
-    names = list(ollama.Options.model_fields)
-    sampling = {*names[names.index("seed") :]} - {"num_predict"}
-    assert sampling <= {*SamplingFields.__struct_fields__, *SamplingFields.unsupported_fields}
 
 
 def test_repetition_penalty_looks_at_the_whole_prompt(tiny):
@@ -147,7 +138,7 @@ def test_token_ids_are_returned_with_a_logprob_for_each(tiny, path, stream):
     sampling = {"temperature": 0, "max_tokens": 9, "min_tokens": 5, "logit_bias": {"2": 100}}
     fields = {"n": 2, "n_probs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
     reply = post(tiny, path, stream=stream, **sampling, **fields)
-    chunks = parsed(reply.text.splitlines()) if stream else [reply.json()]
+    chunks = parse_events(reply.text.splitlines()) if stream else [reply.json()]
     for index in range(2):
         own = [
             choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index
@@ -171,7 +162,7 @@ def test_token_ids_are_refused_where_the_reply_has_no_place_for_them(tiny, path)
         assert f"`{name}` is not supported" in post(tiny, path, **{name: True}).text
 
 
-def test_a_raw_prompt_refuses_what_limits_or_hides_a_thought_if_the_model_thinks(tiny, scripted):
+def test_a_raw_prompt_cannot_limit_or_hide_a_reasoning_models_reasoning(tiny, scripted):
     asking = {"reasoning_budget_tokens": 5, "thinking_budget_tokens": 0, "thinking_token_budget": 5}
     asking |= {"include_reasoning": False, "reasoning_format": "hidden"}
     neutral = {"thinking_token_budget": -1, "include_reasoning": True, "reasoning_format": "none"}

@@ -1,0 +1,35 @@
+"""Fixtures for the tests of the HTTP API."""
+
+import pytest
+from helpers import start_server, stop_server
+
+from benchmarks.synthetic_models.architectures import full_attention, write_random_model
+from scheduler.serving.service import Service
+
+
+@pytest.fixture
+def no_predictor(monkeypatch):
+    """Keep the servers that a test starts from starting their length predictor's process.
+
+    That process takes most of a small server's start-up time, and only affects the queue's order.
+    """
+    monkeypatch.setattr(Service, "start_predictor", lambda service, setup: None)
+
+
+@pytest.fixture(scope="module")
+def mock_server(tmp_path_factory):
+    """A server on the mock model and without keys, shared by a file's tests."""
+    server = start_server(state_dir=tmp_path_factory.mktemp("mock"))
+    yield server
+    stop_server(server)
+
+
+@pytest.fixture(scope="module")
+def tiny_server(tmp_path_factory):
+    """Like `server`, but on a tiny llama.cpp model with random weights, which starts far sooner."""
+    folder = tmp_path_factory.mktemp("tiny")
+    no_bos_token = {"tokenizer.ggml.add_bos_token": False}
+    model = write_random_model(folder / "tiny.gguf", full_attention(), no_bos_token)
+    server = start_server(str(model), kv_tokens=1024, ceiling=120, state_dir=folder / "state")
+    yield server
+    stop_server(server)
