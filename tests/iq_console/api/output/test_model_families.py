@@ -38,10 +38,9 @@ class PromptPadder:
     def request(self, script, messages, **request):
         """Return the arguments of a chat completion whose first message has been padded."""
         request |= {"model": "any", "temperature": 0}
-        probe = self.client.chat.completions.create(
-            messages=messages, **request | {"max_tokens": 1}
-        )
-        content = messages[0]["content"] + self.padding(script, probe.usage.prompt_tokens)
+        body = request | request.get("extra_body", {}) | {"messages": messages}
+        count = self.client.post("/chat/completions/input_tokens", cast_to=object, body=body)
+        content = messages[0]["content"] + self.padding(script, count["input_tokens"])
         return request | {"messages": [messages[0] | {"content": content}, *messages[1:]]}
 
 
@@ -106,7 +105,7 @@ def test_a_family_reasons_calls_tools_and_takes_their_results(name, tmp_path):
             {"role": "tool", "tool_call_id": call.id, "content": "21"}
             for call in message.tool_calls
         ]
-        history = [*QUESTION, message, *results]
+        history = [*QUESTION, message.to_dict(), *results]
         reply = create(**padder.request("answer", history, tools=OFFERED))
         assert answer_fields(reply) == (thought if again else "", "Warm.", [], "stop")
         history += [reply.choices[0].message, *user("Thanks.")]
