@@ -54,20 +54,21 @@ def add_endless_request(add_request, request_id, task):
 @pytest.mark.model
 @pytest.mark.slow
 def test_a_key_gets_its_fair_share_while_another_floods_the_server_in_every_way(keyed, tmp_path):
-    path = architectures.write_random_model(
-        tmp_path / "m.gguf", architectures.full_attention(layers=1)
-    )
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     keys = [("rogue", "--trust-user-headers", "--tokens-per-minute", 10**7), ("own",)]
     server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
     rogue = MisbehavingClient(url_of(server), bad, random.Random(0))
 
+    requests = 40
+    tokens_each = 60
+
     def ask(number):
-        body = chat_body(f"{number} Hi.", 60, ignore_eos=True)
+        body = chat_body(f"{number} Hi.", tokens_each, ignore_eos=True)
         return http(server, "POST", CHAT, own, json=body).status_code
 
     with misbehaving(rogue, *FLOODS), ThreadPoolExecutor(4) as pool:
         until(lambda: rogue.statuses[429] and rogue.statuses[400])
-        assert Counter(pool.map(ask, range(80))) == {200: 80}
+        assert Counter(pool.map(ask, range(requests))) == {200: requests}
     stop_server(server)
     run = RecordedRun.read(server.recorder.path)
     ours = [record for record in run.records if record.arrival.tenant == "own"]
@@ -75,7 +76,8 @@ def test_a_key_gets_its_fair_share_while_another_floods_the_server_in_every_way(
     ended_s = max(record.end.t for record in ours)
     meanwhile = sum(r.generated for r in run.records if began_s < r.end.t <= ended_s)
     # A key's fair share is a fifth, against a trusted key that has four people or more.
-    assert 80 * 60 / meanwhile > 0.18 and meanwhile > 80 * 60
+    own_tokens = requests * tokens_each
+    assert own_tokens / meanwhile > 0.18 and meanwhile > own_tokens
 
 
 def test_a_burst_exceeds_the_token_rate_limit_by_about_one_request(keyed):

@@ -200,7 +200,7 @@ def test_a_bad_request_names_its_cause(multi_model, path, body, cause):
 
 @pytest.mark.slow
 def test_a_chat_and_a_query_overtake_the_indexing_of_a_repository(multi_model):
-    passages = [f"Passage {n}: {TEXTS[n % 3]} {TEXTS[4]}" for n in range(600)]
+    passages = [f"Passage {n}: {TEXTS[0]}" for n in range(600)]
     with ThreadPoolExecutor(1) as pool:
         indexing = pool.submit(embed, multi_model, passages)
         until(lambda: any(record.computed for record in live(multi_model)))
