@@ -9,6 +9,7 @@ Everything here runs on the HTTP thread's event loop, except for `_Api._run_hand
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import secrets
 import time
@@ -132,8 +133,8 @@ class _Api:
 
                 # 3. Check the prompts, and then the key again, in case it has just been revoked.
                 generation_request, make_formatter = prepared
-                tasks = generation_request.tasks
-                tasks[:] = self._label_tasks(generation_request, id_suffix, request.headers)
+                tasks = self._label_tasks(generation_request, id_suffix, request.headers)
+                generation_request = dataclasses.replace(generation_request, tasks=tasks)
                 for task in tasks:
                     service.validate_prompt(task, generation_request.prompt_param)
                 grow_request_memory(memory, generation_request.prompt_bytes)

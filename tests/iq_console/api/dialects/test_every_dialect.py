@@ -184,6 +184,12 @@ def test_a_request_may_lower_its_class_and_never_raise_it(keyed):
     assert (arrivals[0].service_class, arrivals[0].key_class) == ("batch", "interactive")
 
 
+def test_the_error_for_an_unknown_class_has_a_request_id(mock_server):
+    headers = {"x-inferqueue-class": "urgent"}
+    response = http(mock_server, "POST", CHAT, headers=headers, json=GENERATION_BODIES[CHAT])
+    assert response.status_code == 400 and response.headers["x-request-id"].startswith("req_")
+
+
 def open_stream(server, path, headers=None):
     body = GENERATION_BODIES[path] | {"stream": True}
     return httpx.stream(
