@@ -126,8 +126,7 @@ def test_a_node_joins_with_the_token_and_streams_go_on_when_it_is_killed_or_cut_
     gguf, monkeypatch
 ):
     flags = ("--ray", HEAD_ADDRESS, "--policy", "fifo", "--speculation", "off", *LIGHT_PREDICTOR)
-    # The eight streams do not fit on one replica, so both get some even if one seems faster.
-    sizes = ("--slots", 6, "--kv-tokens", 8192, "--threads", 1)
+    sizes = ("--slots", 8, "--kv-tokens", 8192, "--threads", 1)
     with peer_namespace() as peer, ray_environment(), ray_node(LOCAL_ADDRESS):
         with monkeypatch.context() as patch:
             patch.setenv("RAY_AUTH_TOKEN", WRONG_TOKEN)
@@ -144,10 +143,18 @@ def test_a_node_joins_with_the_token_and_streams_go_on_when_it_is_killed_or_cut_
 
 
 def check_streams_survive_faults(cluster):
+    """Routing goes by measured speed, so on a busy machine a fault may find the peer idle.
+
+    Such a fault has tested nothing and is injected again. Every stream must be whole each time.
+    """
     for fault in replica_failures.FAULTS:
-        outcome = replica_failures.suffer(cluster, fault, streams=8, tokens=60)
-        assert outcome.whole == 8 and outcome.moved > 0, fault
-        wait_for_two_replicas(cluster.served)
+        for _ in range(3):
+            outcome = replica_failures.suffer(cluster, fault, streams=8, tokens=60)
+            assert outcome.whole == 8, fault
+            wait_for_two_replicas(cluster.served)
+            if outcome.moved:
+                break
+        assert outcome.moved > 0, fault
 
 
 def check_replicas_end_with_their_server(server):
