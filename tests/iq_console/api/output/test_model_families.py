@@ -9,7 +9,7 @@ import pytest
 from family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOLS, WEATHER, format_of
 from helpers import cli, client_of, start_server, stop_server, user
 from llama_cpp_files import template
-from reciting import padding_for, special_tokens, write_reciter
+from reciting import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
 
 from benchmarks.synthetic_models.gguf_writer import CHATML
 from scheduler.backends.engine_factory import EngineOptions, open_engine
@@ -85,14 +85,19 @@ def test_a_family_reasons_calls_tools_and_takes_their_results(name, tmp_path):
     # After a result, these templates continue without reasoning.
     again = "" if "DeepSeek-R1" in name or "V3.1" in name else lead
     scripts = {
+        "json": lead + sample.text.replace("{}", '{"warm": true}'),
+        "long": (sample.thought or "{}").format(LONG_THOUGHT),
         "calls": lead + beside + (sample.two or sample.one),
         "forced": lead + (sample.two or sample.one),
         "answer": again + sample.text.format("Warm."),
-        "json": lead + sample.text.replace("{}", '{"warm": true}'),
-        "long": (sample.thought or "{}").format(LONG_THOUGHT),
     }
-    # The scripts begin soon after the prompt, since attention over the padding takes most time.
-    first = 400 + len("".join(format_of(name).render(QUESTION, TOOLS).spans).encode())
+    # Attention over the padding takes most time, so each script starts soon after its prompt. The
+    # first two are asked for without tools, and so with a shorter prompt.
+    plain_bytes, with_tools_bytes = (
+        len("".join(format_of(name).render(QUESTION, tools).spans).encode())
+        for tools in ([], TOOLS)
+    )
+    first = 400 + max(plain_bytes, with_tools_bytes - 2 * SCRIPT_TOKENS)
     with reciting(tmp_path, name, scripts, first) as (client, padder):
         create = client.chat.completions.create
         request = padder.request("calls", QUESTION, tools=OFFERED)
