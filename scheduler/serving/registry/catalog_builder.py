@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from scheduler.backends.interface import Codec, EngineOptions
@@ -34,10 +36,11 @@ class CatalogBuilder:
     ) -> None:
         """`survey` is a remote replica's memory. Without it, models are sized for this machine."""
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
-        # These three are by model name.
+        # These four are by model name.
         self._opened: dict[str, OpenedModel] = {}
         self._last_good: dict[str, OpenedModel] = {}  # Each is kept until its successor has loaded.
         self._last_codecs: dict[str, Codec] = {}
+        self._last_entries: dict[str, EngineOptions] = {}  # Each is the one that last served.
         # These two are by config entry, and no entry is in both.
         self._names: dict[EngineOptions, str] = {}
         self._failures: dict[EngineOptions, _Failure] = {}
@@ -65,6 +68,7 @@ class CatalogBuilder:
                 name = model.options.name
                 opened[spec] = model
                 self._last_codecs[name] = model.codec
+                self._last_entries[name] = model.origin.requested
                 if failure is not None:
                     bad_entries[name] = failure.cause
             elif failure is not None:
@@ -115,9 +119,19 @@ class CatalogBuilder:
                 )
         except InferQueueError as error:
             self._failures[entry] = _Failure(str(error), files)
-            return None if old is None or (reopen and old.files.changed) else old
+            if old is not None and not (reopen and old.files.changed):
+                return old
+            return None if name in taken_names else self._open_last_entry(spec, name, model_count)
         self._failures.pop(entry, None)
         return model
+
+    def _open_last_entry(self, spec: ModelSpec, name: str, model_count: int) -> OpenedModel | None:
+        """Opens a model's current files under the entry that served it before this bad one."""
+        last_entry = self._last_entries.get(name, spec.engine)
+        if last_entry != spec.engine:
+            with suppress(InferQueueError):
+                return self._opener.open(dataclasses.replace(spec, engine=last_entry), model_count)
+        return None
 
     def _remember(self, opened: dict[ModelSpec, OpenedModel], names: Sequence[str]) -> None:
         for name, model in self._opened.items():
@@ -130,9 +144,8 @@ class CatalogBuilder:
             for spec, model in opened.items()
             if spec.engine not in self._failures
         }
-        self._last_codecs = {
-            name: codec for name, codec in self._last_codecs.items() if name in names
-        }
+        for name in self._last_codecs.keys() - names:
+            del self._last_codecs[name], self._last_entries[name]
 
     def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None:
         """Fixes a model's KV cache and context at the sizes that its first load chose."""

@@ -67,7 +67,9 @@ class ModelWarnings:
         status = self._bus.request_log.statuses.get("models")
         shown = status.text if status and not status.ok else ""
         if text != shown:
-            self._bus.set_status("models", not text, text or "every entry is in order")
+            self._bus.set_status(
+                "models", not text, text or "no model serves under an earlier entry"
+            )
 
     def report_files_changed(self, model: str) -> None:
         """Warns that a loaded model no longer matches its files on disk."""

@@ -135,6 +135,28 @@ def test_the_last_good_entry_serves_until_a_new_one_works(
 
 
 @pytest.mark.model
+@pytest.mark.parametrize("is_missing_meanwhile", [False, True])
+def test_the_last_good_entry_takes_new_weights_while_a_typo_stands(
+    start_with_models, files, is_missing_meanwhile
+):
+    config = '[models.b]\nsource = "b.gguf"\n[models.a]\nsource = "a.gguf"'
+    server = start_with_models(config, **ONE_AT_A_TIME)
+    before, _ = logprobs(server, "a")
+    server.options.config_file.write_text(f'{config}\nchat_template = "none.jinja"')
+    server.send(cmd.ReloadConfig())
+    until(lambda: "none.jinja" in models_problem(server))
+    logprobs(server, "b")
+    if is_missing_meanwhile:
+        files["a"].unlink()
+        until(lambda: "a" in server.service.catalog.open_errors)
+    files["c"].replace(files["a"])
+    until(lambda: ask(server, "a").is_success)
+    after, _ = logprobs(server, "a")
+    assert np.abs(after - before).max() > 0.05
+    assert "none.jinja" in models_problem(server) and health(server) == (200, "ok")
+
+
+@pytest.mark.model
 def test_a_rewritten_file_keeps_its_cache_only_if_its_content_is_the_same(servers, files):
     server = servers(models=model_flags(files, "abc"), **ONE_AT_A_TIME)
     before = logprobs(server, "a")[0]
