@@ -88,7 +88,7 @@ class _Stream:
 
 
 @contextmanager
-def two_boxes(model: str) -> Iterator[TwoNodeCluster]:
+def two_node_cluster(model: str) -> Iterator[TwoNodeCluster]:
     """Start a Ray cluster of two nodes, and a server with a replica on each."""
     flags = ("--ray", HEAD_ADDRESS, "--slots", _SLOTS, "--kv-tokens", 8192, "--policy", "fifo")
     with (
@@ -153,6 +153,6 @@ def suffer(cluster: TwoNodeCluster, fault: str, streams: int, tokens: int) -> Fa
 
 
 def main() -> None:
-    with two_boxes(str(pull(SMALL_MODEL))) as cluster:
+    with two_node_cluster(str(pull(SMALL_MODEL))) as cluster:
         for fault in FAULTS:
             print(fault, suffer(cluster, fault, streams=8, tokens=400), flush=True)

@@ -6,11 +6,6 @@ import io
 import numpy as np
 from PIL import Image
 
-from benchmarks.synthetic_models.vision_models import (
-    VISION_ARCHITECTURES,
-    write_vision_model,  # noqa: F401
-)
-
 
 def picture(seed, size=(96, 64), format="PNG"):
     """Return an image of 4 by 4 random blocks of colour, in base64."""
