@@ -243,6 +243,7 @@ class Reservation:
         self.rate_limiter = rate_limiter
         self._tenant = tenant
         self._answers: list[_AnswerTokens] = []
+        self._prompt_tokens = 0
         rate_limiter.in_flight[tenant] += 1
         rate_limiter.unqueued[tenant] += 1
 
@@ -268,6 +269,7 @@ class Reservation:
         limiter.in_flight[self._tenant] += len(extra_answers)
         _decrement(limiter.unqueued, self._tenant)
         self._answers = answers
+        self._prompt_tokens = prompt_tokens
 
     def charge_output(self, index: int, tokens: int) -> None:
         """Charge an answer's new tokens now, since the answer may run for many more minutes."""
@@ -291,9 +293,14 @@ class Reservation:
         _decrement(self.rate_limiter.in_flight, self._tenant)
 
     def abandon(self) -> None:
-        """Release the hold of a request that never reached the queue."""
-        _decrement(self.rate_limiter.unqueued, self._tenant)
-        _decrement(self.rate_limiter.in_flight, self._tenant)
+        """Release the hold of a request that never reached the queue, and refund its tokens."""
+        if self._answers:  # The service can still refuse a request whose tokens are reserved.
+            self.rate_limiter.charge("tokens", -self._prompt_tokens)
+            for index in range(len(self._answers)):
+                self.finish_answer(index, 0)
+        else:
+            _decrement(self.rate_limiter.unqueued, self._tenant)
+            _decrement(self.rate_limiter.in_flight, self._tenant)
 
 
 def _decrement(counts: Counter[str], tenant: str) -> None:

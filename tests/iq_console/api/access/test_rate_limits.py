@@ -30,6 +30,7 @@ from benchmarks.harness.misbehaving_client import FLOODS, MisbehavingClient, cha
 from benchmarks.synthetic_models import architectures
 from iq_console.api import http_server
 from iq_console.api.access import rate_limits, tenant_workers
+from scheduler.errors import RequestError
 from workloads.analysis.recorded_run import RecordedRun
 
 pytestmark = pytest.mark.usefixtures("no_predictor")
@@ -59,7 +60,7 @@ def test_a_key_gets_its_fair_share_while_another_floods_the_server_in_every_way(
     server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
     rogue = MisbehavingClient(url_of(server), bad, random.Random(0))
 
-    requests = 40
+    requests = 80
     tokens_each = 60
 
     def ask(number):
@@ -198,6 +199,18 @@ def test_a_flood_of_rejections_is_delayed_only_while_others_are_busy(monkeypatch
     assert not any(limiter.rejection_delay_s(others_busy=False) for _ in range(2000))
     delays = [limiter.rejection_delay_s(others_busy=True) for _ in range(600)]
     assert delays == pytest.approx([n / 10 for n in range(1, 501)] + [0] * 100)
+
+
+def test_a_request_that_the_service_refuses_at_the_last_moment_holds_no_limit(keyed, monkeypatch):
+    def refuse(*_):
+        raise RequestError("The model has just been replaced.", "model")
+
+    server, key = keyed([("a", "--concurrency", 2, "--tokens-per-minute", 600)])
+    body = LONG | {"max_tokens": 250, "n": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(server.service, "submit", refuse)
+        assert http(server, "POST", CHAT, key, json=body).status_code == 400
+    assert http(server, "POST", CHAT, key, json=SHORT | {"n": 2}).status_code == 200
 
 
 def test_each_limit_gives_429_with_the_usual_headers(keyed):
