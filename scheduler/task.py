@@ -98,7 +98,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()  # Each of these ends an answer, as an end token does.
     include_stop: bool = False  # The stop string or token stays in the answer's text.
     min_tokens: int = 0  # No end token, stop token or stop string counts before so many tokens.
-    spells_controls: bool = False  # Control tokens are spelled out in the answer's text.
+    keep_special_tokens: bool = False  # Control tokens are spelled out in the answer's text.
     ignore_eos: bool = False
     top_logprobs: int | None = None  # How many alternatives each token lists. None asks for none.
     post_sampling: bool = False  # Log-probabilities are taken after the samplers, not before.
@@ -122,7 +122,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     service_class: str = "default"
     key_class: str = ""  # The API key's own class, if the request asked for a lower one.
     weight: float = 1.0
-    crowd: float = DEFAULT_CROWD  # The people behind the key weigh at most this many together.
+    max_people: float = DEFAULT_CROWD  # The people behind the key weigh at most this many together.
     cache_scope: str | None = ""  # Prefixes are shared within one scope. None turns reuse off.
     origin: Origin = "typed"
     key_id: str = ""  # The hash of the API key, so that revoking the key can cancel the request.

@@ -33,7 +33,7 @@ class WorkloadRow:
     prompt_tokens: int | None = None
     image_tokens: int = 0
     inputs: int = 0  # How many texts it embeds or reranks. A request that generates has 0.
-    has_prediction: bool = False  # The client sent a predicted output to draft from.
+    has_predicted_output: bool = False  # The client sent a predicted output to draft from.
 
     # The answer.
     max_tokens: int | None = None
@@ -45,7 +45,10 @@ class WorkloadRow:
     streams: bool = True
     early_exit: EarlyExit | None = None  # A recorded cancel, failure or rate limit, to replay.
     lengths_by_model: Mapping[str, Sequence[int]] | None = None  # A dataset may have several.
-    draft_guesses: tuple[int, int] = (0, 0)  # Speculative decoding's right and wrong draft tokens.
+    ngram_hits_and_misses: tuple[int, int] = (
+        0,
+        0,
+    )  # Speculative decoding's right and wrong draft tokens.
 
     # The predicted length.
     predicted_tokens: float | None = None  # This comes from a column of the file.

@@ -36,7 +36,7 @@ _TIMEOUT_S = 120
 class TwoNodeCluster(NamedTuple):
     """A server with a replica on its own node and another in a second network namespace."""
 
-    served: RunningServer
+    server: RunningServer
     peer: PeerNamespace
     peer_ray: psutil.Process
 
@@ -109,12 +109,12 @@ def _wait_for(what: str, condition: Callable[[], bool]) -> None:
         time.sleep(0.05)
 
 
-def suffer(cluster: TwoNodeCluster, fault: str, streams: int, tokens: int) -> FaultResult:
+def inject_fault(cluster: TwoNodeCluster, fault: str, streams: int, tokens: int) -> FaultResult:
     """Start streams, inject one of `FAULTS` into the second node, and read the streams to the end.
 
     A node that was cut off is reconnected as soon as the server has given its replica up.
     """
-    server = cluster.served
+    server = cluster.server
     rng = random.Random()
     requests = []
     for index in range(streams):
@@ -155,4 +155,4 @@ def suffer(cluster: TwoNodeCluster, fault: str, streams: int, tokens: int) -> Fa
 def main() -> None:
     with two_node_cluster(str(pull(SMALL_MODEL))) as cluster:
         for fault in FAULTS:
-            print(fault, suffer(cluster, fault, streams=8, tokens=400), flush=True)
+            print(fault, inject_fault(cluster, fault, streams=8, tokens=400), flush=True)

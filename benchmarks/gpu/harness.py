@@ -27,7 +27,7 @@ from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.settings import MAX_SLOTS, Settings
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.models.sizing.fit_to_memory import LoadOptions, MemoryLayout
-from scheduler.serving.registry.model_opener import survey_local_memory
+from scheduler.serving.registry.model_opener import measure_available_memory
 from scheduler.serving.requests.request_state import RequestResult, RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import SamplingParams, Task
@@ -50,7 +50,7 @@ class GpuHarness:
         self.llama_server = llama_server
         self.options = EngineOptions(model=str(path), slots=MAX_SLOTS, auto_slots=True)
         self.codec = LlamaCodec(path)
-        self.survey = survey_local_memory(HostMemoryBudget())
+        self.survey = measure_available_memory(HostMemoryBudget())
         self.layout = MemoryLayout(0)  # The first load replaces this with the layout that it chose.
         # The `batch` check leaves its burst's answer lengths and mean latency here, for `peer`.
         self.burst: tuple[list[int], float] | None = None
@@ -130,7 +130,7 @@ class GpuHarness:
             settings=Settings(policy=policy, max_stall_s=30),
             port=0,
             predictor="prompt-length",
-            ceiling=ENDLESS_TOKENS,
+            max_output_tokens=ENDLESS_TOKENS,
         )
         with run_server_in_process(options) as server:
             yield server.service

@@ -220,7 +220,7 @@ def _report(events: list[ev.AnyEvent], traffic: MixedTraffic, peaks: list[float]
     stalls_s = [
         gap.cpu_s for gap in traffic.gaps if (gap.request_id, gap.generated) not in preemptions
     ]
-    loads = sum(isinstance(e, ev.ModelMoved) and e.state == "loaded" for e in events)
+    loads = sum(isinstance(e, ev.ModelStateChanged) and e.state == "loaded" for e in events)
     host_mib = max(e.host_bytes for e in events if isinstance(e, ev.Sample)) / 2**20
     third = _REPORTS // 3
     middle = max(peaks[third:-third])
@@ -232,7 +232,7 @@ def _report(events: list[ev.AnyEvent], traffic: MixedTraffic, peaks: list[float]
     print(f"Longest stall of a stream: {longest_s:.2f} s of CPU time")
     print(f"Errors: {dict(traffic.errors) or 'none'}")
     for event in events:
-        if isinstance(event, ev.ModelMoved) and event.state == "failed":
+        if isinstance(event, ev.ModelStateChanged) and event.state == "failed":
             print(f"{event.model} failed at {event.t:.0f} s: {event.why}")
     is_flat = last <= _MAX_GROWTH * middle and host_mib <= 1024 * _HOST_MEMORY_GIB
     return is_flat and longest_s <= _MAX_STALL_S and not traffic.errors

@@ -28,7 +28,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iq_console.api.access.authentication import Authenticator, KeyState
 from iq_console.api.access.rejection_recorder import RejectionRecorder
-from iq_console.api.access.resource_quotas import QuotaClaim, grow_request_memory
+from iq_console.api.access.resource_quotas import QuotaUsage, grow_request_memory
 from iq_console.api.dialects import DIALECTS, find_dialect
 from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.errors import ApiError, error_from_exception, release_frames, retry_after_header
@@ -36,7 +36,7 @@ from iq_console.api.generation import Generation, GenerationRequest
 from iq_console.api.http.chunked_json import send_in_chunks
 from iq_console.api.http.json_encoding import json_response
 from iq_console.api.prompts.conversation_keys import conversation_key_from_headers
-from iq_console.api.reply import Reply
+from iq_console.api.reply import ResponseSender
 from iq_console.api.status_routes import status_routes
 from scheduler.errors import RequestError
 from scheduler.serving.service import Service
@@ -116,13 +116,13 @@ class _Api:
                 caller, key_state = self._authenticate(dialect, request.headers)
                 tasks = [_placeholder_task(caller, id_suffix)]
                 reservation = key_state.rate_limiter.admit(caller.tenant)
-                memory = QuotaClaim(key_state.quotas.request_bytes, caller.tenant)
+                memory = QuotaUsage(key_state.quotas.request_bytes, caller.tenant)
                 cleanup.callback(memory.release)
 
                 # 2. Read the body. The endpoint's handler parses and tokenizes it on a thread.
                 run_handler = partial(self._run_handler, endpoint, request, caller)
                 count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
-                prepared, prepared_s = await key_state.workers.read_and_prepare(
+                prepared, prepared_s = await key_state.threads.read_and_prepare(
                     request, caller.tenant, memory, run_handler, count_others
                 )
                 if isinstance(prepared, Response):
@@ -138,18 +138,18 @@ class _Api:
                 for task in tasks:
                     service.validate_prompt(task, generation_request.prompt_param)
                 grow_request_memory(memory, generation_request.prompt_bytes)
-                output_limits = [service.max_output_tokens(task) for task in tasks]
+                output_limits = [service.output_limit_for(task) for task in tasks]
                 self._authenticate(dialect, request.headers)
 
                 # 4. Charge the prompts to the rate limit on tokens, and submit the tasks.
-                unsent_bytes = QuotaClaim(key_state.quotas.response_bytes, caller.tenant)
+                unsent_bytes = QuotaUsage(key_state.quotas.response_bytes, caller.tenant)
                 generation = Generation(service, generation_request, reservation, unsent_bytes)
-                reply = Reply(
+                reply = ResponseSender(
                     generation,
                     make_formatter(generation),
                     error_response=partial(self._error_response, dialect, request, key_state),
                     run_on_thread=partial(
-                        key_state.workers.response_thread.run, request, caller.tenant, count_others
+                        key_state.threads.response_thread.run, request, caller.tenant, count_others
                     ),
                     active_generations=self.active_generations,
                 )
@@ -194,7 +194,7 @@ class _Api:
         connection.assign_to_tenant(caller.tenant.partition("/")[0])
         quota = key_state.quotas.connections
         quota.limit = self._authenticator.connection_share(key_state, connection.table.busy_left)
-        claim = QuotaClaim(quota, caller.tenant)
+        claim = QuotaUsage(quota, caller.tenant)
         if not claim.fits(1):
             error = key_state.rate_limiter.limit_error("only its share of the server's connections")
             self._rejections.record(error, [_placeholder_task(caller, secrets.token_hex(12))])

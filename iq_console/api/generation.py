@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from iq_console.api.access.rate_limits import Reservation
-from iq_console.api.access.resource_quotas import QuotaClaim
+from iq_console.api.access.rate_limits import RateLimitReservation
+from iq_console.api.access.resource_quotas import QuotaUsage
 from iq_console.api.errors import ApiError, error_from_result
 from iq_console.api.http.event_loop_mailbox import running_mailbox
 from iq_console.api.output.answer_parser import AnswerParser, ParseOptions
@@ -101,8 +101,8 @@ class Generation:
         self,
         service: Service,
         request: GenerationRequest,
-        reservation: Reservation,
-        unsent_bytes: QuotaClaim,
+        reservation: RateLimitReservation,
+        unsent_bytes: QuotaUsage,
     ) -> None:
         self._service = service
         self._request = request
@@ -122,7 +122,7 @@ class Generation:
         self.context_tokens = served_model.context_tokens
         self._source = served_model.source
         self.output_limits = [
-            0 if request.prefill_only else service.max_output_tokens(task) for task in self.tasks
+            0 if request.prefill_only else service.output_limit_for(task) for task in self.tasks
         ]
 
         self.scheduler_ids: list[int] = []  # The service knows the tasks by these numbers.
@@ -212,8 +212,8 @@ class Generation:
             progress = self.progress[index]
             progress.tokens += update.tokens
             progress.cached_tokens = update.cached_tokens
-            progress.prefill_s = update.prompt_s
-            progress.decode_s = update.answer_s
+            progress.prefill_s = update.prefill_s
+            progress.decode_s = update.decode_s
 
             parser = self._parsers[index]
             finish_reason = result.reason if result else None

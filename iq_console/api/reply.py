@@ -24,7 +24,7 @@ _LARGE_RESPONSE_BYTES = 256 << 10
 _MAX_BURST_BYTES = 16 << 10
 
 
-class Reply:
+class ResponseSender:
     """The ASGI application that sends the response for one submitted `Generation`.
 
     While it runs, the generation is listed in `active_generations`, so its tenant can cancel it.

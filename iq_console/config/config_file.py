@@ -74,7 +74,7 @@ class ApiKey(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
         return self.sha256[:8]
 
     @property
-    def grant(self) -> KeyLimits:
+    def key_limits(self) -> KeyLimits:
         """The key's weight, class and limits, without its hash, as recordings store them."""
         return KeyLimits(**{name: getattr(self, name) for name in KeyLimits.__struct_fields__})
 

@@ -78,9 +78,9 @@ def _wait_sentences(request: RequestExplanation) -> Iterator[str]:
 def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
     for pause in request.pauses[:_MAX_LISTED]:
         if pause.for_tenant:
-            why = reason_text.pause_label(f"{pause.for_tenant}'s #{pause.for_request}", True)
+            why = reason_text.preemption_label(f"{pause.for_tenant}'s #{pause.for_request}", True)
         else:
-            why = reason_text.pause_label(pause.reason, False)
+            why = reason_text.preemption_label(pause.reason, False)
         recomputed = "" if pause.kept == "host" else ", and its KV cache was recomputed"
         yield (
             f"At token {pause.tokens:,} it was preempted ({why}) for "

@@ -43,7 +43,7 @@ def describe_event(
         case ev.Arrived():
             about = f"({event.service_class}, {event.origin}) with {event.prompt_tokens}"
             return "arrived", f"#{event.id} {event.tenant} {about} prompt tokens"
-        case ev.Declined():
+        case ev.HttpRequestRefused():
             who = event.tenant or "(no valid key)"
             return "declined", f"{event.request_id} {who} {event.status} {event.code}"
         case ev.Started():
@@ -56,7 +56,7 @@ def describe_event(
         case ev.Ended():
             after = f"after {event.output_tokens} tokens ({event.reason})"
             return event.outcome, f"#{event.id} {tenant} {after}"
-        case ev.ModelMoved():
+        case ev.ModelStateChanged():
             return "model", _model_change(event, on_replica)
         case ev.ReplicaChanged():
             return "replica", _replica_change(event)
@@ -80,7 +80,7 @@ def _cache_hit(event: ev.Started) -> str:
     return text
 
 
-def _model_change(event: ev.ModelMoved, on_replica: str) -> str:
+def _model_change(event: ev.ModelStateChanged, on_replica: str) -> str:
     if event.why == "unlisted":
         return f"{event.model} was changed or removed{on_replica}"
     text = f"{event.model} {event.state}{on_replica}"

@@ -51,7 +51,7 @@ END_REASONS = {
     "unlisted": "its model is no longer listed",
     "worker": "the worker died",
 }
-_PAUSE_LABELS = {
+_PREEMPTION_LABELS = {
     "memory": "paused for memory",
     "batch": "paused for compute",
     "lost": "paused by a fault",
@@ -74,11 +74,11 @@ def wait_explanation(reason: str) -> str:
     return explanation
 
 
-def pause_label(cause: str, is_tenant: bool) -> str:
+def preemption_label(cause: str, is_tenant: bool) -> str:
     """Say why a request was preempted. `cause` is the tenant that took its place, or a reason."""
     if is_tenant:
         return f"paused for {cause}"
-    return _PAUSE_LABELS.get(cause, "paused")
+    return _PREEMPTION_LABELS.get(cause, "paused")
 
 
 def replicas_sentence(replicas: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ _MG1_NOTE = (
 )
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     """A table whose cells are already text, with an optional note to print under it."""
 
     title: str
@@ -73,7 +73,7 @@ def _requests_line(report: Report) -> str:
     return f"{line}. The recordings have data from {report.data_since}"
 
 
-def build_tables(report: Report) -> list[Table]:
+def build_tables(report: Report) -> list[ReportTable]:
     """Return every table of `iq-console report`, in the order in which they are printed."""
     tables = summary_tables(report.source.upper(), {**report.policies, "total": report.total})
     tables += _group_tables("class", report.classes)
@@ -85,7 +85,7 @@ def build_tables(report: Report) -> list[Table]:
     return [*tables, _queueing_table(report), _kv_cache_table(report.kv)]
 
 
-def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[Table]:
+def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[ReportTable]:
     """Return the tables with a row for each policy. `label` is REAL, SIMULATED or MOCK."""
     tables = [
         _outcomes_table(f"Outcomes  {label}", summaries),
@@ -97,16 +97,16 @@ def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[Table]:
     return tables
 
 
-def _outcomes_table(title: str, summaries: Mapping[str, Summary]) -> Table:
+def _outcomes_table(title: str, summaries: Mapping[str, Summary]) -> ReportTable:
     counts = ("offered", *OUTCOMES, "unfinished")
     rows = [
         [name, *(str(getattr(summary, count)) for count in counts)]
         for name, summary in summaries.items()
     ]
-    return Table(title, ("", *(count.replace("_", " ") for count in counts)), rows)
+    return ReportTable(title, ("", *(count.replace("_", " ") for count in counts)), rows)
 
 
-def _latency_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+def _latency_table(label: str, summaries: Mapping[str, Summary]) -> ReportTable:
     rows = [
         [
             name,
@@ -118,7 +118,7 @@ def _latency_table(label: str, summaries: Mapping[str, Summary]) -> Table:
         ]
         for name, summary in summaries.items()
     ]
-    return Table(
+    return ReportTable(
         f"Latency of completed requests, in seconds  {label}",
         ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "preemptions", "stall"),
         rows,
@@ -126,21 +126,21 @@ def _latency_table(label: str, summaries: Mapping[str, Summary]) -> Table:
     )
 
 
-def _time_breakdown_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+def _time_breakdown_table(label: str, summaries: Mapping[str, Summary]) -> ReportTable:
     rows = []
     for name, summary in summaries.items():
         row = [name]
         for times in (summary.wait, summary.service, summary.ttft, summary.wait_to_service):
             row += [format_figure(times.mean), format_figure(times.p95)]
         rows.append(row)
-    return Table(
+    return ReportTable(
         f"Queue wait, service time and time to first token, as mean and p95  {label}",
         ("", "wait", "p95", "service", "p95", "TTFT", "p95", "wait/service", "p95"),
         rows,
     )
 
 
-def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> Table:
+def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> ReportTable:
     rows = [
         [
             name,
@@ -150,10 +150,10 @@ def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> Table:
         ]
         for name, summary in summaries.items()
     ]
-    return Table(f"Prompt tokens  {label}", ("", "sent", "prefilled", "cached"), rows)
+    return ReportTable(f"Prompt tokens  {label}", ("", "sent", "prefilled", "cached"), rows)
 
 
-def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
+def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportTable]:
     """Return the outcomes and the times of each tenant, class, model or replica."""
     by_kind = f"by {kind}"
     if len(groups) > _MAX_GROUPS:
@@ -178,11 +178,11 @@ def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
     note = "SCV: variance over squared mean. Cached: of prompt tokens. On time: met the TTFT goal."
     return [
         _outcomes_table(f"Outcomes {by_kind}", listed),
-        Table(f"Seconds {by_kind}", heading, rows, note),
+        ReportTable(f"Seconds {by_kind}", heading, rows, note),
     ]
 
 
-def _queueing_table(report: Report) -> Table:
+def _queueing_table(report: Report) -> ReportTable:
     queueing = report.queueing
     mg1_wait = format_figure(queueing.mg1_wait_s)
     if queueing.mg1_wait_s is None:
@@ -198,10 +198,10 @@ def _queueing_table(report: Report) -> Table:
         ["started within their ETA", formatting.percent(report.total.start_range_held)],
         ["cost of preemptions (s)", format_figure(report.total.pause_cost_s)],
     ]
-    return Table("Queueing", ("", "value"), rows, _MG1_NOTE)
+    return ReportTable("Queueing", ("", "value"), rows, _MG1_NOTE)
 
 
-def _kv_cache_table(kv: KvReport) -> Table:
+def _kv_cache_table(kv: KvReport) -> ReportTable:
     def row(name: str, use: KvUse) -> list[str]:
         return [
             name,
@@ -212,7 +212,7 @@ def _kv_cache_table(kv: KvReport) -> Table:
         ]
 
     longest = formatting.seconds(kv.oldest_reservation_s)
-    return Table(
+    return ReportTable(
         f"KV cache in use while busy, of {kv.pool_tokens} tokens",
         ("", "mean tokens", "peak", "mean bytes", "peak"),
         [row("running", kv.running), row("paused (host)", kv.paused), row("idle cached", kv.idle)],

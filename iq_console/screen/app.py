@@ -140,7 +140,7 @@ class ConsoleApp(App[ExitReason]):
         is_moving = dashboard.request_log.live or ui.replay
         return (
             id(dashboard),
-            dashboard.version,
+            dashboard.events_applied,
             dashboard.now if is_moving else int(dashboard.now),
             id(ui.what_if),
             ui.what_if_error,

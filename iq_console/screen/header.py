@@ -53,7 +53,7 @@ def draw_header(ui: UiState, width: int, screen_height: int) -> PaneContent:
             _identity_line(ui, run, width),
             summary,
             *_message_or_gauges(ui, width),
-            *_unusual_controls(ui),
+            *_reminder_line(ui),
             *_caption_and_alerts(ui, run, width, screen_height),
         ]
     )
@@ -107,7 +107,7 @@ def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
         left.append(_Item(Text(fmt.sanitize(run.address), "dim"), drop_order=2))
     if ui.read_only:
         left.append(_Item(Text("read-only", "dim"), drop_order=1))
-    elif ui.role == "attached":
+    elif ui.launch_mode == "attached":
         left.append(_Item(Text("attached", "dim"), drop_order=4))
 
     controls = request_log.controls
@@ -242,7 +242,7 @@ def _outcome_items(dashboard: DashboardState, width: int) -> list[_Item]:
     return items
 
 
-def _unusual_controls(ui: UiState) -> list[Text]:
+def _reminder_line(ui: UiState) -> list[Text]:
     """Return a line that reminds the operator of any stop, hold, injected traffic or filter."""
     controls = ui.dashboard.request_log.controls
     flags = []

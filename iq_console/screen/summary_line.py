@@ -12,7 +12,7 @@ from iq_console.reports.formatting import sanitize
 from iq_console.screen.state.dashboard import MODEL_WAIT_REASONS, DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.model_labels import ModelLabels
-from iq_console.screen.widgets.policy_labels import policy_key
+from iq_console.screen.widgets.policy_labels import policy_digit
 from iq_console.screen.widgets.text_fitting import first_that_fits
 
 _MODEL_WAIT_PHRASES = {
@@ -134,7 +134,7 @@ def _policy_wordings(ui: UiState) -> list[str]:
     if suggestion:
         name, gain = suggestion
         claim = f"{name} would be {gain:.0%} quicker (SIMULATED)"
-        return [f"press {policy_key(name)}: {claim}", claim] if ui.controls_server else [claim]
+        return [f"press {policy_digit(name)}: {claim}", claim] if ui.can_control_server else [claim]
     if policy == "fifo":
         return []
 

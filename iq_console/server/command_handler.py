@@ -13,7 +13,7 @@ from workloads.readers import read_workload
 from workloads.traffic.load_generator import LoadGenerator
 
 
-class CommandHandler:
+class OperatorCommandHandler:
     """Turns each command into calls on the service, and publishes it as a mark event."""
 
     def __init__(

@@ -183,8 +183,8 @@ class ConfigReloader:
         client_keys = options.config.client_keys
         classes = options.config.service_classes()
         settings = msgspec.structs.replace(options.settings, classes=classes)
-        service.update_settings(settings, [key.grant for key in client_keys])
-        service.ceiling = options.ceiling
+        service.update_settings(settings, [key.key_limits for key in client_keys])
+        service.max_output_tokens = options.max_output_tokens
         if options.config_file is None:
             return
         self._publish_status()
@@ -206,7 +206,7 @@ class ConfigReloader:
         now = _server_settings(self.options.config)
         names = at_startup.keys() | now.keys()
         edited = {name for name in names if at_startup.get(name) != now.get(name)}
-        need_restart = sorted(edited - _RELOADABLE_SETTINGS - self.options.flags)
+        need_restart = sorted(edited - _RELOADABLE_SETTINGS - self.options.command_line_flags)
         key_count = len(self.options.config.client_keys)
         if not key_count and self._authenticator.requires_key:
             self._report_problem("no key is left, so everyone is rejected. Make one.")

@@ -20,7 +20,7 @@ import msgspec
 
 from iq_console.api.app import StartupGuard, make_app
 from iq_console.api.http_server import HttpServer, bind_socket, socket_address
-from iq_console.server.command_handler import CommandHandler
+from iq_console.server.command_handler import OperatorCommandHandler
 from iq_console.server.commands import Command, Stop
 from iq_console.server.config_reload import ConfigReloader
 from iq_console.server.options import ServerOptions
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 _HOUSEKEEPING_INTERVAL_S = 0.25
 _LOAD_POLL_S = 0.05  # While the models load, a stop is looked for this often.
 
-Report = Callable[[str], None]  # It shows the operator a line of progress, or a warning.
+ShowMessage = Callable[[str], None]  # It shows the operator a line of progress, or a warning.
 
 
 class Server:
@@ -66,7 +66,7 @@ class Server:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._postgres: PostgresMirror | None = None
 
-    def start(self, report: Report = lambda _: None) -> bool:
+    def start(self, report: ShowMessage = lambda _: None) -> bool:
         """Load the models and start serving. Return False if a stop came during the load.
 
         A load cannot be interrupted, so in that case it goes on until the process ends.
@@ -102,7 +102,7 @@ class Server:
 
     # Starting
 
-    def _start_parts(self, parts: ExitStack, inputs: CheckedInputs, report: Report) -> bool:
+    def _start_parts(self, parts: ExitStack, inputs: CheckedInputs, report: ShowMessage) -> bool:
         """Start each part, and register it with `parts`, which will close them in reverse.
 
         The lock and the port come before the load. So a second server is refused at once, and a
@@ -139,14 +139,16 @@ class Server:
         self._config_reloader = ConfigReloader(
             options, service, inputs.authenticator, inputs.choices_file
         )
-        self._command_handler = CommandHandler(
+        self._command_handler = OperatorCommandHandler(
             service, self._load_generator, self._config_reloader, inputs.choices_file
         )
         self._restore_choices(inputs.choices_file, report)
         startup_guard.app = make_app(service, inputs.authenticator, self._metrics)
         return True
 
-    def _load_service(self, inputs: CheckedInputs, address: str, report: Report) -> Service | None:
+    def _load_service(
+        self, inputs: CheckedInputs, address: str, report: ShowMessage
+    ) -> Service | None:
         """Load the models on another thread. Return None if a stop comes first."""
         options = self.options
         serve = partial(serve_on_cluster, options.cluster) if options.cluster else serve_locally
@@ -159,7 +161,7 @@ class Server:
                     inputs.model_specs,
                     msgspec.structs.replace(options.settings, **overrides),
                     host_memory=HostMemoryBudget(options.host_memory_bytes),
-                    ceiling=options.ceiling,
+                    ceiling=options.max_output_tokens,
                     address=address,
                 )
                 loaded.set_result(service)
@@ -169,7 +171,7 @@ class Server:
         threading.Thread(target=load, name="loader", daemon=True).start()
         return loaded.result() if self._wait_unless_stopped(loaded, report) else None
 
-    def _wait_unless_stopped(self, loaded: Future[Service], report: Report) -> bool:
+    def _wait_unless_stopped(self, loaded: Future[Service], report: ShowMessage) -> bool:
         """Wait for the load, or return False at a `Stop`. Other commands are kept for later."""
         postponed = []
         started_at = time.monotonic()
@@ -221,7 +223,7 @@ class Server:
         model_name = service.catalog.models[0].codec.card.name
         service.start_predictor(PredictorSetup(self.options.predictor, model_name, state_dir))
 
-    def _restore_choices(self, choices_file: ChoicesFile, report: Report) -> None:
+    def _restore_choices(self, choices_file: ChoicesFile, report: ShowMessage) -> None:
         """Hold the tenants that the last run held, and say which saved choices are in force."""
         overrides = choices_file.overrides(self.options)
         if overrides:

@@ -29,7 +29,9 @@ class ServerOptions:
     settings: Settings = field(default_factory=Settings)
     cluster: ClusterOptions | None = None  # None serves from this process, without Ray.
     host_memory_bytes: float | None = None  # None sizes the host cache by the free memory.
-    ceiling: int | None = None  # This is `--max-tokens`, the limit on any answer's length.
+    max_output_tokens: int | None = (
+        None  # This is `--max-tokens`, the limit on any answer's length.
+    )
     predictor: str = "distilbert"  # It may also be "prompt-length", or a trained head's path.
     drain_s: float = 30.0
 
@@ -53,7 +55,7 @@ class ServerOptions:
     config: Config = field(default_factory=Config)
     config_file: Path | None = None
     # The names of the flags given on the command line, which the config cannot override.
-    flags: frozenset[str] = frozenset()
+    command_line_flags: frozenset[str] = frozenset()
     # This builds the options again from the same flags and an edited config.
     with_config: Callable[[Config], ServerOptions] | None = None
 
@@ -63,4 +65,6 @@ class ServerOptions:
         models = self.models
         if not models and self.engine.model:
             models = (self.engine.model,)
-        return build_model_specs(models, self.engine, self.config, self.config_file, self.flags)
+        return build_model_specs(
+            models, self.engine, self.config, self.config_file, self.command_line_flags
+        )

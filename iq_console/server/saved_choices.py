@@ -65,7 +65,9 @@ class ChoicesFile:
         return {
             name: value
             for name, value in saved.items()
-            if value and name not in options.flags and not self._was_edited(name, options)
+            if value
+            and name not in options.command_line_flags
+            and not self._was_edited(name, options)
         }
 
     def _was_edited(self, name: str, options: ServerOptions) -> bool:

@@ -64,7 +64,7 @@ def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Au
     """A config that has ever had API keys goes on requiring one, unless a flag says otherwise."""
     config_file = options.config_file
     had_keys = config_file is not None and choices_file.config_has_had_keys(config_file)
-    require_key = had_keys and "allow_keyless" not in options.flags
+    require_key = had_keys and "allow_keyless" not in options.command_line_flags
     return Authenticator(options.config, is_loopback(options.host), require_key)
 
 

@@ -20,7 +20,7 @@ from scheduler.core.settings import CACHED_PREFIXES, NO_KV_CACHE
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import sampled_digest
 from scheduler.models.chat.render.jinja_template import read_template_file
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sizing.fit_to_memory import DEFAULT_KV_TOKENS
 from scheduler.models.sources import ollama_store
@@ -147,9 +147,9 @@ def fingerprint(options: EngineOptions) -> str:
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
 
 
-def model_files(options: EngineOptions) -> ModelFiles:
+def model_files(options: EngineOptions) -> ModelFileWatcher:
     """Return the model and projector files, since a change to either invalidates the KV cache."""
-    return ModelFiles(() if options.model == "mock" else (options.model, options.mmproj))
+    return ModelFileWatcher(() if options.model == "mock" else (options.model, options.mmproj))
 
 
 def check_projector(options: EngineOptions) -> None:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import MAX_REPLICAS
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
-from scheduler.serving.registry.model_opener import MemorySurvey
+from scheduler.serving.registry.model_opener import AvailableMemory
 
 
-class Node(NamedTuple):
+class ClusterNode(NamedTuple):
     """One machine of the cluster, with the resources that Ray may hand out on it."""
 
     name: str
@@ -34,7 +34,7 @@ class ReplicaResources(NamedTuple):
     def ray_options(self) -> dict[str, Any]:
         return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
 
-    def max_replicas(self, nodes: Sequence[Node]) -> int:
+    def max_replicas(self, nodes: Sequence[ClusterNode]) -> int:
         """Returns how many replicas with these resources the nodes have room for."""
         if self.gpus:
             return sum(node.gpus for node in nodes)
@@ -42,7 +42,7 @@ class ReplicaResources(NamedTuple):
             return sum(int(node.cores / self.cores) for node in nodes)
         return MAX_REPLICAS
 
-    def default_replicas(self, nodes: Sequence[Node]) -> int:
+    def default_replicas(self, nodes: Sequence[ClusterNode]) -> int:
         """Returns the number to run without `--replicas`: one for each GPU, or else each node."""
         if self.gpus:
             count = sum(node.gpus for node in nodes)
@@ -67,11 +67,11 @@ class JoinRequest(NamedTuple):
 class Joined(NamedTuple):
     """Says that the driver has joined the cluster, and how the replicas will be laid out on it."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[ClusterNode, ...]
     replicas: int
     resources: ReplicaResources
     replicas_per_node: int  # This many replicas share one node's cores and host memory.
-    survey: MemorySurvey | None
+    available_memory: AvailableMemory | None
 
 
 class JoinFailed(NamedTuple):

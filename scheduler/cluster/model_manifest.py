@@ -30,7 +30,7 @@ class ModelManifest(NamedTuple):
         options = model.options
         if is_only_model:
             options = replace(options, kv_tokens=model.origin.requested.kv_tokens)
-        return cls(model.terms, options, model.origin, model.context_tokens, model.version)
+        return cls(model.settings, options, model.origin, model.context_tokens, model.version)
 
     def open(self, replicas_per_node: int) -> ServedModel:
         """Opens the model on this node, or raises InferQueueError if its files are not the same."""

@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from scheduler.cluster.driver_messages import (
+    ClusterNode,
     ClusterStatus,
     FromDriver,
     JoinFailed,
     JoinRequest,
-    Node,
     ReplicaResources,
 )
 from scheduler.cluster.ray_init import choose_resources, live_nodes, own_node_id
@@ -22,7 +22,7 @@ _HEAD_TIMEOUT_S = 6.0
 
 
 def cluster_status(
-    request: JoinRequest, resources: ReplicaResources, nodes: Sequence[Node]
+    request: JoinRequest, resources: ReplicaResources, nodes: Sequence[ClusterNode]
 ) -> ClusterStatus:
     """Returns how many replicas these nodes call for, and warns of GPUs that came too late."""
     is_fixed = request.options.replicas is not None or request.options.is_local

@@ -15,13 +15,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from scheduler.cluster.driver_messages import Joined, JoinRequest, Node, ReplicaResources
+from scheduler.cluster.driver_messages import ClusterNode, Joined, JoinRequest, ReplicaResources
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.version_check import VERSION_MISMATCH, inspect_node, source_digest
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
-from scheduler.serving.registry.model_opener import MemorySurvey, survey_local_memory
+from scheduler.serving.registry.model_opener import AvailableMemory, measure_available_memory
 
 # This holds a few migrating requests' KV cache contents. Ray's default is 30% of the memory.
 OBJECT_STORE_BYTES = 768 << 20
@@ -95,7 +95,9 @@ def join(request: JoinRequest, folder: Path) -> Joined:
     return Joined(nodes, replicas, resources, replicas_per_node, survey)
 
 
-def choose_resources(request: JoinRequest, nodes: Sequence[Node]) -> tuple[ReplicaResources, int]:
+def choose_resources(
+    request: JoinRequest, nodes: Sequence[ClusterNode]
+) -> tuple[ReplicaResources, int]:
     """Returns what Ray should reserve for each replica, and how many replicas share a node.
 
     A replica takes one GPU if the cluster has any. Otherwise it takes an equal part of the smallest
@@ -115,12 +117,12 @@ def choose_resources(request: JoinRequest, nodes: Sequence[Node]) -> tuple[Repli
     return ReplicaResources(gpus=0, cores=request.threads or cores), replicas_per_node
 
 
-def live_nodes() -> dict[str, Node]:
+def live_nodes() -> dict[str, ClusterNode]:
     """Returns the cluster's nodes that are alive, by Ray's node id."""
     import ray
 
     return {
-        node["NodeID"]: Node(
+        node["NodeID"]: ClusterNode(
             name=node["NodeManagerAddress"],
             gpus=int(node["Resources"].get("GPU", 0)),
             cores=int(node["Resources"].get("CPU", 0)),
@@ -212,7 +214,7 @@ def _check_nodes(options: ClusterOptions) -> None:
 
 def _survey_memory(
     resources: ReplicaResources, host_memory: HostMemoryBudget, replicas_per_node: int
-) -> MemorySurvey:
+) -> AvailableMemory:
     """Measures a replica's memory, in a task that reserves just what a replica would."""
     import ray
 
@@ -227,8 +229,8 @@ def _survey_memory(
             )
         time.sleep(0.5)
     # With `max_calls=1` the task's process ends, which frees the GPU memory that looking took.
-    task = ray.remote(**resources.ray_options, max_calls=1)(survey_local_memory)
-    survey: MemorySurvey = ray.get(
+    task = ray.remote(**resources.ray_options, max_calls=1)(measure_available_memory)
+    survey: AvailableMemory = ray.get(
         task.remote(host_memory, replicas_per_node), timeout=_TASK_TIMEOUT_S
     )
     return survey

@@ -37,7 +37,7 @@ def serve_on_cluster(
     settings: Settings,
     *,
     host_memory: HostMemoryBudget | None = None,
-    ceiling: int | None = None,
+    max_output_tokens: int | None = None,
     address: str = "",
 ) -> Service:
     """Joins the cluster, and returns a running service once one replica has loaded its model."""
@@ -49,7 +49,7 @@ def serve_on_cluster(
         cleanup.callback(cluster.close)
         # The GPUs belong to the replicas, and merely looking at one takes some of its memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        builder = CatalogBuilder(host_memory, cluster.joined.survey)
+        builder = CatalogBuilder(host_memory, cluster.joined.available_memory)
         registry = ModelRegistry(builder, model_specs, settings.max_loaded)
 
         def find_manifest(name: str) -> ModelManifest:
@@ -62,7 +62,7 @@ def serve_on_cluster(
             partial(cluster.start_replica, config),
             replicas=cluster.joined.replicas,
             clustered=True,
-            ceiling=ceiling,
+            max_output_tokens=max_output_tokens,
             address=address,
         )
         cluster.on_status = service.update_cluster_status

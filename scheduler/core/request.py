@@ -46,7 +46,7 @@ _LEGAL_CHANGES = {
 }
 
 
-class Tier(IntEnum):
+class PriorityBand(IntEnum):
     """A priority band. Requests are sorted by tier first, and by the policy's key within one."""
 
     FRONT = 0  # The operator moved the request to the front of the queue.
@@ -56,7 +56,7 @@ class Tier(IntEnum):
 
 
 # A request's tier, its policy's key and its id. The smallest rank is served first.
-Rank = tuple[Tier, float, int]
+Rank = tuple[PriorityBand, float, int]
 
 
 class Account(NamedTuple):
@@ -174,7 +174,7 @@ class Request:
     predicted_length: LengthDistribution
     promoted: bool = False  # by the policy
     at_front: bool = False  # by the operator
-    rank: Rank = (Tier.NORMAL, 0.0, 0)
+    rank: Rank = (PriorityBand.NORMAL, 0.0, 0)
 
     # Progress.
     state: State = State.WAITING

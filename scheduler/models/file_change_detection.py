@@ -36,7 +36,7 @@ def gguf_shards(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
 
 
-class ModelFiles:
+class ModelFileWatcher:
     """Watches one model's files for a change of content. It is safe to use from any thread."""
 
     def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:

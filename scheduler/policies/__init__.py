@@ -7,7 +7,7 @@ Each policy that can serve has a file of its own. `boost` is the default, and `d
 from scheduler.core.queueing.policy import Policy
 from scheduler.errors import InferQueueError
 from scheduler.policies.adaptive_aging import Adaptive
-from scheduler.policies.baselines import FifoLru, OracleSrpt, Protect, StaticBatch
+from scheduler.policies.baselines import FifoLru, FifoWithMemoryReserve, OracleSrpt, StaticBatch
 from scheduler.policies.boost import Boost
 from scheduler.policies.deadline import Deadline
 from scheduler.policies.fifo import Fifo
@@ -23,7 +23,7 @@ def _by_name(*policies: Policy) -> dict[str, Policy]:
 LIVE = _by_name(
     Fifo(), ShortestExpectedFirst(), Adaptive(), MemoryConstrained(), Boost(), Deadline()
 )
-BASELINES = _by_name(OracleSrpt(), Protect(), StaticBatch(), FifoLru())
+BASELINES = _by_name(OracleSrpt(), FifoWithMemoryReserve(), StaticBatch(), FifoLru())
 
 
 def find_policy(name: str, simulated: bool = False) -> Policy:

@@ -17,7 +17,7 @@ class OracleSrpt(ShortestExpectedFirst):
     pauses = True
 
 
-class Protect(Fifo):
+class FifoWithMemoryReserve(Fifo):
     """FIFO that keeps a share of memory free, and restarts what overflows (arXiv 2502.07115)."""
 
     name = "protect"

@@ -5,7 +5,7 @@ from itertools import islice, takewhile
 
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.queueing.policy import QueueView, ReplicaView
-from scheduler.core.request import Request, Tier
+from scheduler.core.request import PriorityBand, Request
 from scheduler.policies.boost import Boost
 
 # A review estimates the starts of this many requests. Any request further back is taken to be late.
@@ -31,13 +31,13 @@ class Deadline(Boost):
             return request.spec.ttft_deadline_s
         return super().key(request, estimates)
 
-    def tier(self, request: Request) -> Tier:
+    def priority_band(self, request: Request) -> PriorityBand:
         if request.promoted and request.generated:
             # One token and then silence would meet the deadline and help nobody. So a rescued
             # answer keeps its slot until it reaches its predicted median length.
             median = request.predicted_length.quantile(0.5)
-            return Tier.SHELTERED if request.generated < median else Tier.NORMAL
-        return super().tier(request)
+            return PriorityBand.SHELTERED if request.generated < median else PriorityBand.NORMAL
+        return super().priority_band(request)
 
     def review(self, view: QueueView) -> Iterator[Request]:
         starts_s = _estimated_starts_s(view)
@@ -52,14 +52,20 @@ class Deadline(Boost):
                 if would_be_late and latest_s >= view.now and not request.generated:
                     yield request
             # A promoted request's key is its deadline, so those that have missed it sort first.
-            overdue = takewhile(lambda r: r.rank[:2] < (Tier.PROMOTED, view.now), queue.by_rank)
-            yield from (request for request in overdue if request.rank[0] is Tier.PROMOTED)
+            overdue = takewhile(
+                lambda r: r.rank[:2] < (PriorityBand.PROMOTED, view.now), queue.by_rank
+            )
+            yield from (request for request in overdue if request.rank[0] is PriorityBand.PROMOTED)
 
     def steady_steps(self, view: ReplicaView) -> int:
         return _REVIEW_STEPS
 
     def wait_reason(self, request: Request, view: QueueView) -> str:
-        return "due" if request.rank[0] is Tier.PROMOTED else super().wait_reason(request, view)
+        return (
+            "due"
+            if request.rank[0] is PriorityBand.PROMOTED
+            else super().wait_reason(request, view)
+        )
 
 
 def _estimated_starts_s(view: QueueView) -> dict[int, float]:

@@ -53,7 +53,7 @@ _CENSORED_SPREAD = 0.7
 _TYPICAL_ERROR_TO_SPREAD = 0.2
 
 # The number of tokens in an answer, and whether the answer was cut off.
-Observed = tuple[int, bool]
+ObservedLength = tuple[int, bool]
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class TrainingExample:
     """A prompt, with the lengths of the answers that it got."""
 
     prompt: PromptSummary
-    answers: tuple[Observed, ...]  # From the model whose lengths are to be predicted.
+    answers: tuple[ObservedLength, ...]  # From the model whose lengths are to be predicted.
     hints: tuple[float, ...] = ()  # Other models' log lengths, shifted to that model's level.
-    by_people: bool = False  # People's answers rank like a model's, but run shorter.
+    human_written: bool = False  # People's answers rank like a model's, but run shorter.
 
 
 class _LengthFit(NamedTuple):
@@ -79,7 +79,7 @@ def fit_head(
 ) -> RegressionHead:
     """Train a head. With a `base`, it starts from that head's predictions and learns the rest."""
     prompts = [example.prompt for example in examples]
-    by_people = np.array([example.by_people for example in examples])
+    by_people = np.array([example.human_written for example in examples])
     if by_people.all():
         by_people[:] = False  # With no model's answers to go by, people's are the target.
     by_model = ~by_people

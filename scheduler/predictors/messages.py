@@ -26,7 +26,7 @@ class Predict(NamedTuple):
     model: str = ""  # An empty name means the default model.
 
 
-class Answered(NamedTuple):
+class AnswerLength(NamedTuple):
     """Tells the predictor the true length of an answer, so that it can learn from its error."""
 
     id: int
@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
 
     id: int
     survival: tuple[float, ...]  # As in `LengthDistribution.survival`.
-    by: str  # The name of the expert that made the prediction, or "template".
+    predictor_name: str  # The name of the expert that made the prediction, or "template".
 
 
 class Health(NamedTuple):

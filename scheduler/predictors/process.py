@@ -15,7 +15,7 @@ from scheduler.file_utils import describe_os_error
 from scheduler.helper_process import Channel, parent_channel
 from scheduler.predictors.distilbert import DistilBertEncoder
 from scheduler.predictors.messages import (
-    Answered,
+    AnswerLength,
     Health,
     Notice,
     Predict,
@@ -71,7 +71,7 @@ class _PredictorServer:
             for model in dict.fromkeys(request.model for request in requests):
                 self._predict(model, [request for request in requests if request.model == model])
             for message in messages:
-                if isinstance(message, Answered):
+                if isinstance(message, AnswerLength):
                     self._learn(message)
             self._report_health()
             if time.monotonic() - self._saved_at_s >= _SAVE_EVERY_S:
@@ -91,7 +91,7 @@ class _PredictorServer:
             predictions.append(Prediction(request.id, distribution.survival, by))
         self._channel.send(predictions)
 
-    def _learn(self, answer: Answered) -> None:
+    def _learn(self, answer: AnswerLength) -> None:
         if answer.id not in self._in_flight:
             return
         predictor, inputs = self._in_flight.pop(answer.id)
@@ -100,7 +100,7 @@ class _PredictorServer:
 
     def _report_health(self) -> None:
         """Tell the service which expert is in use, if that has changed."""
-        text = self._default_predictor.best_expert
+        text = self._default_predictor.best_learner
         if self._load_error:
             text = f"prompt-length. {self._load_error}"
         elif self._encoder and text != "distilbert":

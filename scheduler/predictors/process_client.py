@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from scheduler.helper_process import HelperProcess
 from scheduler.predictors.messages import (
-    Answered,
+    AnswerLength,
     Health,
     Notice,
     Predict,
@@ -66,7 +66,7 @@ class PredictorProcessClient:
 
     def report_answer(self, id: int, tokens: int, censored: bool) -> None:
         """Tell the predictor how long an answer was. A `censored` answer was cut off."""
-        self._process.send(Answered(id, tokens, censored))
+        self._process.send(AnswerLength(id, tokens, censored))
 
     def close(self) -> None:
         """Stop the process, giving a responsive one a few seconds to save what it has learned."""

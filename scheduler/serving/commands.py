@@ -94,19 +94,19 @@ class SetModels(NamedTuple):
     max_loaded: int | None
 
 
-class AdoptCatalog(NamedTuple):
+class SwitchCatalog(NamedTuple):
     """Switches to a catalog that the registry has built in the background."""
 
     catalog: ModelCatalog
 
 
-class LoadModel(NamedTuple):
+class OperatorLoadModel(NamedTuple):
     """Loads a model at the operator's request."""
 
     model: str
 
 
-class UnloadModel(NamedTuple):
+class OperatorUnloadModel(NamedTuple):
     """Unpins a model at the operator's request, and unloads it once it has no work."""
 
     model: str
@@ -119,7 +119,7 @@ class SetPinned(NamedTuple):
     pinned: bool
 
 
-class RequestUnload(NamedTuple):
+class ClientUnloadModel(NamedTuple):
     """Asks for an unload on a client's behalf, and answers with the reason if that is refused."""
 
     model: str
@@ -170,11 +170,11 @@ ServiceCommand = (
     | UpdateSettings
     | ShutDown
     | SetModels
-    | AdoptCatalog
-    | LoadModel
-    | UnloadModel
+    | SwitchCatalog
+    | OperatorLoadModel
+    | OperatorUnloadModel
     | SetPinned
-    | RequestUnload
+    | ClientUnloadModel
     | AddReplica
     | DrainReplica
     | ResumeReplica

@@ -21,11 +21,16 @@ def serve_locally(
     settings: Settings,
     *,
     host_memory: HostMemoryBudget | None = None,
-    ceiling: int | None = None,
+    max_output_tokens: int | None = None,
     address: str = "",
 ) -> Service:
     """Opens the models, and returns a running service once the first of them is loaded."""
     model_specs = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
     registry = ModelRegistry(CatalogBuilder(host_memory), model_specs, settings.max_loaded)
     config = WorkerConfig(registry.find, settings, host_memory)
-    return Service(registry, partial(ThreadReplica, config), ceiling=ceiling, address=address)
+    return Service(
+        registry,
+        partial(ThreadReplica, config),
+        max_output_tokens=max_output_tokens,
+        address=address,
+    )

@@ -66,11 +66,11 @@ from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
 
 # The dispatcher decides after this many commands at most, so that a flood cannot starve it.
-_MAX_COMMANDS_PER_TURN = 256
+_MAX_COMMANDS_PER_DECISION = 256
 # The loop turns at least this often while there are requests, to publish their progress.
-_BUSY_TURN_S = 0.25
+_BUSY_LOOP_INTERVAL_S = 0.25
 # With no requests, the loop still turns this often to check on the replicas and the models.
-_IDLE_TURN_S = 1.0
+_IDLE_LOOP_INTERVAL_S = 1.0
 # After the first replica is up, the service waits this long for the others before it is ready.
 _STARTUP_GRACE_S = 30.0
 
@@ -87,13 +87,15 @@ class Service:
         *,
         replicas: int = 1,
         clustered: bool = False,
-        ceiling: int | None = None,
+        max_output_tokens: int | None = None,
         address: str = "",
     ) -> None:
         """Starts the replicas, and returns once one has loaded its model. Raises if none could."""
         sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
         self.failure = ""  # This says why the service can no longer serve, once that is so.
-        self.ceiling = ceiling  # This is the operator's limit on any answer's tokens.
+        self.max_output_tokens = (
+            max_output_tokens  # This is the operator's limit on any answer's tokens.
+        )
         self.on_close = ExitStack()  # `close` unwinds this once the replicas have stopped.
         self._inbox: queue.SimpleQueue[cmd.ServiceCommand] = queue.SimpleQueue()
         self._ids = itertools.count(1)
@@ -121,7 +123,7 @@ class Service:
         self._replicas = ReplicaManager(
             self._supervisor, dispatcher, self._outputs, self._models, bus
         )
-        self._models.start(lambda catalog: self._inbox.put(cmd.AdoptCatalog(catalog)))
+        self._models.start(lambda catalog: self._inbox.put(cmd.SwitchCatalog(catalog)))
         for received in early_messages:
             self._receive(received)
         self._thread = threading.Thread(target=self._run, name="service", daemon=True)
@@ -133,7 +135,7 @@ class Service:
         self,
         tasks: Sequence[Task],
         listener: Listener = lambda *_: None,
-        before_s: float = 0.0,
+        elapsed_s: float = 0.0,
         prepared_s: float = 0.0,
     ) -> list[int]:
         """Queues tasks that arrived together, and returns their request ids.
@@ -145,7 +147,7 @@ class Service:
         for task in tasks:
             self.validate_prompt(task)
         with self._lock:
-            arrivals = [self._arrival(task, before_s, prepared_s / len(tasks)) for task in tasks]
+            arrivals = [self._arrival(task, elapsed_s, prepared_s / len(tasks)) for task in tasks]
             if self._closed:
                 for index, task in enumerate(tasks):
                     listener(index, rejection("shutdown", len(task.tokens)))
@@ -169,12 +171,12 @@ class Service:
         if not self._models.is_loaded(model.name) and model.files.may_have_changed:
             raise ModelError.not_ready(model.name, failed=False)
 
-    def max_output_tokens(self, task: Task) -> int:
+    def output_limit_for(self, task: Task) -> int:
         """Returns the least of the task's own limit, the operator's, and the context left."""
         if task.input_ends:
             return 1
         context_left = self.catalog.model_for(task).context_tokens - len(task.tokens)
-        limits = [limit for limit in (task.max_tokens, self.ceiling) if limit]
+        limits = [limit for limit in (task.max_tokens, self.max_output_tokens) if limit]
         return max(1, min([context_left, *limits]))
 
     def record_rejection(self, task: Task, reason: str) -> None:
@@ -200,7 +202,7 @@ class Service:
         max_tokens = 1
         with suppress(RequestError):  # A rejected task may name a model that is not served.
             model = self.catalog.model_for(task).name
-            max_tokens = self.max_output_tokens(task)
+            max_tokens = self.output_limit_for(task)
         now = self.bus.now()
         return arrival_event(task, next(self._ids), now, model, max_tokens, before_s, prepared_s)
 
@@ -209,7 +211,7 @@ class Service:
     def _run(self) -> None:
         try:
             while not (self._closing and self._supervisor.all_stopped):
-                self._turn()
+                self._run_once()
         except Exception as error:  # Whatever went wrong, no client may be left waiting.
             self._fail(f"The dispatcher stopped ({type(error).__name__}: {error}).")
             self._supervisor.close(self.bus.now())
@@ -222,11 +224,11 @@ class Service:
                 self._handle(command)
         self._outputs.notify_listeners()
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         """Handles what has come in, lets the dispatcher decide, and passes the results on."""
         with suppress(queue.Empty):
             self._handle(self._wait_for_command())
-            for _ in range(_MAX_COMMANDS_PER_TURN):
+            for _ in range(_MAX_COMMANDS_PER_DECISION):
                 self._handle(self._inbox.get_nowait())
         self._client_unloads.run_due(self.bus.now())
         self._dispatch()
@@ -245,7 +247,7 @@ class Service:
         a CPU any work that this thread does for them slows the model down.
         """
         is_busy = self._dispatcher.requests or self._queue_order.shows_waiting_requests
-        wait_s = _BUSY_TURN_S if is_busy else _IDLE_TURN_S
+        wait_s = _BUSY_LOOP_INTERVAL_S if is_busy else _IDLE_LOOP_INTERVAL_S
         now = self.bus.now()
         deadline_s = now + max(0.001, min(wait_s, self._dispatcher.next_decision_s - now))
         while True:
@@ -291,15 +293,15 @@ class Service:
                 self._models.configure(settings, key_limits)
             case cmd.SetModels(model_specs, max_loaded):
                 self._registry.set_models(model_specs, max_loaded)
-            case cmd.AdoptCatalog(catalog):
-                self._models.adopt(catalog)
-            case cmd.LoadModel(model):
+            case cmd.SwitchCatalog(catalog):
+                self._models.switch_catalog(catalog)
+            case cmd.OperatorLoadModel(model):
                 self._models.load(model)
-            case cmd.UnloadModel(model):
+            case cmd.OperatorUnloadModel(model):
                 self._models.unload(model)
             case cmd.SetPinned(model, pinned):
                 self._models.set_pinned(model, pinned)
-            case cmd.RequestUnload(model, tenant, refusal):
+            case cmd.ClientUnloadModel(model, tenant, refusal):
                 refusal.set_result(self._client_unloads.request(model, tenant, self.bus.now()))
             case cmd.AddReplica():
                 self._replicas.add()
@@ -431,10 +433,10 @@ class Service:
         self._inbox.put(cmd.SetModels(model_specs, max_loaded))
 
     def load_model(self, model: str) -> None:
-        self._inbox.put(cmd.LoadModel(model))
+        self._inbox.put(cmd.OperatorLoadModel(model))
 
     def unload_model(self, model: str) -> None:
-        self._inbox.put(cmd.UnloadModel(model))
+        self._inbox.put(cmd.OperatorUnloadModel(model))
 
     def set_pinned(self, model: str, pinned: bool) -> None:
         self._inbox.put(cmd.SetPinned(model, pinned))
@@ -442,7 +444,7 @@ class Service:
     def request_unload(self, model: str, tenant: str) -> Future[str]:
         """Asks for an unload on a client's behalf. The future gets the reason if it is refused."""
         refusal = Future[str]()
-        self._inbox.put(cmd.RequestUnload(model, tenant, refusal))
+        self._inbox.put(cmd.ClientUnloadModel(model, tenant, refusal))
         return refusal
 
     def add_replica(self) -> None:

@@ -69,7 +69,7 @@ class DraftPattern:
         return self.cycle_tokens / (new_tokens + self.draftable_tokens / choice.speedup)
 
 
-class DraftPace(NamedTuple):
+class DraftSpeed(NamedTuple):
     """How fast one request advances with its drafts, until its pattern's stretch ends."""
 
     tokens_per_step: float  # This is the expected number, accepted drafts included.
@@ -77,9 +77,9 @@ class DraftPace(NamedTuple):
     valid_for_tokens: int
 
 
-def draft_paces(
+def draft_speeds(
     plan: StepPlan, patterns: Mapping[int, DraftPattern], cost: CostModel
-) -> tuple[StepWork, dict[int, DraftPace]]:
+) -> tuple[StepWork, dict[int, DraftSpeed]]:
     """Returns a step's work with drafts added, and the pace of each request that has a pattern."""
     budget = plan.draft_budget
     if budget is None or not patterns:
@@ -100,5 +100,5 @@ def draft_paces(
     paces = {}
     for id, candidate in candidates.items():
         drafted = choice.lengths.get(id, 0)
-        paces[id] = DraftPace(1 + sum(candidate.chances[:drafted]), drafted, stretch_tokens[id])
+        paces[id] = DraftSpeed(1 + sum(candidate.chances[:drafted]), drafted, stretch_tokens[id])
     return choice.work, paces

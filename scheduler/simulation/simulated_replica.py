@@ -18,11 +18,15 @@ from numpy.typing import NDArray
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.messages import AddRequest, Command
 from scheduler.core.request import Prompt
-from scheduler.core.schedule.command_handler import CommandHandler, enqueue_request, make_scheduler
+from scheduler.core.schedule.command_handler import (
+    ReplicaCommandHandler,
+    enqueue_request,
+    make_scheduler,
+)
 from scheduler.core.settings import ModelSettings, Settings
 from scheduler.core.step_plan import RequestOutput, StepPlan, StepResult
 from scheduler.policies import BASELINES, LIVE
-from scheduler.simulation.simulated_drafts import DraftPace, DraftPattern, draft_paces
+from scheduler.simulation.simulated_drafts import DraftPattern, DraftSpeed, draft_speeds
 
 
 @dataclass
@@ -43,12 +47,12 @@ class GroundTruth:
 
 
 @dataclass(slots=True)
-class Jump:
+class MultiStep:
     """Consecutive steps of one plan, which are simulated at once."""
 
     plan: StepPlan
     work: StepWork  # The work of each step, with its drafts.
-    paces: dict[int, DraftPace]
+    paces: dict[int, DraftSpeed]
     steps: int
     copy_s: float  # The time of the plan's cache copies, which come before its first step.
     step_s: float  # The time of the first step.
@@ -77,14 +81,14 @@ class SimulatedBackend:
         self._truth = truth
         self.last_cell = truth.last_cell
 
-    def begin(self, plan: StepPlan, within_s: float) -> Jump:
+    def begin(self, plan: StepPlan, within_s: float) -> MultiStep:
         """Returns the longest jump in which the plan holds and no request goes past its end.
 
         It also ends within `within_s`, unless a single step takes longer.
         """
         cost = self._cost
         copy_s = cost.copy_s * plan.copied_cells if plan.ops else 0.0
-        work, paces = draft_paces(plan, self._truth.draft_patterns, cost)
+        work, paces = draft_speeds(plan, self._truth.draft_patterns, cost)
         step_s = cost.step_s(work)
         growth_s = cost.context_s * work.decodes
         steps = plan.steps
@@ -96,9 +100,9 @@ class SimulatedBackend:
         if self._truth.unencoded_image_cells:
             for item in plan.batch:
                 step_s += cost.image_s * self._truth.unencoded_image_cells.pop(item.id, 0)
-        return Jump(plan, work, paces, steps, copy_s, step_s, growth_s)
+        return MultiStep(plan, work, paces, steps, copy_s, step_s, growth_s)
 
-    def _steps_until_a_change(self, plan: StepPlan, paces: Mapping[int, DraftPace]) -> int:
+    def _steps_until_a_change(self, plan: StepPlan, paces: Mapping[int, DraftSpeed]) -> int:
         """Returns the steps until the plan lapses, an answer ends, or a draft's pace changes."""
         steps = min(plan.steps, *(self.last_cell[item.id] - item.start for item in plan.batch))
         if paces:
@@ -108,7 +112,7 @@ class SimulatedBackend:
                     steps = max(1, min(steps, int(tokens / pace.tokens_per_step)))
         return steps
 
-    def finish(self, jump: Jump) -> StepResult:
+    def finish(self, jump: MultiStep) -> StepResult:
         """Returns what a real engine would have reported after the jump's steps."""
         truth = self._truth
         steps = jump.steps
@@ -128,7 +132,7 @@ class SimulatedBackend:
                 output.called_tool = output.stopped and id in truth.tool_callers
         return StepResult(outputs, steps, copy_s=jump.copy_s, engine_s=jump.engine_s)
 
-    def _accept_drafts(self, id: int, output: RequestOutput, jump: Jump) -> None:
+    def _accept_drafts(self, id: int, output: RequestOutput, jump: MultiStep) -> None:
         """Adds the expected number of accepted draft tokens to an output, and their cost."""
         pattern = self._truth.draft_patterns[id]
         pace = jump.paces[id]
@@ -142,9 +146,9 @@ class SimulatedBackend:
         output.drafts_s = added_s * pace.drafted / (jump.work.decodes - jump.plan.work.decodes)
 
 
-class _RunningJump(NamedTuple):
+class _RunningSteps(NamedTuple):
     model: str
-    jump: Jump
+    jump: MultiStep
     began_s: float
 
 
@@ -155,7 +159,7 @@ class SimulatedLoad(NamedTuple):
     load_s: float
 
 
-class SimulatedReplica(CommandHandler[Prompt | None]):
+class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
     """A replica on the virtual clock, which starts with the first of its models loaded.
 
     The simulator calls `schedule`, then `begin_jump`, and `finish_jump` at `busy_until_s`.
@@ -180,7 +184,7 @@ class SimulatedReplica(CommandHandler[Prompt | None]):
         self._backends = {model: SimulatedBackend(costs[model], truth) for model in models}
         self._inbox: list[tuple[str, Command, Mapping[int, Prompt | None]]] = []
         self._scheduled: tuple[str, StepPlan] | None = None
-        self._running: _RunningJump | None = None
+        self._running: _RunningSteps | None = None
         self._load: SimulatedLoad | None = None
 
         # As on a live replica, the models that have a KV cache share the host memory evenly.
@@ -218,16 +222,16 @@ class SimulatedReplica(CommandHandler[Prompt | None]):
             self._scheduled = (model, plan) if plan.batch else None
         return self._scheduled is not None
 
-    def begin_jump(self, now: float, until_s: float, max_steps: int) -> None:
+    def begin_steps(self, now: float, until_s: float, max_steps: int) -> None:
         """Starts the scheduled plan, for as many steps as hold and end by `until_s`."""
         assert self._scheduled is not None
         model, plan = self._scheduled
         plan.steps = min(plan.steps, max_steps)
         jump = self._backends[model].begin(plan, until_s - now)
-        self._running = _RunningJump(model, jump, now)
+        self._running = _RunningSteps(model, jump, now)
         self.busy_until_s = now + jump.seconds
 
-    def finish_jump(self) -> None:
+    def finish_steps(self) -> None:
         """Applies the result of the jump that ends at `busy_until_s`."""
         assert self._running is not None
         model, jump, _ = self._running

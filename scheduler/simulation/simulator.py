@@ -87,12 +87,12 @@ class SimulatedRequest:
     weight: float = 1.0
     # With this, the request arrives so long after the one before it in the list has ended.
     think_s: float | None = None
-    crowd: float = DEFAULT_CROWD  # The people behind its key weigh at most this many together.
+    max_people: float = DEFAULT_CROWD  # The people behind its key weigh at most this many together.
     streams: bool = True
     predicted_by: str = "simulated"
     # With the blocks of its prompt, and perhaps of its answer, the prefix cache is simulated.
     blocks: TextBlocks | None = None
-    scope: str = ""  # Prefixes are only shared within one scope.
+    cache_scope: str = ""  # Prefixes are only shared within one scope.
     conversation: str = ""  # The client's own key for the conversation, if it gave one.
     calls_tool: bool = False
     early_exit: EarlyExit | None = None
@@ -154,12 +154,12 @@ class Simulation:
         """Changes the operator's controls from the current time on."""
         self._dispatcher.set_controls(policy, dial, held, False)
 
-    def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
+    def run(self, until_s: float = math.inf, estimate_starts: bool = False) -> None:
         """Simulates up to a time, or to the end. `simulate` explains `forecast`."""
-        while self.step(until_s, forecast):
+        while self.step(until_s, estimate_starts):
             pass
 
-    def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
+    def step(self, until_s: float = math.inf, estimate_starts: bool = False) -> bool:
         """Makes one round of decisions, and moves the clock on to the next thing that happens.
 
         Returns False once nothing more will happen, or the clock has reached `until_s`.
@@ -174,7 +174,7 @@ class Simulation:
         stepping = [replica for replica in scheduling if replica.schedule(self.now)]
         has_updates = self._collect_stats(scheduling)
         self._to_schedule.clear()
-        if forecast and any_arrived:
+        if estimate_starts and any_arrived:
             dispatcher.queue_positions(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
@@ -184,9 +184,9 @@ class Simulation:
         next_s = min(*upcoming_s, dispatcher.next_decision_s, until_s, load_ends_s)
         for replica in stepping:
             if is_single:  # Only the known events can interrupt it, so it jumps up to the first.
-                replica.begin_jump(self.now, next_s, FOREVER)
+                replica.begin_steps(self.now, next_s, FOREVER)
             else:  # Another replica's report may lead to a command, which then cuts the jump.
-                replica.begin_jump(self.now, math.inf, _MAX_UNREPORTED_STEPS)
+                replica.begin_steps(self.now, math.inf, _MAX_UNREPORTED_STEPS)
         jump_ends_s = min(replica.busy_until_s for replica in replicas)
         if not is_single:
             next_s = min(next_s, jump_ends_s)
@@ -239,7 +239,9 @@ class Simulation:
         cached: int | PromptFingerprint = min(request.cached_tokens, arrival.prompt_tokens - 1)
         if request.blocks is not None:
             hashes = block_hashes(self._truth.texts[id][: arrival.prompt_tokens])
-            cached = PromptFingerprint(model.name + request.scope, hashes, request.conversation)
+            cached = PromptFingerprint(
+                model.name + request.cache_scope, hashes, request.conversation
+            )
         if self._dispatcher.draining:  # A conversation's next turn has come after all.
             self._set_draining(False)
         if self._settings.policy == "oracle-srpt":
@@ -308,13 +310,15 @@ class Simulation:
         block_ends = request.blocks.ends
         last_message_end = int(block_ends[block_ends <= spec.prompt_tokens].max(initial=0))
         known_tokens = spec.prompt_tokens + (command.resume.generated if command.resume else 0)
-        return Prompt(array("i", text[:known_tokens].tobytes()), request.scope, last_message_end)
+        return Prompt(
+            array("i", text[:known_tokens].tobytes()), request.cache_scope, last_message_end
+        )
 
     def _advance_to(self, then_s: float) -> None:
         self.now = then_s
         finished = {name: one for name, one in self.replicas.items() if one.busy_until_s <= then_s}
         for replica in finished.values():
-            replica.finish_jump()
+            replica.finish_steps()
         self._to_schedule |= finished
         self._collect_stats(finished.values())
 
@@ -360,7 +364,7 @@ def _arrival_event(
         tenant=request.tenant,
         service_class=request.service_class,
         weight=request.weight,
-        crowd=request.crowd,
+        crowd=request.max_people,
         streams=request.streams,
         model=model.name,
         image_tokens=request.image_tokens,
@@ -372,12 +376,12 @@ def simulate(
     requests: Sequence[SimulatedRequest],
     settings: Settings,
     cost: CostModel,
-    forecast: bool = False,
+    estimate_starts: bool = False,
 ) -> RequestLog:
     """Runs a workload to its end, and returns the record of every request.
 
     With `forecast`, each request also gets an estimated start, which is checked when it starts.
     """
     simulation = Simulation(requests, settings, cost)
-    simulation.run(forecast=forecast)
+    simulation.run(estimate_starts=estimate_starts)
     return simulation.request_log

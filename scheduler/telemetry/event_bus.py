@@ -38,7 +38,7 @@ class EventBus:
         self.request_log.apply(header)
         # `publish` calls this after a request completes, and so before its client is told. The
         # usage record uses it to commit the request first.
-        self.after_answer: Callable[[], None] = lambda: None
+        self.on_completion: Callable[[], None] = lambda: None
         self._subscriptions: set[Subscription] = set()
         self._start_s = time.monotonic()
         self._seq = 0
@@ -80,7 +80,7 @@ class EventBus:
             if snapshot_is_due and not self.request_log.run_ended:
                 self.publish_snapshot()
         if has_completion:
-            self.after_answer()
+            self.on_completion()
 
     def log(self, level: ev.Level, text: str) -> None:
         """Publishes a line for the server's log."""

@@ -63,7 +63,7 @@ class RequestLog:
         self.controls = ev.Controls(t=0.0, policy="", dial=DEFAULT_DIAL)
         self.configured: ev.Configured | None = None
         self.statuses: dict[str, ev.Status] = {}  # By the part of the server.
-        self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # By model and replica.
+        self.models: dict[tuple[str, str], ev.ModelStateChanged] = {}  # By model and replica.
         self.replicas: dict[str, ev.ReplicaChanged] = {}  # This is empty except on a cluster.
 
         self._seq = 0
@@ -137,9 +137,9 @@ class RequestLog:
                 self.controls = event
             case ev.Configured():
                 self._apply_config(event)
-            case ev.ModelMoved(why="unlisted"):
+            case ev.ModelStateChanged(why="unlisted"):
                 self.models.pop((event.model, event.replica), None)
-            case ev.ModelMoved():
+            case ev.ModelStateChanged():
                 self.models[event.model, event.replica] = event
             case ev.ReplicaChanged():
                 self._apply_replica_change(event)

@@ -21,7 +21,7 @@ from scheduler.core.kvcache.usage_report import cache_usage
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.messages import AddRequest, LoadModel, MigrateRequest, UnloadModel
 from scheduler.core.replicas.model_instance import LoadedModelInfo, instance_name
-from scheduler.core.replicas.swap_review import SWAP_REVIEW_S
+from scheduler.core.replicas.swap_review import SWAP_CHECK_S
 from scheduler.core.request import Prompt
 from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
 from scheduler.core.schedule.scheduler import Scheduler
@@ -157,7 +157,7 @@ class Rig:
             plans.append(plan)
             longest_s = max(longest_s, took_s)
         if not longest_s and self.settings.models:  # A load or a swap needs time to pass.
-            longest_s = SWAP_REVIEW_S
+            longest_s = SWAP_CHECK_S
         self.now += longest_s
         return plans[0]
 

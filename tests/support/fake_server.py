@@ -31,7 +31,7 @@ class FakeServer:
             cost=GPU_PRIOR,
         )
         if models:
-            self.publish(ev.ModelMoved, model=models[0], state="loaded")
+            self.publish(ev.ModelStateChanged, model=models[0], state="loaded")
 
     def take_events(self):
         return []

@@ -112,7 +112,7 @@ def start_service(model, ceiling=None, reuse=False, threads=1, kv_type="f16", **
         **drafts,
     )
     with capture_engines() as engines:
-        service = serve_locally(options, settings, ceiling=ceiling)
+        service = serve_locally(options, settings, max_output_tokens=ceiling)
     service.engine = engines[0]
     return service
 

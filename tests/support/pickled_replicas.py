@@ -50,7 +50,7 @@ class PickledReplica:
         self._replica.send(CommandBatch(0.0, shut_down=True))
 
 
-class Remotes:
+class PickledCluster:
     """Starts pickled replicas with these engine options, or with their own in `options_by_name`."""
 
     def __init__(self, options, settings, options_by_name=None):

@@ -30,7 +30,7 @@ class PredictedLength(Struct, frozen=True):
     by: str
 
 
-class Pause(Struct):
+class Preemption(Struct):
     """One preemption of the request that is being explained."""
 
     after_s: float  # The time since the request arrived.
@@ -81,7 +81,7 @@ class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_cla
     wait_reasons: dict[str, float] = {}  # Seconds of its wait, by wait reason.
     waited_for: dict[str, float] = {}  # Seconds of its wait, split among the tenants who ran.
     blockers: tuple[Blocker, ...] = ()  # The requests that ran longest while it waited.
-    pauses: tuple[Pause, ...] = ()
+    pauses: tuple[Preemption, ...] = ()
     cached_tokens: int = 0
     restored_tokens: int = 0  # Those of the cached tokens that came from host memory.
     miss: ev.MissReason | None = None
@@ -108,7 +108,7 @@ def explain_request(events: Events, query: RequestQuery) -> RequestExplanation |
     for event in remaining:
         request_log.apply(event)
         assert request_log.header is not None
-        if isinstance(event, ev.Declined) and _matches(event, query):
+        if isinstance(event, ev.HttpRequestRefused) and _matches(event, query):
             return _explain_declined(event, request_log.header)
         if record := _find_record(event, request_log, query):
             break
@@ -127,7 +127,7 @@ def explain_request(events: Events, query: RequestQuery) -> RequestExplanation |
     return _explain_admitted(record, tracker, request_log)
 
 
-def _matches(event: ev.Arrived | ev.Declined, query: RequestQuery) -> bool:
+def _matches(event: ev.Arrived | ev.HttpRequestRefused, query: RequestQuery) -> bool:
     if query.token:
         return event.request_id.endswith(query.token)
     return isinstance(event, ev.Arrived) and event.id == query.number
@@ -159,7 +159,7 @@ class _WaitTracker:
         self.wait_s_by_reason = defaultdict[str, float](float)
         self.wait_s_by_tenant = defaultdict[str, float](float)
         self.blockers: dict[int, Blocker] = {}
-        self.pauses: list[Pause] = []
+        self.pauses: list[Preemption] = []
         self.other_answers: list[int] = []
 
     def advance_to(self, t: float) -> None:
@@ -206,7 +206,7 @@ class _WaitTracker:
 
     def _add_pause(self, event: ev.Paused) -> None:
         record = self._record
-        pause = Pause(
+        pause = Preemption(
             after_s=event.t - record.arrival.t,
             tokens=event.generated,
             reason=event.reason,
@@ -222,7 +222,7 @@ class _WaitTracker:
             self.wait_s_by_reason["paused"] += pause.lasted_s
 
 
-def _explain_declined(event: ev.Declined, header: ev.RunStarted) -> RequestExplanation:
+def _explain_declined(event: ev.HttpRequestRefused, header: ev.RunStarted) -> RequestExplanation:
     return RequestExplanation(
         source=header.source,
         run=header.run,

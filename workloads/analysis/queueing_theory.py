@@ -71,7 +71,7 @@ def offered_load(
 
 
 @dataclass
-class QueueLab:
+class QueueingDemo:
     """A toy FIFO queue with one server, Poisson arrivals and gamma-distributed service times.
 
     The console steps it through time, to show how waits grow with load and with variation.
@@ -99,9 +99,9 @@ class QueueLab:
         """The mean latency of the jobs that have finished so far."""
         return self._total_latency_s / self.finished if self.finished else None
 
-    def reset(self) -> QueueLab:
+    def reset(self) -> QueueingDemo:
         """Return an empty queue with the same rates and variation."""
-        return QueueLab(self.arrivals_per_s, self.service_per_s, self.variation)
+        return QueueingDemo(self.arrivals_per_s, self.service_per_s, self.variation)
 
     def step(self, seconds: float = 1.0) -> None:
         end_s = self.now + seconds

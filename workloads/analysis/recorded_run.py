@@ -37,7 +37,7 @@ class RecordedRun:
     records: list[ev.RequestRecord]
     samples: list[ev.Sample]
     controls: list[ev.Controls]
-    model_events: list[ev.ModelMoved]
+    model_events: list[ev.ModelStateChanged]
     begins_s: float  # This is above 0 if the first parts of the recording have been deleted.
 
     @classmethod
@@ -58,7 +58,7 @@ class RecordedRun:
                 begins_s = event.t
             if isinstance(event, ev.Sample):
                 samples.append(event)
-            elif isinstance(event, ev.ModelMoved):
+            elif isinstance(event, ev.ModelStateChanged):
                 model_events.append(event)
             elif isinstance(event, ev.Controls | ev.Snapshot):
                 controls.append(request_log.controls)

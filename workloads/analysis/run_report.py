@@ -129,7 +129,7 @@ class ReportBuilder:
             self._add_record(item)
         elif isinstance(item, ev.RunStarted):
             self._start_run(item)
-        elif isinstance(item, ev.ModelMoved):
+        elif isinstance(item, ev.ModelStateChanged):
             if item.state == "loaded":
                 self._model_loads += 1
             self._diagnoser.add_model_change(item)

@@ -103,7 +103,7 @@ class Evaluator:
 
 def _train_baseline(predictor: OnlinePredictor, examples: list[TrainingExample]) -> None:
     """Show the predictor models' answers without embeddings, so that only its baseline learns."""
-    examples = [example for example in examples if not example.by_people] or list(examples)
+    examples = [example for example in examples if not example.human_written] or list(examples)
     random.Random(0).shuffle(examples)
     all_inputs = predictor.featurize([example.prompt for example in examples], None)
     for inputs, example in zip(all_inputs, examples, strict=True):

@@ -61,7 +61,7 @@ def _example(row: WorkloadRow, verbosity: dict[str, float]) -> TrainingExample:
     )
     lengths = row.lengths_by_model[reference]
     answers = tuple((tokens, tokens >= DATASET_MAX_TOKENS) for tokens in lengths)
-    return TrainingExample(row.prompt_summary, answers, hints, by_people=reference == "human")
+    return TrainingExample(row.prompt_summary, answers, hints, human_written=reference == "human")
 
 
 def _log_length(tokens: int) -> float:
@@ -88,8 +88,8 @@ def merge_by_prompt(examples: Sequence[TrainingExample]) -> list[TrainingExample
 def subsample(examples: Sequence[TrainingExample], warn: Warn) -> list[TrainingExample]:
     """Return a seeded sample that is small enough to fit. Models' answers go before people's."""
     generator = random.Random(0)
-    by_models = [example for example in examples if not example.by_people]
-    by_people = [example for example in examples if example.by_people]
+    by_models = [example for example in examples if not example.human_written]
+    by_people = [example for example in examples if example.human_written]
     if len(by_models) > MAX_EXAMPLES:
         warn(f"Fitting on a sample of {MAX_EXAMPLES:,} of the {len(by_models):,} prompts.")
         by_models = generator.sample(by_models, MAX_EXAMPLES)

@@ -25,7 +25,7 @@ _DOCUMENTED_FIELDS = (
 _FIRST_MADE_UP_BLOCK = 1 << 30
 
 
-def is_turn(record: dict[str, Any]) -> bool:
+def is_aiperf_record(record: dict[str, Any]) -> bool:
     """Say whether a record has a field that only these tools use, or no field that they lack."""
     if record.keys() & _TELLTALE_FIELDS:
         return True

@@ -117,7 +117,7 @@ class RecordConverter:
             session = object()
             for turn in _as_list("turns", turns):
                 yield from self._aiperf_rows(turn, line, session)
-        elif aiperf_inputs.is_turn(record):
+        elif aiperf_inputs.is_aiperf_record(record):
             yield from self._aiperf_rows(record, line, record.get("session_id"))
         else:
             if _has_unitless_time(record) and aiperf_inputs.has_ambiguous_time_unit(record):

@@ -30,7 +30,7 @@ _KV_TOKENS_STEP = 256
 
 
 @dataclass(frozen=True)
-class GpuFit:
+class GpuMemoryFit:
     """What fits on one GPU beside a model's weights."""
 
     shape: ModelShape
@@ -78,7 +78,7 @@ class CapacityPlanner:
     """Turns what fits on a GPU, and what each policy carries there, into a `CapacityPlan`."""
 
     search: CapacitySearch
-    fit: GpuFit
+    fit: GpuMemoryFit
     gpu_price: float | None  # The price of one GPU for an hour.
     on_result: Callable[[str, PolicyCapacity], object]  # Called as each policy's search ends.
 

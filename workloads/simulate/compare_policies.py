@@ -120,7 +120,7 @@ def simulate_requests(
     outcome under every policy, even under one that is quick enough to complete it first.
     """
     simulation = Simulation(requests, settings, cost)
-    simulation.run(forecast=score_etas)
+    simulation.run(estimate_starts=score_etas)
     records = {simulation.index_by_id[r.arrival.id]: r for r in simulation.request_log.records()}
     for index, record in records.items():
         early_exit = requests[index].early_exit

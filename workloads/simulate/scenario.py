@@ -100,20 +100,20 @@ class Scenario:
                 service_class=row.service_class,
                 weight=row.weight,
                 think_s=scheduled.think_s,
-                crowd=row.max_people,
+                max_people=row.max_people,
                 streams=row.streams,
                 predicted_by=predicted_by,
                 blocks=row.blocks,
                 # A row that is sent again must not find its earlier self in the cache.
-                scope=f"{repeat} {row.cache_scope}",
+                cache_scope=f"{repeat} {row.cache_scope}",
                 conversation=row.conversation,
                 calls_tool=row.calls_tool,
                 early_exit=row.early_exit,
                 model=row.model,
                 image_tokens=row.image_tokens,
                 inputs=row.inputs,
-                draft_guesses=row.draft_guesses,
-                has_prediction=row.has_prediction,
+                draft_guesses=row.ngram_hits_and_misses,
+                has_prediction=row.has_predicted_output,
             )
             requests.append(request)
         return requests
@@ -151,7 +151,7 @@ class Scenario:
         step_work = StepWork(batch_size, int(batch_size * kv_tokens_each))
         speculation_speedups = np.ones(len(self.rows))
         for i, row in enumerate(self.rows):
-            right, wrong = row.draft_guesses
+            right, wrong = row.ngram_hits_and_misses
             if right:
                 drafts = DraftPattern.from_counts(row.prompt_length, int(output[i]), right, wrong)
                 speculation_speedups[i] = drafts.speedup(step_work, cost, settings)

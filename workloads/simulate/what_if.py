@@ -267,7 +267,7 @@ def _simulated_request(
         tenant=arrival.tenant,
         service_class=arrival.service_class,
         weight=arrival.weight,
-        crowd=arrival.crowd,
+        max_people=arrival.crowd,
         streams=arrival.streams,
         model=arrival.model,
         image_tokens=arrival.image_tokens,

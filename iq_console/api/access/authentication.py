@@ -20,7 +20,7 @@ from iq_console.api.access.credential_headers import (
 )
 from iq_console.api.access.rate_limits import RateLimiter
 from iq_console.api.access.resource_quotas import TenantQuotas
-from iq_console.api.access.tenant_workers import TenantWorkers
+from iq_console.api.access.tenant_workers import TenantThreads
 from iq_console.api.errors import ApiError
 from iq_console.config.config_file import ApiKey, Config, hash_api_key
 from scheduler.task import Caller
@@ -45,7 +45,7 @@ class KeyState:
 
     def __init__(self, key: ApiKey | None) -> None:
         self.rate_limiter = RateLimiter(key)
-        self.workers = TenantWorkers()
+        self.threads = TenantThreads()
         self.quotas = TenantQuotas()
 
 
@@ -102,7 +102,7 @@ class Authenticator:
             tenant=tenant,
             service_class=key.service_class,
             weight=key.weight,
-            crowd=key.crowd,
+            max_people=key.crowd,
             cache_scope="" if self._config.share_cache else tenant,
             origin="api",
             key_id=key.sha256,
@@ -141,9 +141,9 @@ class Authenticator:
         """Count the tenants, other than this key's, that have a request in flight."""
         # Each tenant has exactly one `workers`, however many keys it has.
         busy = {
-            state.workers for state in self._key_states.values() if state.rate_limiter.in_flight
+            state.threads for state in self._key_states.values() if state.rate_limiter.in_flight
         }
-        return len(busy - {key_state.workers})
+        return len(busy - {key_state.threads})
 
     def connection_share(self, key_state: KeyState, busy_left: int) -> float:
         """Return how many busy connections a tenant may have, while `busy_left` are still free.
@@ -186,7 +186,7 @@ class Authenticator:
         for states in states_by_tenant.values():
             RateLimiter.share_limits([state.rate_limiter for state in states])
             for state in states:
-                state.workers = states[0].workers
+                state.threads = states[0].threads
                 state.quotas = states[0].quotas
 
         self._tenant_weights = {key.tenant: key.weight for key in config.client_keys}

@@ -21,7 +21,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from iq_console.api.access.resource_quotas import PERSON_SHARE_DIVISOR, is_person
+from iq_console.api.access.resource_quotas import END_USER_SHARE_DIVISOR, is_end_user
 from iq_console.api.errors import ApiError, retry_after_header
 from iq_console.config.config_file import ApiKey
 from scheduler.task import Task
@@ -81,20 +81,20 @@ class RateLimiter:
         self._tokens_group: Sequence[RateLimiter] = [self]
         self.update_limits(key)
 
-    def admit(self, tenant: str) -> Reservation:
+    def admit(self, tenant: str) -> RateLimitReservation:
         """Charge one request, or raise a 429 and charge nothing if the key is over a rate limit."""
         self._check_bucket("requests", 1)
         self._check_bucket("tokens", 1)
         self.check_concurrency(1)
         if self.key and self.unqueued.total() >= MAX_UNQUEUED_REQUESTS:
             raise self.limit_error(f"{MAX_UNQUEUED_REQUESTS} requests that are not yet queued")
-        per_person = MAX_UNQUEUED_REQUESTS // PERSON_SHARE_DIVISOR
-        if is_person(tenant) and self.unqueued[tenant] >= per_person:
+        per_person = MAX_UNQUEUED_REQUESTS // END_USER_SHARE_DIVISOR
+        if is_end_user(tenant) and self.unqueued[tenant] >= per_person:
             raise self.limit_error(
                 f"{per_person} requests that are not yet queued, for each person"
             )
         self.charge("requests", 1)
-        return Reservation(self, tenant)
+        return RateLimitReservation(self, tenant)
 
     def check_concurrency(self, new_answers: int) -> None:
         """Raise a 429 if so many more answers would exceed the key's concurrency limit."""
@@ -232,7 +232,7 @@ class _AnswerTokens:
     charged: int = 0
 
 
-class Reservation:
+class RateLimitReservation:
     """One request's hold on its key's rate limits, from its first byte to its last token.
 
     A request that reaches the queue calls `reserve_tokens`, and later `finish_answer` once for each

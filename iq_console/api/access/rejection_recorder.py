@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from iq_console.api.errors import ApiError
-from scheduler.core.events import Declined
+from scheduler.core.events import HttpRequestRefused
 from scheduler.serving.service import Service
 from scheduler.task import Task
 
@@ -38,7 +38,7 @@ class RejectionRecorder:
             if len(times) == times.maxlen and now - times[0] < 1:
                 return
             times.append(now)
-            event = Declined(
+            event = HttpRequestRefused(
                 t=now,
                 request_id=first_task.request_id,
                 status=error.status,

@@ -16,10 +16,10 @@ MAX_REQUEST_BYTES = 256 << 20
 # A tenant's output that has been generated but not yet sent may take this much memory.
 MAX_RESPONSE_BYTES = 512 << 20
 # One person behind a trusted key gets a quarter of each of the key's quotas.
-PERSON_SHARE_DIVISOR = 4
+END_USER_SHARE_DIVISOR = 4
 
 
-def is_person(tenant: str) -> bool:
+def is_end_user(tenant: str) -> bool:
     """Whether a caller is an end user behind a trusted key, and so is named "tenant/person"."""
     return "/" in tenant
 
@@ -42,7 +42,7 @@ class TenantQuotas:
         self.response_bytes = Quota(MAX_RESPONSE_BYTES)
 
 
-class QuotaClaim:
+class QuotaUsage:
     """The part of a quota that one request holds."""
 
     def __init__(self, quota: Quota, caller: str) -> None:
@@ -54,8 +54,8 @@ class QuotaClaim:
         """Whether the claim could have this size without exceeding its quota."""
         quota = self.quota
         growth = size - self.size
-        if is_person(self._caller):
-            person_limit = quota.limit / PERSON_SHARE_DIVISOR
+        if is_end_user(self._caller):
+            person_limit = quota.limit / END_USER_SHARE_DIVISOR
             if quota.by_caller[self._caller] + growth > person_limit:
                 return False
         return quota.total + growth <= quota.limit
@@ -74,7 +74,7 @@ class QuotaClaim:
         self.resize(0)
 
 
-def grow_request_memory(memory: QuotaClaim, size: int) -> None:
+def grow_request_memory(memory: QuotaUsage, size: int) -> None:
     """Grow a request's memory claim from the size of its body to the size of what it produced.
 
     The body has already waited for its memory. So a 429 is raised only if the request has more than
@@ -85,7 +85,7 @@ def grow_request_memory(memory: QuotaClaim, size: int) -> None:
     memory.resize(max(size, memory.size))
 
 
-def request_memory_error(memory: QuotaClaim) -> ApiError:
+def request_memory_error(memory: QuotaUsage) -> ApiError:
     """Return the 429 for a tenant whose requests hold all of the memory that they may."""
     message = (
         f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "

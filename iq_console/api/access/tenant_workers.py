@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
-from iq_console.api.access.resource_quotas import QuotaClaim, is_person, request_memory_error
+from iq_console.api.access.resource_quotas import QuotaUsage, is_end_user, request_memory_error
 from iq_console.api.errors import ApiError, release_frames, retry_after_header
 from iq_console.api.http.request_body import (
     MAX_BODY_BYTES,
@@ -49,7 +49,7 @@ _MAX_TRACKED_CALLERS = 4096
 Result = TypeVar("Result")
 
 
-class TenantWorkers:
+class TenantThreads:
     """One tenant's worker threads, and its limit on large bodies. Only the event loop calls it."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class TenantWorkers:
         self,
         request: Request,
         tenant: str,
-        memory: QuotaClaim,
+        memory: QuotaUsage,
         prepare: Callable[[bytearray], Result],
         count_other_busy_tenants: Callable[[], int],
     ) -> tuple[Result, float]:
@@ -93,7 +93,7 @@ class TenantWorkers:
                 backoff_s = min(1.0, 2 * backoff_s)
 
     async def _read_body(
-        self, request: Request, tenant: str, memory: QuotaClaim, permits: AsyncExitStack
+        self, request: Request, tenant: str, memory: QuotaUsage, permits: AsyncExitStack
     ) -> bytearray:
         """Read a whole body. Once it proves to be large, reading pauses until it is admitted."""
         declared_bytes = int(request.headers.get("content-length", 0))
@@ -121,11 +121,11 @@ class TenantWorkers:
         raise ApiError(408, f"The body took over {_UPLOAD_TIMEOUT_S:g} s to arrive.", "timeout")
 
     async def _admit_large_body(
-        self, tenant: str, memory: QuotaClaim, size: int, permits: AsyncExitStack
+        self, tenant: str, memory: QuotaUsage, size: int, permits: AsyncExitStack
     ) -> None:
         """Wait until the tenant may hold one more large body of this size, or raise a 429."""
         with anyio.move_on_after(_LARGE_BODY_WAIT_S):
-            if is_person(tenant):
+            if is_end_user(tenant):
                 person_semaphore = self._large_bodies_by_person.setdefault(
                     tenant, anyio.Semaphore(_MAX_LARGE_BODIES_PER_PERSON)
                 )

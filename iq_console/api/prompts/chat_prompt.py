@@ -146,7 +146,7 @@ def build_chat_generation(
         strict_tools=strict_tools,
         single_tool_call=not chat.tool_choice.parallel,
         echo=text_messages[-1]["content"] if echoes else "",
-        keep_special_tokens=sampling.spells_controls,
+        keep_special_tokens=sampling.keep_special_tokens,
         reasoning_format=params.reasoning_output_format,
     )
     return params.to_generation_request(

@@ -165,7 +165,7 @@ def _concatenate_inputs(
         error.args = (f"{culprit} {error} {_HOW_TO_TRUNCATE}",)
         raise
 
-    verb = served_model.terms.kind.removesuffix("s")  # This gives "embed" or "rerank".
+    verb = served_model.settings.kind.removesuffix("s")  # This gives "embed" or "rerank".
     task = Task(
         model=served_model.name,
         model_version=served_model.version,

@@ -57,7 +57,7 @@ def _parse_time(flag: str, text: str) -> float:
         ) from None
 
 
-def reads_files(path: Path | None, db: str | None) -> bool:
+def should_read_files(path: Path | None, db: str | None) -> bool:
     """Say whether to read files rather than the database.
 
     A path on the command line wins over a database that is named only by the environment.
@@ -68,7 +68,7 @@ def reads_files(path: Path | None, db: str | None) -> bool:
 @contextmanager
 def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
     """Open the past runs in the database, or those at `path` or in the state directory."""
-    if db and not reads_files(path, db):
+    if db and not should_read_files(path, db):
         from scheduler.telemetry.postgres.connection import connect
         from scheduler.telemetry.postgres.run_reader import PostgresArchive
 

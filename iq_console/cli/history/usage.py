@@ -14,7 +14,7 @@ from iq_console.cli.history.archive_options import (
     Until,
     open_archive,
     parse_period,
-    reads_files,
+    should_read_files,
 )
 from iq_console.cli.output import print_json, print_line, print_message, print_table
 from iq_console.reports import formatting
@@ -71,7 +71,7 @@ def _read_usage(state_dir: Path | None, db: str | None, period: "Period") -> "Us
         widen_to_quarter_hours,
     )
 
-    if reads_files(state_dir, db):
+    if should_read_files(state_dir, db):
         path = opt.resolve_state_dir(state_dir)
         with open_usage_for_reading(path) as store:
             run_periods = store.periods() if store else None

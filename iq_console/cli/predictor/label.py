@@ -66,7 +66,7 @@ def label(
         kv_tokens=kv_tokens,
         reuse_prefixes=False,
     )
-    service = serve_locally(engine, Settings(policy="fifo"), ceiling=max_tokens)
+    service = serve_locally(engine, Settings(policy="fifo"), max_output_tokens=max_tokens)
     try:
         summary = generator.run(service, usable, print_message)
     finally:

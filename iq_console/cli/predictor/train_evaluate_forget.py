@@ -53,7 +53,7 @@ def train(
     examples = [example for path in files for example in read_examples(path, print_message)]
     examples = subsample(examples, print_message)
     # Answers that people wrote help the fit, but the score is of models' answers if there are any.
-    tested = [example for example in examples if not example.by_people] or examples
+    tested = [example for example in examples if not example.human_written] or examples
     folds = assign_folds(tested, _TRAIN_FOLDS, seed)
     base = None if from_scratch else RegressionHead.load(SHIPPED_HEAD)
     evaluator = Evaluator(examples)

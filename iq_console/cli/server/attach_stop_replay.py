@@ -15,7 +15,7 @@ from iq_console.server import commands, terminal_detach
 
 if TYPE_CHECKING:
     from iq_console.screen.state.event_sources import ReplaySource
-    from iq_console.screen.state.ui_state import Role
+    from iq_console.screen.state.ui_state import LaunchMode
 
 
 def attach(

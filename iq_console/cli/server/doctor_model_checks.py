@@ -23,7 +23,7 @@ from scheduler.models.sizing.format_sizes import describe_memory_use
 from scheduler.models.sources import ollama_store, pull
 from scheduler.serving.registry.catalog import ModelSpec
 from scheduler.serving.registry.catalog_builder import CatalogBuilder
-from scheduler.serving.registry.model_opener import MemorySurvey, survey_local_memory
+from scheduler.serving.registry.model_opener import AvailableMemory, measure_available_memory
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device
@@ -123,7 +123,7 @@ class ModelChecks:
 
         if self._kind != "generates":
             [model] = CatalogBuilder(survey=self._survey).build(self._specs[:1], None).models
-            size = byte_size(model.terms.size_bytes)
+            size = byte_size(model.settings.size_bytes)
             return f"{size}, for inputs of {model.context_tokens} tokens"
         options = self._engine
         if options.draft or options.mmproj:
@@ -138,7 +138,7 @@ class ModelChecks:
             )
             options = replace(options, slots=slots)
             layout = device_layout.choose_layout(profiler, options)
-            shape = profiler.outline
+            shape = profiler.shape
             footprints = profiler.measure(layout, options)
             text = describe_memory_use(layout.kv_tokens, shape.kv_bytes_per_token, footprints)
             if options.reserved_bytes:
@@ -177,7 +177,7 @@ class ModelChecks:
         path = self._model_path(self._engine.model)
         with closing(MemoryProfiler(path, self._gpus, self._engine.kv_type)) as profiler:
             on_gpu = self._gpus and self._engine.gpu_layers != 0
-            layout = MemoryLayout(KV_TOKENS_MULTIPLE, (profiler.outline.layers,) if on_gpu else ())
+            layout = MemoryLayout(KV_TOKENS_MULTIPLE, (profiler.shape.layers,) if on_gpu else ())
             # llama.cpp says how it attends only in its log, as it makes a context.
             bindings.log_messages.clear()
             profiler.measure(layout, LoadOptions())
@@ -204,8 +204,8 @@ class ModelChecks:
             survey = self._survey
         catalog = CatalogBuilder(survey=survey).build(self._specs, self._max_loaded)
         for unavailable in catalog.unavailable:
-            raise InferQueueError(f"{unavailable.terms.name}: {unavailable.error}")
-        models = [served.terms for served in catalog.models]
+            raise InferQueueError(f"{unavailable.settings.name}: {unavailable.error}")
+        models = [served.settings for served in catalog.models]
         listed = "; ".join(f"{m.name} {m.kind}, {byte_size(m.size_bytes)}" for m in models)
         fit = sum(model.size_bytes for model in models) <= (catalog.memory_budget_bytes or 0)
         if fit and len(models) <= (self._max_loaded or len(models)):
@@ -220,10 +220,10 @@ class ModelChecks:
         return gpus()[:1] if self._cluster else gpus()
 
     @cached_property
-    def _survey(self) -> MemorySurvey:
+    def _survey(self) -> AvailableMemory:
         if self._gpus:
-            return MemorySurvey.from_gpus(self._gpus)
-        return survey_local_memory(host_memory_limits.HostMemoryBudget())
+            return AvailableMemory.from_gpus(self._gpus)
+        return measure_available_memory(host_memory_limits.HostMemoryBudget())
 
     @cached_property
     def _bare_model(self) -> tuple[Codec, EngineOptions]:

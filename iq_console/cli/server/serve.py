@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 # Once the server has stopped, the console gets this long to close before the process exits.
 _CONSOLE_CLOSE_S = 3.0
 # `serve` logs these events, as well as finished requests, warnings and errors.
-_LOGGED_EVENTS = (ev.Status, ev.Mark, ev.Declined, ev.ModelMoved, ev.ReplicaChanged)
+_LOGGED_EVENTS = (
+    ev.Status,
+    ev.Mark,
+    ev.HttpRequestRefused,
+    ev.ModelStateChanged,
+    ev.ReplicaChanged,
+)
 
 
 def _print_version(asked: bool) -> None:

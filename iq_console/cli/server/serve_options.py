@@ -149,7 +149,7 @@ def server_options(
         cluster=ClusterOptions.from_flags(ray, replicas, allow_tokenless),
         config_file=config_file and config_file.absolute(),
         host_memory_bytes=host_memory and host_memory * 2**30,
-        ceiling=max_tokens,
+        max_output_tokens=max_tokens,
         predictor=predictor,
         host=host,
         port=None if no_api else port,
@@ -187,7 +187,7 @@ def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "Se
             options,
             config=config,
             settings=msgspec.structs.replace(options.settings, classes=config.service_classes()),
-            flags=command_line_flags(context),
+            command_line_flags=command_line_flags(context),
             with_config=with_config,
         )
 

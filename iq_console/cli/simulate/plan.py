@@ -26,7 +26,7 @@ from scheduler.errors import InferQueueError
 if TYPE_CHECKING:
     from scheduler.core.events import MemoryFootprint
     from scheduler.models.sizing.fit_to_memory import ModelShape
-    from workloads.simulate.capacity_planning import CapacityPlan, ExtraGpu, GpuFit
+    from workloads.simulate.capacity_planning import CapacityPlan, ExtraGpu, GpuMemoryFit
     from workloads.simulate.capacity_search import LatencyObjective, PolicyCapacity
     from workloads.traffic.send_schedule import TrafficSpec
 
@@ -150,7 +150,7 @@ def _fit_on_gpu(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) ->
     from scheduler.backends.llama.loading import device_layout
     from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
     from scheduler.models.sizing.fit_to_memory import KV_TOKENS_MULTIPLE, LoadOptions, usable_bytes
-    from workloads.simulate.capacity_planning import GpuFit
+    from workloads.simulate.capacity_planning import GpuMemoryFit
 
     usable = usable_bytes(gpu_bytes, gpu_bytes)
     with closing(MemoryProfiler(path, devices.gpus()[:1], kv_type)) as profiler:
@@ -174,7 +174,7 @@ def _fit_on_gpu(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) ->
             "Sizes are llama.cpp's own, as it lays the model out on "
             f"{devices.describe_devices(profiler.devices)}."
         )
-        yield GpuFit(profiler.outline, slots, max_kv_tokens, footprint, assumption)
+        yield GpuMemoryFit(profiler.shape, slots, max_kv_tokens, footprint, assumption)
 
 
 def _with_host_memory(settings: Settings, shape: "ModelShape", gib: float | None) -> Settings:

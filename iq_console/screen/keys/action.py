@@ -64,6 +64,6 @@ class Action:
             case "not_read_only":
                 return not ui.read_only
             case "live":
-                return ui.controls_server
+                return ui.can_control_server
             case "replay":
                 return ui.replay is not None and not ui.read_only

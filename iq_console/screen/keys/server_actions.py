@@ -13,7 +13,7 @@ from iq_console.screen.keys.action import ActionContext
 from iq_console.screen.panes import models, people, replicas
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.model_status import ModelStatus
-from iq_console.screen.state.tenant_usage import TenantUsage, key_tenant
+from iq_console.screen.state.tenant_usage import TenantUsage, api_key_name
 from iq_console.screen.state.ui_state import UiState
 from iq_console.server import commands as cmd
 from scheduler.core.events import RequestRecord
@@ -88,7 +88,7 @@ def quit_or_go_back(app: ActionContext) -> None:
     has_api = request_log.header is not None and bool(request_log.header.address)
     if ui.replay is not None and ui.live is not None:
         ui.replay = ui.selected_request = ui.compared_policy = ui.timeline_end_s = None
-    elif ui.role != "owner":
+    elif ui.launch_mode != "owner":
         app.close("quit")
     elif not request_log.live and not has_api:
         app.send(cmd.Stop(0))
@@ -158,7 +158,7 @@ def toggle_tenant_hold(app: ActionContext) -> None:
     if tenant.name in app.ui.dashboard.request_log.controls.held_tenants:
         _send_with_notice(app, cmd.HoldTenant(tenant.name, False), f"Releasing {tenant.name}.")
     elif tenant.held:
-        key = key_tenant(tenant.name)
+        key = api_key_name(tenant.name)
         app.ui.show_notice(f"All of {key} is held. Select that row to release it.")
     else:
         question = (

@@ -95,7 +95,7 @@ def _set_steady_rate(app: ActionContext, per_s: float) -> None:
 def _starting_rate(dashboard: DashboardState) -> float:
     """Return the requests a second that would keep the server nearly busy, by its cost model."""
     header = dashboard.request_log.header
-    cost = dashboard.cost
+    cost = dashboard.cost_model
     if header is None or cost is None:
         return 1.0
     batch_size = busy_batch_size(header.settings, cost, _TYPICAL_CONTEXT)

@@ -49,7 +49,7 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
     title = f"Last 5 minutes  {dashboard.source_label}"
     records, samples = dashboard.recent_activity(_WINDOW_S)
     header = dashboard.request_log.header
-    cost = dashboard.cost
+    cost = dashboard.cost_model
     if not records or header is None or cost is None:
         return PaneContent([Text("No traffic lately.", "dim")], title)
 
@@ -89,7 +89,7 @@ def _total_offered_load(
     load = 0.0
     for model in dashboard.models():
         model_records = [r for r in records if (r.arrival.model or main_model) == model.name]
-        model_cost = dashboard.costs.get(model.name) or model.settings.cost or cost
+        model_cost = dashboard.cost_models.get(model.name) or model.settings.cost or cost
         model_settings = replace(
             settings,
             slots=model.settings.slots,

@@ -125,7 +125,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     model = selected_model(ui)
     if model is None:
         hint = "↑/↓ selects a model."
-        if ui.controls_server:
+        if ui.can_control_server:
             hint += " l loads it, u unloads it, and p pins it."
         return PaneContent(paragraph(hint, width, "dim"), "Selected")
     title = fmt.sanitize(model.name)

@@ -169,7 +169,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     tenant = selected_tenant(ui)
     if tenant is None:
         hint = "↑/↓ selects a tenant."
-        if ui.controls_server:
+        if ui.can_control_server:
             hint += " h holds it, and x cancels its requests."
         return PaneContent(paragraph(hint, width, "dim"), "Selected")
     recent = tenant.recent

@@ -12,7 +12,7 @@ from iq_console.reports.terminal_plots import Series, plot
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import bar, gauge
 from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
-from iq_console.screen.widgets.policy_labels import policy_colour, policy_key, policy_label
+from iq_console.screen.widgets.policy_labels import policy_colour, policy_digit, policy_label
 from iq_console.screen.widgets.table import FILL, Column, Table, number_column
 from iq_console.screen.widgets.text_fitting import first_that_fits, paragraph
 from scheduler.policies import LIVE
@@ -106,7 +106,7 @@ def draw_summary(ui: UiState, width: int, height: int) -> PaneContent:
         content.lines.append(line)
 
     if has_spare_rows:
-        content.lines.append(_conclusion(ui, result, width))
+        content.lines.append(_closing_line(ui, result, width))
         content.footnote = _assumptions(result, width - 4)
     else:  # There is no heading, so the footnote names the columns.
         content.footnote = "mean wait, vs FIFO"
@@ -117,7 +117,7 @@ def draw_summary(ui: UiState, width: int, height: int) -> PaneContent:
     return content
 
 
-def _conclusion(ui: UiState, result: WhatIfResult, width: int) -> Text:
+def _closing_line(ui: UiState, result: WhatIfResult, width: int) -> Text:
     """Give the picked policy's effect, else a suggested switch, else the simulation's error."""
     current = result.policies.get(ui.dashboard.request_log.controls.policy)
     picked = result.policies.get(ui.compared_policy or "")
@@ -127,7 +127,7 @@ def _conclusion(ui: UiState, result: WhatIfResult, width: int) -> Text:
     suggestion = result.suggestion()
     if suggestion:
         name, gain = suggestion
-        prompt = f"Press {policy_key(name)}: " if ui.controls_server else ""
+        prompt = f"Press {policy_digit(name)}: " if ui.can_control_server else ""
         return Text(f"{prompt}{name} would cut the mean {gain:.0%}", "bold green")
     error = f"Error against the actual run: {result.simulation_error:+.0%}"
     means = (
@@ -214,7 +214,7 @@ def draw_latency_curves(ui: UiState, width: int, height: int) -> PaneContent:
         if name in result.policies:
             latencies = result.policies[name].percentiles
             colour = policy_colour(name)
-            series.append(Series(tuple(range(101)), latencies, policy_key(name), colour))
-            legend.append(Text.assemble((f"─{policy_key(name)}─", colour), f" {name}"))
+            series.append(Series(tuple(range(101)), latencies, policy_digit(name), colour))
+            legend.append(Text.assemble((f"─{policy_digit(name)}─", colour), f" {name}"))
     lines = [*plot(tuple(series), width, height - 1), Text("  ").join(legend)]
     return PaneContent(lines, title, "p picks another policy")

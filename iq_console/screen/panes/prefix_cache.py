@@ -62,7 +62,7 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
         legend_colours={symbol.char: symbol.style for symbol in (_RUNNING, _IDLE, _ON_HOST)},
     )
     header = dashboard.request_log.header
-    usage = dashboard.cache
+    usage = dashboard.cache_usage
     if header is None:
         return content
     if usage is None:
@@ -142,7 +142,7 @@ def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
     table = Table(columns, width)
     title = f"By conversation{ui.sort_suffix(_CONVERSATION_SORT_KEYS)}"
     content = PaneContent([table.heading], title)
-    usage = dashboard.cache
+    usage = dashboard.cache_usage
     if usage is None:
         return content
     shared = usage.shared_pool + usage.shared_host

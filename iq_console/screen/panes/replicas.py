@@ -117,7 +117,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     replica = ui.dashboard.request_log.replicas.get(ui.selected_replica or "")
     if replica is None:
         hint = "↑/↓ selects a replica."
-        if ui.controls_server:
+        if ui.can_control_server:
             hint += " d drains it, s starts it again, and n adds one."
         return PaneContent(paragraph(hint, width, "dim"), "Selected")
     text = _STATE_EXPLANATIONS[replica.state]

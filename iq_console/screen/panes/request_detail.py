@@ -33,7 +33,7 @@ def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
             cause = f"#{record.gave_way_to}"
         else:
             cause = record.paused_for.rpartition("/")[2]
-        return fmt.sanitize(reason_text.pause_label(cause[:40], preempted_for_request))
+        return fmt.sanitize(reason_text.preemption_label(cause[:40], preempted_for_request))
     if reason:
         return fmt.sanitize(reason_text.wait_label(reason))
     just_arrived = dashboard.now - record.arrival.t < _JUST_ARRIVED_S
@@ -60,7 +60,7 @@ def draw_request_detail(ui: UiState, width: int, height: int) -> PaneContent:
     ]
     lines += answer_lines(record, width)[-max(1, height - 2 - len(lines)) :]
     title = f"Request #{arrival.id}  {fmt.sanitize(arrival.request_id[:60])}".rstrip()
-    if ui.controls_server and record.end is None:
+    if ui.can_control_server and record.end is None:
         return PaneContent(lines, title, "x cancel  f to the front  esc close")
     return PaneContent(lines, title, "esc close")
 

@@ -135,7 +135,7 @@ def _empty_queue_text(ui: UiState, width: int) -> str:
     if ui.filter:
         return "Nothing that matches waits."
     request_log = ui.dashboard.request_log
-    if not ui.controls_server or request_log.header is None or request_log.totals:
+    if not ui.can_control_server or request_log.header is None or request_log.totals:
         return "Nothing waits."
     tips = "b sends a burst, n types a prompt, ? explains"
     address = request_log.header.address

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple, replace
 
 from iq_console.screen.state.model_status import ModelStatus, model_statuses
-from iq_console.screen.state.tenant_usage import TenantUsage, UsageTotals, UsageTracker
+from iq_console.screen.state.tenant_usage import RequestTotals, TenantUsage, UsageTracker
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
@@ -69,19 +69,19 @@ class DashboardState:
     def __init__(self) -> None:
         self.request_log = RequestLog(keep=2000)
         self.now = 0.0  # Seconds since the run started. The source moves it between events.
-        self.version = 0  # The number of events applied.
+        self.events_applied = 0  # The number of events applied.
 
         self.samples: deque[ev.Sample] = deque(maxlen=_KEPT_SAMPLES_PER_REPLICA)
         self.marks: deque[ev.Mark] = deque(maxlen=500)
         self.controls_history: deque[ev.Controls] = deque(maxlen=200)
-        self.model_events: deque[ev.ModelMoved] = deque(maxlen=200)
+        self.model_events: deque[ev.ModelStateChanged] = deque(maxlen=200)
         self.replica_events: deque[ev.ReplicaChanged] = deque(maxlen=200)
         # The Log view's events, each with its request's tenant where it has one.
         self.logged_events: deque[tuple[ev.AnyEvent, str]] = deque(maxlen=3000)
         self.last_error: ev.Log | None = None
 
         self.queue_positions: dict[int, ev.QueuePosition] = {}  # By request id, in queue order.
-        self.costs: dict[str, CostModel] = {}  # By model.
+        self.cost_models: dict[str, CostModel] = {}  # By model.
         self.replica_gauges: dict[str, ev.ReplicaGauges] = {}  # Only a cluster has these.
         self._cache_usage_by_model: dict[str, ev.CacheUsage] = {}
         # By request id: how many places the request last moved up the queue, and when.
@@ -97,7 +97,7 @@ class DashboardState:
         self._tenant_usage: list[TenantUsage] | None = None
         self._tenant_usage_second = 0
         self._memo: dict[Hashable, Any] = {}
-        self._memo_valid_for = (self.version, self.now)
+        self._memo_valid_for = (self.events_applied, self.now)
 
     def apply(self, event: ev.AnyEvent) -> None:
         """Update the dashboard with the next event of the run."""
@@ -106,7 +106,7 @@ class DashboardState:
         if isinstance(event, ev.Started | ev.Paused | ev.Ended):
             record = request_log.live.get(event.id)  # Applying `Ended` removes it from there.
         request_log.apply(event)
-        self.version += 1
+        self.events_applied += 1
         self.now = max(self.now, event.t)
         if not self.controls_history or self.controls_history[-1] is not request_log.controls:
             self.controls_history.append(request_log.controls)
@@ -122,7 +122,7 @@ class DashboardState:
                 self._apply_ranking(event)
             case ev.RunStarted() | ev.Configured() | ev.Snapshot():
                 self._models = None
-            case ev.ModelMoved():
+            case ev.ModelStateChanged():
                 self._apply_model_event(event)
             case ev.ReplicaChanged():
                 self._apply_replica_event(event)
@@ -132,13 +132,13 @@ class DashboardState:
                 self.last_error = event
             case ev.Arrived():
                 self._usage_tracker.note_arrival(event)
-            case ev.Declined(tenant=tenant) if tenant:
-                rejection = UsageTotals(requests=1, rejected=1)
+            case ev.HttpRequestRefused(tenant=tenant) if tenant:
+                rejection = RequestTotals(requests=1, rejected=1)
                 self._usage_tracker.add_finished(tenant, rejection, event.t)
             case ev.Started():
                 self.queue_positions.pop(event.id, None)
             case ev.Ended() if record is not None:
-                totals = UsageTotals.from_request(record, event.t)
+                totals = RequestTotals.from_request(record, event.t)
                 self._usage_tracker.add_finished(record.arrival.tenant, totals, event.t)
 
         self._queue = self._tenant_usage = self._wait_reasons = self._waiting_counts = None
@@ -150,7 +150,7 @@ class DashboardState:
         if sample.own:
             self.replica_gauges[sample.replica] = sample.own
         if sample.cost:
-            self.costs[sample.model or self.main_model] = sample.cost
+            self.cost_models[sample.model or self.main_model] = sample.cost
         if sample.cache:
             self._cache_usage_by_model[sample.model] = sample.cache
 
@@ -179,7 +179,7 @@ class DashboardState:
             if index != old_index[id]:
                 self._queue_moves[id] = (old_index[id] - index, ranking.t)
 
-    def _apply_model_event(self, event: ev.ModelMoved) -> None:
+    def _apply_model_event(self, event: ev.ModelStateChanged) -> None:
         self._models = None
         self.model_events.append(event)
         if event.state == "unloaded":
@@ -199,9 +199,9 @@ class DashboardState:
 
     def memoized(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Return `compute()`, reusing the result for `key` until an event comes or time moves."""
-        if self._memo_valid_for != (self.version, self.now):
+        if self._memo_valid_for != (self.events_applied, self.now):
             self._memo = {}
-            self._memo_valid_for = (self.version, self.now)
+            self._memo_valid_for = (self.events_applied, self.now)
         if key not in self._memo:
             self._memo[key] = compute()
         value: Value = self._memo[key]
@@ -235,13 +235,13 @@ class DashboardState:
         return models[0].name if models else ""
 
     @property
-    def cost(self) -> CostModel | None:
+    def cost_model(self) -> CostModel | None:
         """The latest cost model of the main model."""
         header = self.request_log.header
-        return self.costs.get(self.main_model) or (header.cost if header else None)
+        return self.cost_models.get(self.main_model) or (header.cost if header else None)
 
     @property
-    def cache(self) -> ev.CacheUsage | None:
+    def cache_usage(self) -> ev.CacheUsage | None:
         """The use of the prefix cache, summed over all models."""
         usages = list(self._cache_usage_by_model.values())
         if len(usages) < 2:

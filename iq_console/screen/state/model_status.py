@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler.core.events import ModelMoved, ModelState, RunStarted
+from scheduler.core.events import ModelState, ModelStateChanged, RunStarted
 from scheduler.core.settings import ModelSettings
 from scheduler.telemetry.request_log import RequestLog
 
@@ -20,7 +20,7 @@ class ModelStatus(NamedTuple):
 
     settings: ModelSettings
     state: ModelState
-    last_event: ModelMoved  # The event that put the model in `state`.
+    last_event: ModelStateChanged  # The event that put the model in `state`.
     loaded_copies: int  # The number of replicas that have the model loaded.
 
     @property
@@ -42,7 +42,7 @@ def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
 
     listed = {model.name: model for model in header.settings.models}
     events = request_log.models.values()
-    best_events = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in listed}
+    best_events = {name: ModelStateChanged(t=0.0, model=name, state="unloaded") for name in listed}
     for event in sorted(events, key=lambda event: _STATES_WORST_FIRST.index(event.state)):
         best_events[event.model] = event
     copies = Counter(event.model for event in events if event.state == "loaded")
@@ -57,5 +57,5 @@ def _sole_model_status(header: RunStarted) -> ModelStatus:
     name = header.model.name
     size_bytes = sum(footprint.total_bytes for footprint in header.model.memory)
     settings = replace(header.settings.single_model, name=name, size_bytes=size_bytes)
-    loaded = ModelMoved(t=0.0, model=name, state="loaded", loads=1)
+    loaded = ModelStateChanged(t=0.0, model=name, state="loaded", loads=1)
     return ModelStatus(settings, "loaded", loaded, loaded_copies=1)

@@ -27,13 +27,13 @@ _WELL_OVER_SHARE = 1.2
 DelayedRequests = Sequence[tuple[ev.RequestRecord, str]]
 
 
-def key_tenant(tenant: str) -> str:
+def api_key_name(tenant: str) -> str:
     """Return the tenant of the API key behind a name: `web` for both `web` and `web/ann`."""
     return tenant.partition("/")[0]
 
 
 @dataclass(slots=True)
-class UsageTotals:
+class RequestTotals:
     """Request counts, tokens and times, summed over a set of requests."""
 
     requests: int = 0  # This includes the rejected ones.
@@ -44,7 +44,7 @@ class UsageTotals:
     longest_wait_s: float = 0.0
 
     @classmethod
-    def from_request(cls, record: ev.RequestRecord, now: float) -> UsageTotals:
+    def from_request(cls, record: ev.RequestRecord, now: float) -> RequestTotals:
         if record.end is not None and record.end.outcome == "rejected":
             return cls(requests=1, rejected=1)
         prompt_tokens = 0 if record.started_s is None else record.arrival.prompt_tokens
@@ -57,7 +57,7 @@ class UsageTotals:
             longest_wait_s=wait_s,
         )
 
-    def add(self, other: UsageTotals) -> None:
+    def add(self, other: RequestTotals) -> None:
         self.requests += other.requests
         self.rejected += other.rejected
         self.tokens += other.tokens
@@ -79,8 +79,8 @@ class TenantUsage:
     """One row of the People view: an API key's tenant, or one person behind that key."""
 
     name: str
-    recent: UsageTotals = field(default_factory=UsageTotals)  # The last five minutes.
-    last_minute: UsageTotals = field(default_factory=UsageTotals)
+    recent: RequestTotals = field(default_factory=RequestTotals)  # The last five minutes.
+    last_minute: RequestTotals = field(default_factory=RequestTotals)
     running: int = 0
     waiting: int = 0
     share: float = 0.0  # Its fraction of all tenants' recent service time.
@@ -103,21 +103,21 @@ class UsageTracker:
     """
 
     def __init__(self) -> None:
-        self._buckets: dict[int, defaultdict[str, UsageTotals]] = {}
+        self._buckets: dict[int, defaultdict[str, RequestTotals]] = {}
         # A tenant that has no key in the config is known only from the requests that it sends.
         self._limits_from_arrivals: dict[str, ev.KeyLimits] = {}
 
     def note_arrival(self, arrival: ev.Arrived) -> None:
-        key = key_tenant(arrival.tenant)
+        key = api_key_name(arrival.tenant)
         limits = ev.KeyLimits(key, arrival.weight, arrival.service_class, arrival.crowd)
         self._limits_from_arrivals[key] = limits
 
-    def add_finished(self, tenant: str, totals: UsageTotals, now: float) -> None:
+    def add_finished(self, tenant: str, totals: RequestTotals, now: float) -> None:
         number = int(now / _BUCKET_S)
         if number not in self._buckets:
             oldest = number - _RECENT_S / _BUCKET_S
             self._buckets = {n: bucket for n, bucket in self._buckets.items() if n > oldest}
-            self._buckets[number] = defaultdict(UsageTotals)
+            self._buckets[number] = defaultdict(RequestTotals)
         self._buckets[number][tenant].add(totals)
 
     def usage_by_key(
@@ -143,7 +143,7 @@ class UsageTracker:
 
         def rows_for(tenant: str) -> list[TenantUsage]:
             """Return the rows that a tenant's requests count in, its key's first."""
-            key = key_tenant(tenant)
+            key = api_key_name(tenant)
             if key not in rows:
                 rows[key] = TenantUsage(key, limits=self._limits_from_arrivals.get(key))
             if tenant == key:
@@ -171,7 +171,7 @@ class UsageTracker:
                         row.last_minute.add(totals)
 
         for record in request_log.live.values():
-            totals = UsageTotals.from_request(record, now)
+            totals = RequestTotals.from_request(record, now)
             for row in rows_for(record.arrival.tenant):
                 row.recent.add(totals)
                 if now - record.arrival.t < _MINUTE_S:
@@ -233,8 +233,8 @@ def _mark_blockers(
 
     for model, waiting in waiting_by_model.items():
         running = running_by_model[model]
-        waiting_keys = {(key_tenant(tenant), reason) for tenant, reason in waiting}
-        for name in _find_blockers(Counter(map(key_tenant, running)), waiting_keys, rows):
+        waiting_keys = {(api_key_name(tenant), reason) for tenant, reason in waiting}
+        for name in _find_blockers(Counter(map(api_key_name, running)), waiting_keys, rows):
             rows[name].blocks_others = True
         for name in _find_blockers(Counter(running), waiting, rows):
             if rows[name].is_person:

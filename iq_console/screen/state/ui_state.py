@@ -14,7 +14,7 @@ from scheduler.core.events import RequestRecord
 from scheduler.core.request import matches_tenant
 from scheduler.policies import LIVE
 from scheduler.telemetry.stats.bottleneck_diagnosis import Diagnosis, diagnose
-from workloads.analysis.queueing_theory import QueueLab
+from workloads.analysis.queueing_theory import QueueingDemo
 from workloads.simulate.what_if import WhatIfResult
 
 VIEWS = (
@@ -37,7 +37,7 @@ _NOTICE_SHOWN_S = 4.0
 _MIN_REQUEST_ID_FILTER_CHARS = 9
 
 # How the console was started: in the server's own process, by `attach`, or by `replay`.
-Role = Literal["owner", "attached", "replay"]
+LaunchMode = Literal["owner", "attached", "replay"]
 Item = TypeVar("Item")
 # A table's sort keys by name. The first is the table's default order, and is named "".
 SortKeys = Mapping[str, Callable[[Item], Any]]
@@ -54,7 +54,7 @@ class SortChoice(NamedTuple):
 class UiState:
     """All the state that the panes draw from, and that the operator's keys change."""
 
-    role: Role
+    launch_mode: LaunchMode
     live: LiveSource | None = None
     replay: ReplaySource | None = None  # While there is a replay, it is shown instead of `live`.
     read_only: bool = False
@@ -78,7 +78,7 @@ class UiState:
     timeline_end_s: float | None = None  # None makes the timeline follow the present.
     timeline_side_by_side: bool = False
     log_scroll: int = 0  # The number of newer entries hidden below the Log view.
-    lab: QueueLab = field(default_factory=QueueLab)
+    lab: QueueingDemo = field(default_factory=QueueingDemo)
     lab_playing: bool = False
     lab_parameter: int = 0  # The index of the queue lab's selected parameter.
 
@@ -100,7 +100,7 @@ class UiState:
         return [view for view in VIEWS if view != "replicas"]
 
     @property
-    def controls_server(self) -> bool:
+    def can_control_server(self) -> bool:
         """Whether the operator's keys can change a running server now."""
         return self.live is not None and self.replay is None and not self.read_only
 

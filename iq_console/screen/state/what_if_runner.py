@@ -172,7 +172,7 @@ def _traffic_window(
 ) -> TrafficWindow | None:
     """Package requests for the helper process, with the settings and step times of their period."""
     header = dashboard.request_log.header
-    cost = dashboard.cost
+    cost = dashboard.cost_model
     if header is None or cost is None:
         return None
     # Another thread sends the records while this one goes on applying events to the live ones.
@@ -196,6 +196,6 @@ def _measured_settings(dashboard: DashboardState, settings: Settings) -> Setting
     models = []
     for model in settings.models:
         is_main = model.name == dashboard.main_model
-        cost = None if is_main else dashboard.costs.get(model.name, model.cost)
+        cost = None if is_main else dashboard.cost_models.get(model.name, model.cost)
         models.append(replace(model, cost=cost, load_s=load_times_s[model.name] or model.load_s))
     return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)

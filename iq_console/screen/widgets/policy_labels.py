@@ -12,7 +12,7 @@ POLICY_BY_KEY = dict(zip("1234567890", LIVE, strict=False))
 POLICY_KEY_RANGE = f"1-{list(POLICY_BY_KEY)[-1]}"
 
 
-def policy_key(policy: str) -> str:
+def policy_digit(policy: str) -> str:
     """Return the digit that selects a policy, or a space if it has none."""
     return next((key for key, name in POLICY_BY_KEY.items() if name == policy), " ")
 
@@ -25,4 +25,4 @@ def policy_label(policy: str) -> Text:
     """Return a label such as "1 fifo". A recording may name a policy that has no key or colour."""
     if policy not in LIVE:
         return Text(sanitize(policy))
-    return Text(f"{policy_key(policy)} {policy}", policy_colour(policy))
+    return Text(f"{policy_digit(policy)} {policy}", policy_colour(policy))

@@ -66,7 +66,7 @@ class Device:
         )
 
     @property
-    def room_bytes(self) -> int:
+    def usable_bytes(self) -> int:
         """The free memory that a model may use, which leaves a margin for scratch buffers."""
         return usable_bytes(self.free_bytes, self.total_bytes)
 

@@ -51,7 +51,7 @@ def _draft_options(target: LoadOptions, kv_tokens: int) -> LoadOptions:
 def can_speculate(path: Path) -> bool:
     """Whether a model can roll back rejected draft tokens, which recurrent models cannot."""
     with closing(MemoryProfiler(path, (), "f16")) as profiler:
-        return can_truncate(profiler.outline)
+        return can_truncate(profiler.shape)
 
 
 def _vocabulary_mismatch(draft: LlamaCodec, target: LlamaCodec) -> str:
@@ -82,7 +82,7 @@ def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> i
         )
     draft_options = _draft_options(options, options.kv_tokens or _MAX_KV_TOKENS)
     with closing(MemoryProfiler(path, (), options.kv_type)) as profiler:
-        if not can_truncate(profiler.outline):
+        if not can_truncate(profiler.shape):
             raise InferQueueError(
                 f"{path.name} cannot roll back rejected tokens, so it cannot draft. Choose a draft "
                 "model with no recurrent layers."

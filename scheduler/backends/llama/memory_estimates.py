@@ -37,7 +37,7 @@ def estimate_memory(
 
     path = Path(options.model or "")
     with closing(MemoryProfiler(path, devices.gpus(), options.kv_type)) as profiler:
-        shape = profiler.outline
+        shape = profiler.shape
         options = replace(options, slots=max_slots_within(profiler, options, room_bytes, on_gpu))
         # Sliding windows grow with the KV cache until it can hold them all, so probe above that.
         window_tokens = shape.window_tokens * context_sizes(shape, options).sequences

@@ -35,7 +35,7 @@ from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
 from scheduler.core.replicas.outbox import Outbox
 from scheduler.core.replicas.replica_table import ReplicaTable
-from scheduler.core.replicas.swap_review import next_swap_review_s, review_swaps
+from scheduler.core.replicas.swap_review import next_swap_check_s, order_swaps
 from scheduler.core.request import Account, DispatcherRequest, Request, RequestSpec, State
 from scheduler.core.routing.conversations import ConversationTracker, PromptFingerprint
 from scheduler.core.routing.router import Router
@@ -161,7 +161,7 @@ class Dispatcher(DispatcherStatus):
         if request := self._requests.get(id):
             self._view.now = now
             self._store_prediction(request, lengths, by)
-            self._eta.withdraw_quote(request)
+            self._eta.forget_eta(request)
             self._priority_changed(request)
 
     def _store_prediction(self, request: Request, lengths: LengthDistribution, by: str) -> None:
@@ -184,7 +184,7 @@ class Dispatcher(DispatcherStatus):
             self._replicas.send_controls(view)
         if forecast := self._conversations.refit_reuse_forecast(now):
             self._replicas.send_if_loaded(self.instances(), SetReuseForecast(forecast))
-        self._review_promotions()
+        self._update_promotions()
         self._swap_models()
         self._update_batch_sizes()
         self._router.route(view)
@@ -194,7 +194,7 @@ class Dispatcher(DispatcherStatus):
     @property
     def next_decision_s(self) -> float:
         """When `decide` must next be called, even if nothing has happened."""
-        return min(self._timeouts.next_deadline_s, next_swap_review_s(self._replicas, self._view))
+        return min(self._timeouts.next_deadline_s, next_swap_check_s(self._replicas, self._view))
 
     def take_events(self) -> list[ev.AnyEvent]:
         """Removes and returns the events since the last call, in order."""
@@ -216,7 +216,7 @@ class Dispatcher(DispatcherStatus):
         for request, why in self._oversized.expired(in_flight, self._router.is_placed, now):
             self.end_request(request.id, "failed", why, now)
 
-    def _review_promotions(self) -> None:
+    def _update_promotions(self) -> None:
         view = self._view
         for request in list(view.policy.review(view)):
             view.queue.remove(request)
@@ -226,7 +226,7 @@ class Dispatcher(DispatcherStatus):
 
     def _swap_models(self) -> None:
         """Orders the loads and unloads that are due, and fails the requests that none can serve."""
-        for model in review_swaps(self._replicas, self._view, self._router.is_placed):
+        for model in order_swaps(self._replicas, self._view, self._router.is_placed):
             for id in [id for id, request in self._requests.items() if request.model == model]:
                 self.end_request(id, "failed", "model", self._view.now)
 
@@ -276,7 +276,7 @@ class Dispatcher(DispatcherStatus):
         is_contested = bool(stats.progress) and len(queue.shares.in_flight) > 1
         self._router.note_progress(instance, is_contested and len(queue.by_account) > 1)
         if is_contested:
-            self._share_updater.note_contested_work()
+            self._share_updater.note_multi_tenant_work()
 
     def _apply_event(
         self,
@@ -310,7 +310,7 @@ class Dispatcher(DispatcherStatus):
         request.offloaded_tokens = 0
         request.prefilling = not event.decoding
         request.set_state(State.RUNNING, event.t)
-        self._outbox.publish(replace(event, range_held=self._eta.judge_start(request, event.t)))
+        self._outbox.publish(replace(event, range_held=self._eta.score_eta(request, event.t)))
 
     def _pause(self, request: Request, instance: ModelInstance, event: ev.Paused) -> None:
         del self._view.running[request.id]
@@ -318,7 +318,7 @@ class Dispatcher(DispatcherStatus):
         request.set_state(State.PAUSED, event.t)
         request.generated = event.generated
         if event.reason == "swap":
-            instance.note_swap_pause(event.cost_s)
+            instance.note_swap_preemption(event.cost_s)
         self._view.enqueue(request)
         self._outbox.publish(event)
 
@@ -372,7 +372,7 @@ class Dispatcher(DispatcherStatus):
         view.queue.shares.remove_request(request)
         if request.account not in view.queue.shares.in_flight:
             self._share_updater.note_changed()
-        self._eta.withdraw_quote(request)
+        self._eta.forget_eta(request)
         self._calibration.record_answer(request.id, ended)
         self._conversations.note_ended(ended)
         if ended.outcome == "completed":
@@ -402,7 +402,7 @@ class Dispatcher(DispatcherStatus):
         view.draining = draining
         if policy is not view.policy or dial != self._dial:
             for request in self._requests.values():
-                self._eta.withdraw_quote(request)
+                self._eta.forget_eta(request)
                 if policy is not view.policy:
                     request.promoted = False
             view.policy = policy

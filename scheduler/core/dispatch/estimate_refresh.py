@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scheduler.core.estimate.request_work import Estimates, SizeHistory
+from scheduler.core.estimate.request_work import Estimates, TrafficHistory
 from scheduler.core.events import Arrived
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.replica_table import ReplicaTable
@@ -21,7 +21,7 @@ class EstimateRefresher:
 
     def __init__(self, replicas: ReplicaTable) -> None:
         self._replicas = replicas
-        self._history = SizeHistory()
+        self._history = TrafficHistory()
         self._is_stale = False
         self._steps_since_sort = 0
 
@@ -47,7 +47,7 @@ class EstimateRefresher:
 
     def usual_token_cost(self, arrival: Arrived, model: str) -> float:
         """Returns what a token has lately cost an arrival's tenant, where 1 is without drafts."""
-        return self._history.draft_savings.token_share(arrival, model)
+        return self._history.draft_savings.expected_token_cost(arrival, model)
 
     def note_completed(self, request: DispatcherRequest) -> None:
         self._history.add(request)

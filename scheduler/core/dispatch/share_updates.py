@@ -31,7 +31,7 @@ class ShareUpdater:
         """Records that the fair shares have changed in a way that the replicas cannot see."""
         self._has_changed = True
 
-    def note_contested_work(self) -> None:
+    def note_multi_tenant_work(self) -> None:
         """Records that one replica served one of several tenants, which the others cannot see."""
         if self._replicas.instance_count > 1:
             self._has_changed = True

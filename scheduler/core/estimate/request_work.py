@@ -172,7 +172,7 @@ class _ModelTraffic(NamedTuple):
     services_s: Floats
 
 
-class SizeHistory:
+class TrafficHistory:
     """Remembers each model's latest completed requests, and derives `Estimates` from them."""
 
     def __init__(self) -> None:

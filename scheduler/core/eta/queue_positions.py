@@ -30,13 +30,13 @@ class QueueEta:
     def note_arrival(self, request: Request) -> None:
         self._estimators[request.model].note_arrival(request)
 
-    def withdraw_quote(self, request: Request) -> None:
+    def forget_eta(self, request: Request) -> None:
         """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
-        self._estimators[request.model].withdraw_quote(request)
+        self._estimators[request.model].forget_eta(request)
 
-    def judge_start(self, request: Request, now: float) -> bool | None:
+    def score_eta(self, request: Request, now: float) -> bool | None:
         """Returns whether a request started within its first published ETA, or None with none."""
-        return self._estimators[request.model].judge_start(request, now)
+        return self._estimators[request.model].score_eta(request, now)
 
     def can_estimate(self, request: Request, view: QueueView) -> bool:
         """Returns whether a request's start can be estimated, with no hold or fault in its way."""

@@ -27,7 +27,7 @@ from scheduler.core.events import QueuePosition
 from scheduler.core.length_distribution import Floats, LengthDistribution
 from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
-from scheduler.core.request import Account, Request, RequestSpec, State, Tier
+from scheduler.core.request import Account, PriorityBand, Request, RequestSpec, State
 
 # The share of starts that should fall before the range, and also the share that fall after it.
 _MISS_RATE = 0.1
@@ -98,11 +98,11 @@ class StartTimeEstimator:
     def note_arrival(self, request: Request) -> None:
         self._recent.append(request)
 
-    def withdraw_quote(self, request: Request) -> None:
+    def forget_eta(self, request: Request) -> None:
         """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
         self._quoted.pop(request.id, None)
 
-    def judge_start(self, request: Request, now: float) -> bool | None:
+    def score_eta(self, request: Request, now: float) -> bool | None:
         """Returns whether a request started within its first published ETA, or None with none."""
         quote = self._quoted.pop(request.id, None)
         if quote is None:
@@ -181,7 +181,7 @@ class StartTimeEstimator:
         stride = 1 + len(order) // _SOLVED_PLACES
         solved = np.concatenate([places[:_SIMULATED_PLACES], places[_SIMULATED_PLACES::stride]])
         ranks = [order[place].rank for place in solved.tolist()]
-        keys = np.array([key if tier is Tier.NORMAL else -np.inf for tier, key, _ in ranks])
+        keys = np.array([key if tier is PriorityBand.NORMAL else -np.inf for tier, key, _ in ranks])
         # For each place and each flow, find for how much longer a new arrival would get ahead.
         margins = keys[:, None] - arrival_keys
         if view.policy.ages:

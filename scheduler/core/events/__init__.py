@@ -20,9 +20,9 @@ from scheduler.core.events.base import (
 )
 from scheduler.core.events.requests import (
     Arrived,
-    Declined,
     DraftStats,
     Ended,
+    HttpRequestRefused,
     Paused,
     Predicted,
     Prefilled,
@@ -49,7 +49,7 @@ from scheduler.core.events.server import (
     Mark,
     MemoryFootprint,
     ModelInfo,
-    ModelMoved,
+    ModelStateChanged,
     ReplicaChanged,
     RunEnded,
     RunStarted,
@@ -61,7 +61,7 @@ AnyEvent = (
     RunStarted
     | RunEnded
     | Arrived
-    | Declined
+    | HttpRequestRefused
     | Configured
     | Predicted
     | Started
@@ -72,7 +72,7 @@ AnyEvent = (
     | Ranked
     | Sample
     | Controls
-    | ModelMoved
+    | ModelStateChanged
     | ReplicaChanged
     | Mark
     | Status

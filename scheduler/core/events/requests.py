@@ -45,7 +45,7 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     has_prediction: bool = False  # The client sent the text that it expects the answer to be.
 
 
-class Declined(Event, frozen=True, kw_only=True, tag="declined"):
+class HttpRequestRefused(Event, frozen=True, kw_only=True, tag="declined"):
     """An HTTP request was refused before it reached the queue, for a bad API key or a bad body."""
 
     request_id: str

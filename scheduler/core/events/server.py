@@ -90,7 +90,7 @@ class Configured(Event, frozen=True, kw_only=True, tag="configured"):
     grants: tuple[KeyLimits, ...] = ()
 
 
-class ModelMoved(Event, frozen=True, kw_only=True, tag="model_moved"):
+class ModelStateChanged(Event, frozen=True, kw_only=True, tag="model_moved"):
     """A model began to load, finished loading, failed to load, or was unloaded."""
 
     model: str

@@ -9,7 +9,13 @@ from msgspec import Meta, Struct
 from scheduler.core.cost_model import Count, Seconds
 from scheduler.core.events.base import Event, MissReason, Phase
 from scheduler.core.events.requests import Arrived, Ended, Predicted, TextSpans
-from scheduler.core.events.server import Configured, Controls, ModelMoved, ReplicaChanged, Status
+from scheduler.core.events.server import (
+    Configured,
+    Controls,
+    ModelStateChanged,
+    ReplicaChanged,
+    Status,
+)
 
 
 class RequestRecord(Struct, omit_defaults=True):
@@ -52,5 +58,5 @@ class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
     controls: Controls
     statuses: tuple[Status, ...] = ()
     configured: Configured | None = None
-    models: tuple[ModelMoved, ...] = ()
+    models: tuple[ModelStateChanged, ...] = ()
     replicas: tuple[ReplicaChanged, ...] = ()

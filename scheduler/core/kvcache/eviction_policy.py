@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 
 from scheduler.core.cost_model import CostModel
-from scheduler.core.kvcache.prefix_tree import SHARED, Node
+from scheduler.core.kvcache.prefix_tree import SHARED, PrefixNode
 from scheduler.core.kvcache.reuse_prediction import PRIOR_REUSE_FORECAST
 from scheduler.core.request import ReplicaRequest
 
@@ -49,7 +49,7 @@ class EvictionPolicy:
         self._host_reservations = host_reservations
         self._needs_checkpoints = needs_checkpoints
 
-    def value(self, node: Node, start: int) -> CacheValue:
+    def value(self, node: PrefixNode, start: int) -> CacheValue:
         """Return how much evicting a cached prefix from position `start` on would lose."""
         if node.claims:
             claimants = [request for request, end in node.claims.items() if end > start]
@@ -64,14 +64,14 @@ class EvictionPolicy:
         if self.lru:
             return IDLE, node.last_used_s
         idle_s = self.now - node.last_used_s
-        density = self.reuse.density(node.turn_kind, idle_s)
+        density = self.reuse.hit_density(node.turn_kind, idle_s)
         if node.conversation == SHARED:
             density = max(density, 1 / (_SHARED_REUSE_S + idle_s))
         elif node.is_abandoned:
             density *= _ABANDONED_CHANCE
         return IDLE, density * (self.cost.prompt_s(1, node.end) or 1.0)
 
-    def should_offload(self, node: Node, start: int, value: CacheValue, size: int) -> bool:
+    def should_offload(self, node: PrefixNode, start: int, value: CacheValue, size: int) -> bool:
         """Return whether copying evicted cells to host memory is likely to save time overall.
 
         The cells are a node's resident ones from `start` on, and would take `size` of host memory.
@@ -89,7 +89,7 @@ class EvictionPolicy:
         recompute_s = self.cost.prompt_s(node.resident - start, start)
         return copy_s <= reuse_chance * (recompute_s - copy_s)
 
-    def _is_unusable(self, node: Node, start: int) -> bool:
+    def _is_unusable(self, node: PrefixNode, start: int) -> bool:
         """Return whether cached cells are useless, as no saved recurrent state follows them."""
         if not self._needs_checkpoints or node.children:
             return False

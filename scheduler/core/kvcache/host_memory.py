@@ -11,8 +11,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from scheduler.core.kvcache.eviction_policy import RESERVED, CacheValue, EvictionPolicy
-from scheduler.core.kvcache.prefix_tree import HostPage, Node
-from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, Protection, TenantQuotas
+from scheduler.core.kvcache.prefix_tree import HostPage, PrefixNode
+from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, CacheQuotas, Protection
 from scheduler.core.settings import Settings
 
 # Where host memory has no limit, idle prefixes may still take only this many KV caches' worth.
@@ -23,7 +23,7 @@ _MAX_NODES = 4096
 _HEAP_LIFETIME_S = 1.0
 
 # An entry is a node's value when it was pushed, a serial number to break ties, and the node.
-_Heap = list[tuple[CacheValue, int, Node]]
+_Heap = list[tuple[CacheValue, int, PrefixNode]]
 
 
 class _Priority(NamedTuple):
@@ -38,7 +38,7 @@ class _Priority(NamedTuple):
         return cls(value[0] == RESERVED, protection, value)
 
 
-def can_drop_last_page(node: Node) -> bool:
+def can_drop_last_page(node: PrefixNode) -> bool:
     """Return whether a cached prefix ends in an offloaded page that nothing else depends on."""
     return bool(node.pages) and not node.children and not node.ref_count
 
@@ -50,11 +50,13 @@ class HostMemory:
     changes, but are checked and corrected when they reach the top.
     """
 
-    def __init__(self, settings: Settings, eviction: EvictionPolicy, quotas: TenantQuotas) -> None:
+    def __init__(self, settings: Settings, eviction: EvictionPolicy, quotas: CacheQuotas) -> None:
         self.limit = settings.host_tokens
         self.cells = 0
         self.cells_by_tenant = Counter[str]()
-        self.nodes: dict[Node, None] = {}  # The nodes that have pages or checkpoints, in order.
+        self.nodes: dict[
+            PrefixNode, None
+        ] = {}  # The nodes that have pages or checkpoints, in order.
         self._default_limit = DEFAULT_HOST_LIMIT_FACTOR * settings.kv_tokens
         self._eviction = eviction
         self._quotas = quotas
@@ -78,18 +80,18 @@ class HostMemory:
     def remove_page(self, page: HostPage) -> None:
         self._count(page.tenant, -page.size)
 
-    def update_node(self, node: Node) -> None:
+    def update_node(self, node: PrefixNode) -> None:
         """Note whether a prefix-tree node still has pages or checkpoints in host memory."""
         if node.pages or node.checkpoints:
             self.nodes[node] = None
         else:
             self.nodes.pop(node, None)
 
-    def forget_node(self, node: Node) -> None:
+    def forget_node(self, node: PrefixNode) -> None:
         """Stop tracking a prefix-tree node that has been merged into its child."""
         self.nodes.pop(node, None)
 
-    def mark_evictable(self, node: Node) -> None:
+    def mark_evictable(self, node: PrefixNode) -> None:
         """List a prefix-tree node for eviction from host memory, if it has anything to evict."""
         if self._heap_entries > 4 * _MAX_NODES:
             self._clear_heaps()
@@ -103,13 +105,13 @@ class HostMemory:
         """Return whether host memory can take a page of this size without evicting another."""
         return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
 
-    def victim_for(self, size: int, value: CacheValue, tenant: str) -> Node | None:
+    def victim_for(self, size: int, value: CacheValue, tenant: str) -> PrefixNode | None:
         """Return the node to evict from host memory for a new page, or None if none yields.
 
         A node yields if its tenant is less protected by its quota, or if it is worth no more.
         """
         protections = {}
-        if self._quotas.are_contested:
+        if self._quotas.has_several_tenants:
             if self.cells + size > self.idle_limit:
                 used = self.cells_by_tenant.copy()
                 used[tenant] += size
@@ -124,7 +126,7 @@ class HostMemory:
         new_priority = _Priority.of(value, protections.get(tenant, UNPROTECTED))
         return None if priority.is_reserved or priority > new_priority else node
 
-    def victim_over_limit(self) -> Node | None:
+    def victim_over_limit(self) -> PrefixNode | None:
         """Return a node to evict if host memory is over its limit, even a reserved node."""
         if self.cells <= self.idle_limit:
             return None
@@ -133,7 +135,7 @@ class HostMemory:
 
     def _lowest_priority(
         self, protections: Mapping[str, Protection]
-    ) -> tuple[_Priority, Node] | None:
+    ) -> tuple[_Priority, PrefixNode] | None:
         now = self._eviction.now
         if now - self._heaps_built_s >= _HEAP_LIFETIME_S:
             self._clear_heaps()
@@ -147,7 +149,7 @@ class HostMemory:
                 candidates.append((_Priority.of(value, protections.get(tenant, UNPROTECTED)), node))
         return min(candidates, key=itemgetter(0), default=None)
 
-    def _top_of(self, heap: _Heap) -> tuple[CacheValue, Node] | None:
+    def _top_of(self, heap: _Heap) -> tuple[CacheValue, PrefixNode] | None:
         """Return a tenant's least valuable offloaded node, mending old heap entries on the way."""
         while heap:
             pushed_value, serial, node = heap[0]
@@ -160,7 +162,7 @@ class HostMemory:
             heapq.heapreplace(heap, (value, serial, node))
         return None
 
-    def _value_of(self, node: Node) -> CacheValue:
+    def _value_of(self, node: PrefixNode) -> CacheValue:
         """Return the eviction value of a node's last offloaded page, or else first checkpoint."""
         start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
         return self._eviction.value(node, start)

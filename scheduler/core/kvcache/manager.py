@@ -19,10 +19,10 @@ from scheduler.core.kvcache.eviction_policy import (
     EvictionPolicy,
 )
 from scheduler.core.kvcache.prefix_claims import MIN_SHARED_TOKENS, PrefixClaims
-from scheduler.core.kvcache.prefix_tree import Node, PrefixMatch
+from scheduler.core.kvcache.prefix_tree import PrefixMatch, PrefixNode
 from scheduler.core.kvcache.protected_cells import protected_host_cells, protected_idle_cells
 from scheduler.core.kvcache.reuse_prediction import ReuseForecast
-from scheduler.core.kvcache.running_paths import RunningPaths
+from scheduler.core.kvcache.running_paths import PinnedPrefixes
 from scheduler.core.kvcache.tiered_store import TieredStore
 from scheduler.core.request import Rank, ReplicaRequest
 from scheduler.core.settings import Settings
@@ -33,7 +33,7 @@ from scheduler.core.step_plan import CacheOp, ClearState
 class _Allocation:
     """A running request's place in the prefix tree."""
 
-    leaf: Node
+    leaf: PrefixNode
     checkpoint_positions: list[int] = field(default_factory=list)
 
 
@@ -54,7 +54,7 @@ class KVCacheManager:
         self.store = TieredStore(settings, self.eviction)
         self.claims = PrefixClaims(self.store, self.needs_checkpoints)
         self.stale_claims: Collection[ReplicaRequest] = self.store.stale_claims
-        self._paths = RunningPaths(self.store, self.claims)
+        self._paths = PinnedPrefixes(self.store, self.claims)
         self._allocations: dict[ReplicaRequest, _Allocation] = {}
         # Sliding-window layers have a second cache of the same capacity, in which nothing is
         # shared. A request takes at most this many cells there: its window, and one step's tokens.
@@ -164,7 +164,7 @@ class KVCacheManager:
         return match.common if match else 0
 
     def shared_with_running(
-        self, request: ReplicaRequest, leaving: Counter[Node] | None = None
+        self, request: ReplicaRequest, leaving: Counter[PrefixNode] | None = None
     ) -> int:
         """Return how many cells of a waiting request's cache hit running requests use already.
 
@@ -285,11 +285,11 @@ class KVCacheManager:
         """Return whether a request's cells would survive its preemption, and not be recomputed."""
         if not request.computed:
             return False
-        return self.store.host.limit is None or self.has_host_room(
+        return self.store.host.limit is None or self.can_reserve_host_memory(
             request, self.offload_size(request)
         )
 
-    def has_host_room(self, request: ReplicaRequest, cells: int) -> bool:
+    def can_reserve_host_memory(self, request: ReplicaRequest, cells: int) -> bool:
         """Return whether this much host memory can be reserved for a request.
 
         It must fit beside the other reservations, and beside other tenants' cache within quota.
@@ -300,7 +300,7 @@ class KVCacheManager:
         left = host.limit - self.reserved_host_cells - cells
         if left < 0:
             return False
-        if left >= host.cells or not self.store.quotas.are_contested:
+        if left >= host.cells or not self.store.quotas.has_several_tenants:
             return True
         tenant = request.account.tenant
         return left >= protected_host_cells(self.store, host.limit, tenant, self.host_reservations)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scheduler.core.kvcache.manager import KVCacheManager
-from scheduler.core.kvcache.prefix_tree import Node
+from scheduler.core.kvcache.prefix_tree import PrefixNode
 from scheduler.core.request import ReplicaRequest
 from scheduler.core.step_plan import ExportKV, KVLayout
 
@@ -51,9 +51,9 @@ def import_kv(cache: KVCacheManager, request: ReplicaRequest, layout: KVLayout) 
 
     If host memory has no space, nothing is imported, and the request will recompute its cells.
     """
-    if not cache.has_host_room(request, layout.size):
+    if not cache.can_reserve_host_memory(request, layout.size):
         return
-    node = Node(
+    node = PrefixNode(
         cache.claims.root_of(request),
         end=layout.cells,
         tokens=None if request.token_ids is None else request.token_ids[: layout.cells],

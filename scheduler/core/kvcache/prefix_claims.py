@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from scheduler.core.cost_model import CostModel
-from scheduler.core.kvcache.prefix_tree import Node, PrefixMatch, match_prefix
+from scheduler.core.kvcache.prefix_tree import PrefixMatch, PrefixNode, match_prefix
 from scheduler.core.kvcache.tiered_store import TieredStore
 from scheduler.core.request import ReplicaRequest, State
 
@@ -22,7 +22,7 @@ _MAX_ROOTS = 16384
 @dataclass(slots=True)
 class _Claim:
     match: PrefixMatch
-    nodes: list[Node]  # Every node that lists the request in its `claims`.
+    nodes: list[PrefixNode]  # Every node that lists the request in its `claims`.
 
 
 class PrefixClaims:
@@ -32,7 +32,7 @@ class PrefixClaims:
     """
 
     def __init__(self, store: TieredStore, needs_checkpoints: bool) -> None:
-        self.roots: dict[str | int, Node] = {}
+        self.roots: dict[str | int, PrefixNode] = {}
         self._store = store
         self._needs_checkpoints = needs_checkpoints
         self._claims: dict[ReplicaRequest, _Claim] = {}
@@ -67,12 +67,12 @@ class PrefixClaims:
         claim = self._claims.get(request)
         return claim.match if claim else None
 
-    def track_inherited(self, node: Node) -> None:
+    def track_inherited(self, node: PrefixNode) -> None:
         """Record the waiting requests' claims that a tree node inherited in a split or merge."""
         for request in node.claims:
             self._claims[request].nodes.append(node)
 
-    def note_new_prefill(self, parent: Node, leaf: Node) -> None:
+    def note_new_prefill(self, parent: PrefixNode, leaf: PrefixNode) -> None:
         """Flag the waiting requests that share a prefix with one that has begun its prefill."""
         for request in parent.claims:
             match = self._claims[request].match
@@ -83,13 +83,13 @@ class PrefixClaims:
             if leaf.matches_up_to(request.token_ids, needed):
                 self._store.stale_claims[request] = None
 
-    def note_prefill_progress(self, leaf: Node, cells: int) -> None:
+    def note_prefill_progress(self, leaf: PrefixNode, cells: int) -> None:
         """Flag the waiting requests whose shared prefix a prefill completes at `cells`."""
         for request, wanted in leaf.claims.items():
             if leaf.resident < wanted <= cells:
                 self._store.stale_claims[request] = None
 
-    def root_of(self, request: ReplicaRequest) -> Node:
+    def root_of(self, request: ReplicaRequest) -> PrefixNode:
         """Return the root of the prefix tree for a request's cache scope, creating it if new."""
         scope = _scope_of(request)
         if scope not in self.roots:
@@ -97,7 +97,7 @@ class PrefixClaims:
                 self.roots = {
                     name: root for name, root in self.roots.items() if not _is_empty(root)
                 }
-            self.roots[scope] = Node(None)
+            self.roots[scope] = PrefixNode(None)
         return self.roots[scope]
 
     def forget_root_if_empty(self, request: ReplicaRequest) -> None:
@@ -105,7 +105,7 @@ class PrefixClaims:
             del self.roots[_scope_of(request)]
 
     def _match(
-        self, root: Node, request: ReplicaRequest, use_host: bool
+        self, root: PrefixNode, request: ReplicaRequest, use_host: bool
     ) -> tuple[PrefixMatch, int]:
         """Return a request's longest cache hit, and how many cells must be restored to use it."""
         # The last token is always computed again, for its logits.
@@ -130,5 +130,5 @@ def _scope_of(request: ReplicaRequest) -> str | int:
     return request.id if request.token_ids is None else request.cache_scope
 
 
-def _is_empty(root: Node) -> bool:
+def _is_empty(root: PrefixNode) -> bool:
     return not root.children and not root.claims

@@ -26,7 +26,7 @@ class HostPage(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class PrefixNode:
     """The tokens from position `start` to `end` of every prompt that passes through this node.
 
     The node's cells are in the KV cache up to `resident`. The rest are either offloaded in `pages`,
@@ -34,15 +34,17 @@ class Node:
     may begin with the same tokens, where one request could not start from the other's cells.
     """
 
-    parent: Node | None
+    parent: PrefixNode | None
     start: int = 0
     resident: int = 0
     end: int = 0
     tokens: array[int] | None = None  # None in the private tree of a request that shares nothing.
     first_token: int = 0  # This is the node's key in its parent's `children`.
     tenant: str = ""  # The node counts against the quota of the tenant that computed it.
-    children: dict[int, list[Node]] = field(default_factory=dict)
-    resident_children: list[Node] = field(default_factory=list)  # Those with cells in the KV cache.
+    children: dict[int, list[PrefixNode]] = field(default_factory=dict)
+    resident_children: list[PrefixNode] = field(
+        default_factory=list
+    )  # Those with cells in the KV cache.
     pages: list[HostPage] = field(default_factory=list)
     checkpoints: dict[int, HostPage] = field(default_factory=dict)  # Saved states, by position.
     # This is the engine's sequence that ends in this node and covers its ancestors, or else 0.
@@ -58,20 +60,20 @@ class Node:
     conversation: int = 0
     is_abandoned: bool = False  # Its conversation has since continued on another branch.
 
-    def all_children(self) -> list[Node]:
+    def all_children(self) -> list[PrefixNode]:
         return [child for siblings in self.children.values() for child in siblings]
 
-    def add_child(self, child: Node) -> None:
+    def add_child(self, child: PrefixNode) -> None:
         child.parent = self
         child.first_token = child.tokens[0] if child.tokens else 0
         self.children.setdefault(child.first_token, []).append(child)
 
-    def remove_child(self, child: Node) -> None:
+    def remove_child(self, child: PrefixNode) -> None:
         self.children[child.first_token].remove(child)
         if not self.children[child.first_token]:
             del self.children[child.first_token]
 
-    def path(self) -> list[Node]:
+    def path(self) -> list[PrefixNode]:
         """Return this node and its ancestors, nearest first, without the root."""
         nodes = []
         node = self
@@ -80,14 +82,14 @@ class Node:
             node = node.parent
         return nodes
 
-    def subtree(self) -> Iterator[Node]:
+    def subtree(self) -> Iterator[PrefixNode]:
         """Yield this node and its descendants, each parent before its children."""
         nodes = [self]
         for node in nodes:
             nodes += node.all_children()
             yield node
 
-    def sequence_leaf(self) -> Node:
+    def sequence_leaf(self) -> PrefixNode:
         """Return the node, at or below this one, whose engine sequence holds these cells."""
         node = self
         while not node.seq_id:
@@ -116,12 +118,12 @@ class Node:
         """Round a token position up to the end of its host page, since pages restore whole."""
         return next((page.end for page in self.pages if page.start < position < page.end), position)
 
-    def split(self, at: int) -> Node:
+    def split(self, at: int) -> PrefixNode:
         """Move the tokens before position `at` into a new parent, and return that parent.
 
         `at` must not be inside a page.
         """
-        upper = Node(self.parent, self.start, min(self.resident, at), at, tenant=self.tenant)
+        upper = PrefixNode(self.parent, self.start, min(self.resident, at), at, tenant=self.tenant)
         self._replace_with(upper)
         if self.tokens is not None:
             upper.tokens = self.tokens[: at - self.start]
@@ -146,7 +148,7 @@ class Node:
         upper.add_child(self)
         return upper
 
-    def absorb_parent(self) -> Node:
+    def absorb_parent(self) -> PrefixNode:
         """Merge the parent into this node, and return the parent, which has left the tree.
 
         This node must be the parent's only child, and all the parent's cells must be resident.
@@ -161,7 +163,7 @@ class Node:
         self.start = upper.start
         return upper
 
-    def _replace_with(self, other: Node) -> None:
+    def _replace_with(self, other: PrefixNode) -> None:
         """Put another node, with the same first token, in this node's place in the tree."""
         assert self.parent is not None
         other.parent = self.parent
@@ -174,16 +176,20 @@ class Node:
 class PrefixMatch(NamedTuple):
     """The best cache hit for a prompt, and any longer one that is still being computed."""
 
-    node: Node  # The node in which the hit ends, unless that node has since been split.
+    node: PrefixNode  # The node in which the hit ends, unless that node has since been split.
     cells: int  # The length of the hit.
     page_end: int  # The same length, rounded up to the end of any page that the hit ends inside.
     common: int  # The longest prefix that any cached prompt has in common, usable or not.
-    pending_node: Node | None = None  # A node whose writer is still prefilling a longer hit.
+    pending_node: PrefixNode | None = None  # A node whose writer is still prefilling a longer hit.
     pending_cells: int = 0  # The length that the hit will then have.
 
 
 def match_prefix(
-    root: Node, token_ids: array[int] | None, limit: int, needs_checkpoint: bool, use_host: bool
+    root: PrefixNode,
+    token_ids: array[int] | None,
+    limit: int,
+    needs_checkpoint: bool,
+    use_host: bool,
 ) -> PrefixMatch:
     """Find the longest cached prefix of a prompt, of at most `limit` tokens.
 

@@ -18,7 +18,7 @@ def protected_idle_cells(
     lose them because that tenant's quota of host memory cannot hold them.
     """
     host_limit = store.host.limit
-    if host_limit is None or host_limit >= capacity or not store.quotas.are_contested:
+    if host_limit is None or host_limit >= capacity or not store.quotas.has_several_tenants:
         return {}
     idle = Counter[str]()
     for node in store.resident_nodes():

@@ -83,7 +83,7 @@ class ReuseForecast(Struct, frozen=True):
             densities.append(tuple(best_rates))
         return cls(tuple(densities), tuple(1 - float(away[-1]) for away in survivals))
 
-    def density(self, kind: int, idle_s: float) -> float:
+    def hit_density(self, kind: int, idle_s: float) -> float:
         """Return the chance of reuse for each further second that an idle prefix is kept."""
         idle_s = max(0.0, idle_s)
         bucket = bisect_right(_BUCKET_STARTS_S, idle_s) - 1

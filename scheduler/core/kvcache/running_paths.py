@@ -7,7 +7,7 @@ a leaf of its own. A pinned node is never evicted.
 from __future__ import annotations
 
 from scheduler.core.kvcache.prefix_claims import PrefixClaims
-from scheduler.core.kvcache.prefix_tree import SHARED, Node, PrefixMatch
+from scheduler.core.kvcache.prefix_tree import SHARED, PrefixMatch, PrefixNode
 from scheduler.core.kvcache.tiered_store import TieredStore
 from scheduler.core.request import ReplicaRequest
 from scheduler.core.step_plan import BindRequest
@@ -19,7 +19,7 @@ _NEWEST_CHECKPOINTS = 5
 _ABANDONED_BRANCH_SHARE = 0.25
 
 
-class RunningPaths:
+class PinnedPrefixes:
     """Owns the reference counts of the prefix tree, and so the count of cells that are in use."""
 
     def __init__(self, store: TieredStore, claims: PrefixClaims) -> None:
@@ -27,7 +27,7 @@ class RunningPaths:
         self._store = store
         self._claims = claims
 
-    def pin(self, match: PrefixMatch) -> Node:
+    def pin(self, match: PrefixMatch) -> PrefixNode:
         """Protect a cache hit's nodes from eviction, and return the last of those nodes."""
         node = match.node
         while node.parent is not None and match.cells <= node.start:
@@ -38,7 +38,7 @@ class RunningPaths:
             self._add_ref(pinned)
         return node
 
-    def restore(self, last: Node, cells: int) -> Node:
+    def restore(self, last: PrefixNode, cells: int) -> PrefixNode:
         """Restore a pinned cache hit from host memory, and return the node ending at `cells`.
 
         The rest of the path's last page is unpinned again.
@@ -52,14 +52,16 @@ class RunningPaths:
         self._remove_ref(last)
         return upper
 
-    def add_leaf(self, request: ReplicaRequest, parent: Node, spare_cells: int) -> Node:
+    def add_leaf(self, request: ReplicaRequest, parent: PrefixNode, spare_cells: int) -> PrefixNode:
         """Give a request a new leaf of the prefix tree, for the tokens after its cache hit.
 
         The caller has set `spare_cells` aside. They are freed once the request has its own cells.
         """
         _mark_abandoned_branches(parent, request.spec.conversation)
         start = parent.end
-        leaf = Node(parent, start, resident=start, end=request.tokens, writer=request, ref_count=1)
+        leaf = PrefixNode(
+            parent, start, resident=start, end=request.tokens, writer=request, ref_count=1
+        )
         leaf.conversation = request.spec.conversation
         leaf.tenant = request.account.tenant
         if request.token_ids is not None:
@@ -72,14 +74,14 @@ class RunningPaths:
         self._store.add_op(BindRequest(request.id, leaf.seq_id))
         return leaf
 
-    def grow(self, leaf: Node, end: int) -> None:
+    def grow(self, leaf: PrefixNode, end: int) -> None:
         """Give a running request KV cells up to position `end`, evicting idle ones if need be."""
         self._store.take_cells(end - leaf.end, leaf.tenant)
         self.cells += end - leaf.end
         leaf.end = end
 
     def unpin(
-        self, leaf: Node, conversation: int, now: float, turn_kind: int | None, compact: bool
+        self, leaf: PrefixNode, conversation: int, now: float, turn_kind: int | None, compact: bool
     ) -> None:
         """Turn a running request's cells into an idle prefix, and free those it never filled.
 
@@ -101,7 +103,7 @@ class RunningPaths:
         if compact:
             self._compact([node for node in path if node.end > node.start])
 
-    def _compact(self, path: list[Node]) -> None:
+    def _compact(self, path: list[PrefixNode]) -> None:
         """Merge a cached prefix's nodes where it no longer branches, and drop old checkpoints."""
         kept = path[:1]
         for parent in path[1:]:
@@ -115,23 +117,23 @@ class RunningPaths:
             for position in sorted(node.checkpoints)[1:-_NEWEST_CHECKPOINTS]:
                 self._store.drop_checkpoint(node, position)
 
-    def _split(self, node: Node, at: int) -> Node:
+    def _split(self, node: PrefixNode, at: int) -> PrefixNode:
         upper = self._store.split(node, at)
         self._claims.track_inherited(upper)
         return upper
 
-    def _add_ref(self, node: Node) -> None:
+    def _add_ref(self, node: PrefixNode) -> None:
         if not node.ref_count:
             self.cells += node.end - node.start
         node.ref_count += 1
 
-    def _remove_ref(self, node: Node) -> None:
+    def _remove_ref(self, node: PrefixNode) -> None:
         node.ref_count -= 1
         if not node.ref_count:
             self.cells -= node.end - node.start
 
 
-def _mark_abandoned_branches(parent: Node, conversation: int) -> None:
+def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
     """Mark the short cached branches that a conversation leaves as it continues from `parent`."""
     for child in parent.resident_children:
         if child.conversation == conversation and not child.ref_count:
@@ -141,7 +143,7 @@ def _mark_abandoned_branches(parent: Node, conversation: int) -> None:
                     node.is_abandoned = True
 
 
-def _can_merge(parent: Node, child: Node) -> bool:
+def _can_merge(parent: PrefixNode, child: PrefixNode) -> bool:
     """Return whether a prefix-tree node has only this child, and the same users as the child."""
     return (
         parent.ref_count == child.ref_count

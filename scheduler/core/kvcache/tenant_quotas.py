@@ -22,7 +22,7 @@ Protection = tuple[bool, bool]
 UNPROTECTED: Protection = (False, False)
 
 
-class Quota(NamedTuple):
+class CacheQuota(NamedTuple):
     """One tenant's fair share of a part of the cache."""
 
     amount: float
@@ -40,14 +40,14 @@ def key_of(tenant: str) -> str:
     return tenant.partition("/")[0]
 
 
-class TenantQuotas:
+class CacheQuotas:
     """Tracks which tenants are active, and divides any scarce part of the cache among them."""
 
     def __init__(self) -> None:
         self._active = OrderedDict[str, _ActiveTenant]()  # The least recently seen is first.
 
     @property
-    def are_contested(self) -> bool:
+    def has_several_tenants(self) -> bool:
         """Whether several tenants are active. With only one, quotas can be ignored."""
         return len(self._active) > 1
 
@@ -62,7 +62,7 @@ class TenantQuotas:
         while next(iter(self._active.values())).last_seen_s < now - ACTIVE_S:
             self._active.popitem(last=False)
 
-    def divide(self, total: float, used: Mapping[str, int]) -> dict[str, Quota]:
+    def divide(self, total: float, used: Mapping[str, int]) -> dict[str, CacheQuota]:
         """Return the quota of `total` for each active tenant that has `used` some of it."""
         people_of_key = defaultdict[str, dict[str, float]](dict)  # Each person has a weight of 1.
         key_used = Counter[str]()
@@ -80,7 +80,7 @@ class TenantQuotas:
         for key, key_quota in _divide_by_weight(total, key_used, key_weights).items():
             key_is_under = _is_under(key_used[key], key_quota)
             for tenant, quota in _divide_by_weight(key_quota, used, people_of_key[key]).items():
-                quotas[tenant] = Quota(quota, key_is_under)
+                quotas[tenant] = CacheQuota(quota, key_is_under)
         return quotas
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:

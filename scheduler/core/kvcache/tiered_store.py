@@ -20,8 +20,8 @@ from scheduler.core.kvcache.eviction_policy import (
     EvictionPolicy,
 )
 from scheduler.core.kvcache.host_memory import HostMemory, can_drop_last_page
-from scheduler.core.kvcache.prefix_tree import HostPage, Node
-from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, TenantQuotas
+from scheduler.core.kvcache.prefix_tree import HostPage, PrefixNode
+from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, CacheQuotas
 from scheduler.core.request import ReplicaRequest, is_mid_image
 from scheduler.core.settings import OffloadSize, Settings
 from scheduler.core.step_plan import (
@@ -49,12 +49,14 @@ class TieredStore:
     def __init__(self, settings: Settings, eviction: EvictionPolicy) -> None:
         self.free = settings.kv_tokens  # Cells of the KV cache that hold nothing.
         self.sizes = settings.pause or OffloadSize(unit_bytes=1, cell_bytes=1)
-        self.quotas = TenantQuotas()
+        self.quotas = CacheQuotas()
         self.host = HostMemory(settings, eviction, self.quotas)
         # These are the waiting requests whose cache hit may have changed, as an ordered set.
         self.stale_claims: dict[ReplicaRequest, None] = {}
         self._eviction = eviction
-        self._sequence_leaves: dict[Node, None] = {}  # The nodes that have a `seq_id`, in order.
+        self._sequence_leaves: dict[
+            PrefixNode, None
+        ] = {}  # The nodes that have a `seq_id`, in order.
         self._max_sequences = settings.slots + settings.cached_prefixes
         self._page_cells = max(1, min(_MAX_PAGE_CELLS, settings.kv_tokens // _MIN_PAGES_IN_CACHE))
         self._ids = itertools.count(1)  # This numbers both sequences and pages.
@@ -84,24 +86,24 @@ class TieredStore:
 
     # The shape of the tree.
 
-    def split(self, node: Node, at: int) -> Node:
+    def split(self, node: PrefixNode, at: int) -> PrefixNode:
         """Split a prefix-tree node at a position, and return the new parent with its start."""
         upper = node.split(at)
         self._update_indexes(node)
         self._update_indexes(upper)
         return upper
 
-    def merge_with_parent(self, node: Node) -> None:
+    def merge_with_parent(self, node: PrefixNode) -> None:
         self.host.forget_node(node.absorb_parent())
         self._update_indexes(node)
         self._mark_claims_stale(node)
 
-    def truncate(self, node: Node, end: int) -> None:
+    def truncate(self, node: PrefixNode, end: int) -> None:
         """Drop an idle cached prefix from position `end` on, with all that continues it."""
         for descendant in reversed(list(node.subtree())):
             self._truncate_leaf(descendant, end if descendant is node else descendant.start)
 
-    def drop_idle(self, root: Node) -> None:
+    def drop_idle(self, root: PrefixNode) -> None:
         """Drop every idle cell of a prefix tree, and every checkpoint in that tree."""
         nodes = root.all_children()
         for node in nodes:
@@ -112,9 +114,9 @@ class TieredStore:
             else:
                 self.truncate(node, node.start)
 
-    def resident_nodes(self) -> dict[Node, None]:
+    def resident_nodes(self) -> dict[PrefixNode, None]:
         """Return every node that has cells in the KV cache, as an ordered set."""
-        nodes: dict[Node, None] = {}
+        nodes: dict[PrefixNode, None] = {}
         for node in self._sequence_leaves:
             while node.parent is not None and node not in nodes:
                 nodes[node] = None
@@ -133,7 +135,7 @@ class TieredStore:
     def take_cells(self, cells: int, tenant: str = "") -> None:
         """Take free cells for one of a tenant's requests, evicting idle prefixes as needed."""
         while self.free < cells:
-            if self.quotas.are_contested:
+            if self.quotas.has_several_tenants:
                 # One page goes at a time, since after each another tenant may be over its quota.
                 used = self.resident_cells_by_tenant() + Counter({tenant: cells})
                 self._evict(self.free + 1, self._least_protected(used))
@@ -145,7 +147,7 @@ class TieredStore:
         """Free KV cells that a request took and never filled."""
         self.free += cells
 
-    def open_sequence(self, node: Node) -> None:
+    def open_sequence(self, node: PrefixNode) -> None:
         """Give an engine sequence to a prefix-tree node that has no cells in the KV cache yet.
 
         The node takes over its parent's sequence if there is one, and otherwise forks another.
@@ -168,7 +170,7 @@ class TieredStore:
         self._sequence_leaves[node] = None
         parent.resident_children.append(node)
 
-    def restore(self, node: Node) -> None:
+    def restore(self, node: PrefixNode) -> None:
         """Bring a node's offloaded cells back into the KV cache.
 
         It goes page by page, so that what it evicts can take its place in host memory.
@@ -195,7 +197,7 @@ class TieredStore:
     def offload_idle(self) -> None:
         """Evict the idle prefixes that no request waits for, as far as host memory has space."""
 
-        def can_offload(node: Node) -> bool:
+        def can_offload(node: PrefixNode) -> bool:
             size = self.sizes.page_size(node.resident - node.start)
             fits = self.host.cells + size <= self.host.idle_limit
             return fits and not node.ref_count and not node.claims
@@ -203,7 +205,7 @@ class TieredStore:
         while node := next(filter(can_offload, self._sequence_leaves), None):
             self._evict(math.inf, [node])
 
-    def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
+    def _least_protected(self, used: Mapping[str, int]) -> list[PrefixNode]:
         """Return the idle prefixes of the tenants that are least protected by their quotas."""
         protections = self.quotas.protections(used)
         idle_leaves = defaultdict(list)
@@ -212,7 +214,7 @@ class TieredStore:
                 idle_leaves[protections.get(node.tenant, UNPROTECTED)].append(node)
         return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
 
-    def _evict(self, wanted_free: float, candidates: Iterable[Node] | None = None) -> None:
+    def _evict(self, wanted_free: float, candidates: Iterable[PrefixNode] | None = None) -> None:
         """Evict pages from the end of the least valuable idle prefix among `candidates`.
 
         By default, every prefix is a candidate. Eviction stops when `wanted_free` cells are free,
@@ -233,14 +235,14 @@ class TieredStore:
                 return
             self._offload_or_drop(node, start, value)
 
-    def _last_page_start(self, node: Node) -> int:
+    def _last_page_start(self, node: PrefixNode) -> int:
         """Return where the next page to evict from a prefix begins. No page splits an image."""
         start = max(node.start, node.resident - self._page_cells)
         while node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start]):
             start -= 1
         return start
 
-    def _offload_or_drop(self, node: Node, start: int, value: CacheValue) -> None:
+    def _offload_or_drop(self, node: PrefixNode, start: int, value: CacheValue) -> None:
         """Evict a prefix's cells from `start` on, copying them to host memory if that pays."""
         size = self.sizes.page_size(node.resident - start)
         # The later pages that are already offloaded would be useless without this one.
@@ -253,7 +255,7 @@ class TieredStore:
         else:
             self.truncate(node, start)
 
-    def _truncate_leaf(self, node: Node, end: int) -> None:
+    def _truncate_leaf(self, node: PrefixNode, end: int) -> None:
         """Drop a leaf of the prefix tree from `end` on, from both the KV cache and host memory."""
         parent = node.parent
         assert parent is not None and not node.children
@@ -273,7 +275,7 @@ class TieredStore:
             parent.remove_child(node)
             self.host.mark_evictable(parent)
 
-    def _trim_sequence(self, node: Node, end: int) -> None:
+    def _trim_sequence(self, node: PrefixNode, end: int) -> None:
         """Free the KV cells of a leaf of the prefix tree, from position `end` on.
 
         If none remain, the leaf's sequence passes to its parent, unless another covers the parent.
@@ -299,7 +301,7 @@ class TieredStore:
 
     # Host memory.
 
-    def save_checkpoint(self, node: Node, value: CacheValue) -> None:
+    def save_checkpoint(self, node: PrefixNode, value: CacheValue) -> None:
         """Save a sequence's recurrent state to host memory, if that has space at this value."""
         position = node.resident
         size = self.sizes.checkpoint_size(position)
@@ -308,19 +310,19 @@ class TieredStore:
             node.checkpoints[position] = page
             self._queue_save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
-    def load_checkpoint(self, node: Node, checkpoint: HostPage, seq_id: int) -> None:
+    def load_checkpoint(self, node: PrefixNode, checkpoint: HostPage, seq_id: int) -> None:
         """Load a saved recurrent state into a sequence, and return the checkpoint to its node."""
         self._ops.append(LoadCheckpoint(checkpoint.id, seq_id, checkpoint.size))
         self.confirm_save(checkpoint)
         node.checkpoints[checkpoint.end] = checkpoint
         self.host.update_node(node)
 
-    def drop_checkpoint(self, node: Node, position: int) -> None:
+    def drop_checkpoint(self, node: PrefixNode, position: int) -> None:
         self._discard_page(node.checkpoints.pop(position))
         self._update_indexes(node)
         self._mark_claims_stale(node)
 
-    def import_node(self, request_id: int, node: Node, layout: KVLayout) -> bool:
+    def import_node(self, request_id: int, node: PrefixNode, layout: KVLayout) -> bool:
         """Add a node whose cells a migrating request brought, as pages of host memory.
 
         Returns False, and leaves the node out of the tree, if host memory has no space.
@@ -362,18 +364,18 @@ class TieredStore:
             self._evict_from_host(victim)
         return True
 
-    def _evict_from_host(self, node: Node) -> None:
+    def _evict_from_host(self, node: PrefixNode) -> None:
         if can_drop_last_page(node):
             self._truncate_leaf(node, node.pages[-1].start)
         else:
             self.drop_checkpoint(node, min(node.checkpoints))
 
-    def _new_page(self, node: Node, start: int, end: int, size: int) -> HostPage:
+    def _new_page(self, node: PrefixNode, start: int, end: int, size: int) -> HostPage:
         page = HostPage(next(self._ids), start, end, size, node.tenant)
         self.host.add_page(page)
         return page
 
-    def _queue_save(self, save: SavePage | SaveCheckpoint, node: Node) -> None:
+    def _queue_save(self, save: SavePage | SaveCheckpoint, node: PrefixNode) -> None:
         self._ops.append(save)
         self._cancellable_saves[save.page] = save
         self.host.update_node(node)
@@ -389,12 +391,12 @@ class TieredStore:
 
     # Bookkeeping after a change to a node.
 
-    def _update_indexes(self, node: Node) -> None:
+    def _update_indexes(self, node: PrefixNode) -> None:
         if node.seq_id:
             self._sequence_leaves[node] = None
         else:
             self._sequence_leaves.pop(node, None)
         self.host.update_node(node)
 
-    def _mark_claims_stale(self, node: Node) -> None:
+    def _mark_claims_stale(self, node: PrefixNode) -> None:
         self.stale_claims.update(dict.fromkeys(node.claims))

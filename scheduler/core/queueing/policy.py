@@ -17,7 +17,7 @@ from scheduler.core.batch_size import BatchSize
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.queueing.waiting_queue import RequestT, WaitingQueue
-from scheduler.core.request import Rank, ReplicaRequest, Request, State, Tier
+from scheduler.core.request import PriorityBand, Rank, ReplicaRequest, Request, State
 from scheduler.core.settings import Settings
 
 FOREVER = 1 << 30  # A number of steps or tokens that stands for no limit.
@@ -40,9 +40,9 @@ class Policy:
         """Returns a request's sort key within its tier. The smallest key is served first."""
         raise NotImplementedError
 
-    def tier(self, request: Request) -> Tier:
+    def priority_band(self, request: Request) -> PriorityBand:
         """Returns a request's priority band, which is compared before its key."""
-        return Tier.PROMOTED if request.promoted else Tier.NORMAL
+        return PriorityBand.PROMOTED if request.promoted else PriorityBand.NORMAL
 
     def admits(self, request: ReplicaRequest, view: ReplicaView) -> bool:
         """Returns whether the head of a replica's queue may start now, given that it fits."""
@@ -83,7 +83,7 @@ class _View(Generic[RequestT]):
 
     def rank_of(self, request: Request) -> Rank:
         """Returns the rank that a request would get now, without storing it."""
-        tier = Tier.FRONT if request.at_front else self.policy.tier(request)
+        tier = PriorityBand.FRONT if request.at_front else self.policy.priority_band(request)
         return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
 
     def update_rank(self, request: Request) -> None:

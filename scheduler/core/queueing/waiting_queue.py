@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from sortedcontainers import SortedKeyList
 
 from scheduler.core.queueing.fair_shares import FairShares, ShareUsage
-from scheduler.core.request import Account, Request, State, Tier, matches_tenant
+from scheduler.core.request import Account, PriorityBand, Request, State, matches_tenant
 
 RequestT = TypeVar("RequestT", bound=Request)
 
@@ -174,4 +174,4 @@ class WaitingQueue(Generic[RequestT]):
 
 
 def _may_go(request: Request, over_share: set[Account]) -> bool:
-    return request.account not in over_share or request.rank[0] is Tier.FRONT
+    return request.account not in over_share or request.rank[0] is PriorityBand.FRONT

@@ -185,7 +185,7 @@ class ModelInstance:
         """Restarts the model's keep-alive, as a request starts or ends here."""
         self.last_used_s = now
 
-    def note_swap_pause(self, cost_s: float) -> None:
+    def note_swap_preemption(self, cost_s: float) -> None:
         """Adds the cost of a pause for a model swap to the cost of bringing this model back."""
         self.restore_s += cost_s
 

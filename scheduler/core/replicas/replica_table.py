@@ -264,7 +264,7 @@ class ReplicaTable:
         instance.arrival_cutoff_s = math.inf
         self._changed = True
         if instance.model:
-            moved = ev.ModelMoved(
+            moved = ev.ModelStateChanged(
                 t=now,
                 model=instance.model,
                 state=state,

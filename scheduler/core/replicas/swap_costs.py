@@ -15,7 +15,7 @@ from typing import NamedTuple
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request
-from scheduler.core.schedule.stall_limit import TURNS_PER_LIMIT
+from scheduler.core.schedule.stall_limit import SLICES_PER_LIMIT
 
 # Where the limit on stalls is at stake, a load is allowed to take this much longer than the last.
 LOAD_MARGIN = 1.25
@@ -105,7 +105,7 @@ def time_to_resume_s(demand: ModelDemand, view: QueueView) -> float:
     largest = max((request.tokens for request in demand.started), default=1)
     at_once = max(1, min(instance.slots, instance.kv_tokens // largest))
     further_rounds = max(0, math.ceil(len(demand.started) / at_once) - 1)
-    rounds_s = further_rounds * (view.settings.max_stall_s or 0.0) / TURNS_PER_LIMIT
+    rounds_s = further_rounds * (view.settings.max_stall_s or 0.0) / SLICES_PER_LIMIT
     return LOAD_MARGIN * reload_s(instance) + RESUME_S + rounds_s
 
 

@@ -182,7 +182,7 @@ def _choose_within_stall_limit(
         return _swap(longest_stalled, outgoing, "stall")
     if is_overdue and costs.serving_s(busy, view) >= RESUME_S and _can_reload(busy):
         return _swap(longest_stalled, outgoing, "stall")
-    return _stop_starting(outgoing)
+    return _drain(outgoing)
 
 
 def _choose(
@@ -251,7 +251,7 @@ def _preempt_or_drain(
     """
     now = view.now
     swap_now = _swap(incoming.instance, outgoing, "crowded")
-    drain = _stop_starting(outgoing)
+    drain = _drain(outgoing)
     busy = [demand for demand in outgoing if demand.started]
     if not busy:
         return swap_now
@@ -293,7 +293,7 @@ def _swap(incoming: ModelInstance, outgoing: Sequence[ModelDemand], why: str) ->
     return SwapDecision(incoming, [demand.instance for demand in outgoing], why)
 
 
-def _stop_starting(outgoing: Sequence[ModelDemand]) -> SwapDecision:
+def _drain(outgoing: Sequence[ModelDemand]) -> SwapDecision:
     """Lets the outgoing models finish the answers that they have started, and start no other."""
     return SwapDecision(arrival_cutoff_s={demand.instance: -math.inf for demand in outgoing})
 

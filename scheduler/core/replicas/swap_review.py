@@ -17,10 +17,10 @@ from scheduler.core.replicas.swap_policy import decide_swap
 from scheduler.core.request import Request
 
 # While requests wait for a model that is not loaded, swaps are reviewed at least this often.
-SWAP_REVIEW_S = 0.25
+SWAP_CHECK_S = 0.25
 
 
-def review_swaps(
+def order_swaps(
     replicas: ReplicaTable, view: QueueView, is_placed: Callable[[Request], bool]
 ) -> list[str]:
     """Orders the model loads and unloads that are due. Returns the models that no replica can load.
@@ -53,12 +53,12 @@ def review_swaps(
     return [model for model, count in failures.items() if count >= replicas.serving_count]
 
 
-def next_swap_review_s(replicas: ReplicaTable, view: QueueView) -> float:
+def next_swap_check_s(replicas: ReplicaTable, view: QueueView) -> float:
     """Returns when swaps must next be reviewed, since waiting alone can make a swap due."""
     if not view.held:
         for instance in replicas.instances():
             if instance.state != "loaded" and view.queue.for_model(instance.model):
-                return view.now + SWAP_REVIEW_S
+                return view.now + SWAP_CHECK_S
     return math.inf
 
 

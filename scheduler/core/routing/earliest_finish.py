@@ -20,7 +20,7 @@ from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
 from scheduler.core.routing.conversations import ConversationTracker
 from scheduler.core.routing.placement import Placement, PlacementTable
-from scheduler.core.routing.replica_backlog import Backlog, Opening
+from scheduler.core.routing.replica_backlog import Backlog, EarliestStart
 from scheduler.core.routing.single_replica import owed_before_swap
 
 # A paused request with more KV state than this is recomputed on its new replica, and not sent.
@@ -62,7 +62,7 @@ class _Option(NamedTuple):
 
     cost_s: float
     backlog: Backlog
-    opening: Opening
+    opening: EarliestStart
     prefill: _Prefill
     preempts: bool
 
@@ -173,7 +173,7 @@ class EarliestFinishPlanner:
         for backlog, prefill in prefills.items():
             is_ready_here = backlog is holder and not placement.is_standby
             lacks_memory = is_ready_here and backlog.instance.obstacle == "memory"
-            opening = backlog.opening(request.tokens, must_end=1 if lacks_memory else 0)
+            opening = backlog.earliest_start(request.tokens, must_end=1 if lacks_memory else 0)
             work_s = prefill.seconds + steps_left * opening.step_s
             preempts = (
                 can_preempt

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Rank, Request
-from scheduler.core.schedule.preemption import grounds_for_preemption
+from scheduler.core.schedule.preemption import reason_to_preempt
 from scheduler.core.schedule.start_conditions import headroom
 
 # Instances are shortlisted by how soon they would finish an answer of this length.
 _TYPICAL_ANSWER_TOKENS = 100
 
 
-class Opening(NamedTuple):
+class EarliestStart(NamedTuple):
     """The earliest point at which a replica could start one more request."""
 
     wait_s: float
@@ -77,7 +77,7 @@ class Backlog:
     def has_free_slot(self) -> bool:
         return not self.has_queue and len(self.ends) < self.instance.slots
 
-    def opening(self, cells: int, must_end: int = 0) -> Opening:
+    def earliest_start(self, cells: int, must_end: int = 0) -> EarliestStart:
         """Returns when a request of so many tokens could start, after at least `must_end` end."""
         instance = self.instance
         free_cells = self.free_cells
@@ -95,13 +95,13 @@ class Backlog:
             ended += 1
             left -= 1
         context = max(0, instance.kv_tokens - free_cells) + cells
-        return Opening(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
+        return EarliestStart(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
     def may_preempt_for(self, request: Request, view: QueueView) -> bool:
         """Returns whether the replica's scheduler has grounds to preempt another for a request."""
         shares = view.queue.shares
         for account, rank in self.worst_ranks:
-            if grounds_for_preemption(request, account, rank, shares):
+            if reason_to_preempt(request, account, rank, shares):
                 return True
         return False
 
@@ -109,7 +109,7 @@ class Backlog:
         """Records that one of the replica's paused requests was routed, here or elsewhere."""
         self.unplanned_paused -= 1
 
-    def add(self, request: Request, opening: Opening, prefill_s: float) -> None:
+    def add(self, request: Request, opening: EarliestStart, prefill_s: float) -> None:
         """Books a request on the replica at this opening, so that later ones queue behind it."""
         self.free_cells += sum(cells for _, cells in self.ends[: opening.must_end]) - request.tokens
         del self.ends[: opening.must_end]
@@ -123,7 +123,7 @@ class Backlog:
 
     def _update_typical_finish(self) -> None:
         mean_cells = sum(cells for _, cells in self.ends) // max(1, len(self.ends))
-        opening = self.opening(mean_cells)
+        opening = self.earliest_start(mean_cells)
         start_s = max(opening.wait_s, self.prefill_s)
         self.typical_finish_s = start_s + _TYPICAL_ANSWER_TOKENS * opening.step_s
 

@@ -150,7 +150,9 @@ class Router:
         for placement in self._placements.with_destination():
             if placement.destination in backlogs:
                 backlog = backlogs[placement.destination]
-                backlog.add(placement.request, backlog.opening(placement.request.tokens), 0.0)
+                backlog.add(
+                    placement.request, backlog.earliest_start(placement.request.tokens), 0.0
+                )
         return backlogs
 
     def _protect_prefixes(self, arrivals: list[Request], instances: list[ModelInstance]) -> None:

@@ -16,7 +16,7 @@ from scheduler.core.queueing.policy import Policy
 from scheduler.core.request import Prompt
 from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
 from scheduler.core.schedule.scheduler import Scheduler
-from scheduler.core.schedule.time_slicing import TimeSlicer
+from scheduler.core.schedule.time_slicing import ModelTimeSlicer
 from scheduler.core.settings import ModelKind, Settings
 from scheduler.core.step_plan import StepPlan
 
@@ -24,11 +24,11 @@ from scheduler.core.step_plan import StepPlan
 Payload = TypeVar("Payload")
 
 
-class CommandHandler(ABC, Generic[Payload]):
+class ReplicaCommandHandler(ABC, Generic[Payload]):
     """The part of a replica that routes commands. Its `time_slicer` has the models' schedulers."""
 
     def __init__(self) -> None:
-        self.time_slicer = TimeSlicer()
+        self.time_slicer = ModelTimeSlicer()
 
     def handle_command(
         self, model: str, command: Command, payloads: Mapping[int, Payload], now: float

@@ -21,7 +21,7 @@ _MIN_RERANK_STEPS = 8
 _FAIR_SHARE_REVIEW_STEPS = 16
 
 
-def steps_until_review(view: ReplicaView) -> int:
+def steps_until_reschedule(view: ReplicaView) -> int:
     """Return how many steps may pass before a waiting request could deserve to start."""
     if not view.queue:
         return FOREVER
@@ -40,7 +40,7 @@ def steps_until_review(view: ReplicaView) -> int:
     return steps
 
 
-def next_review_s(view: ReplicaView) -> float:
+def next_reschedule_s(view: ReplicaView) -> float:
     """Return the next time at which a stalled answer's time slice begins or ends."""
     next_slice_s, _ = stall_limit.next_due(view)
     times_s = [next_slice_s]

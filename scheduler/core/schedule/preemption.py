@@ -12,10 +12,10 @@ from typing import Literal
 
 from scheduler.core.queueing.fair_shares import FairShares
 from scheduler.core.queueing.policy import ReplicaView
-from scheduler.core.request import Account, Rank, ReplicaRequest, Request, Tier
+from scheduler.core.request import Account, PriorityBand, Rank, ReplicaRequest, Request
 from scheduler.core.schedule.start_conditions import cells_off_limits, fits, has_cells
 
-Grounds = Literal["operator", "fair_share", "rank"]
+PreemptionReason = Literal["operator", "fair_share", "rank"]
 
 # Gains are estimates, so a preemption must be expected to gain this many times its cost.
 MIN_PAYBACK = 2.0
@@ -106,15 +106,15 @@ def victims_for_time_slice(
     return _fewest_that_suffice(candidates, stalled, view)
 
 
-def grounds_for_preemption(
+def reason_to_preempt(
     waiting: Request, running_account: Account, running_rank: Rank, shares: FairShares
-) -> Grounds | None:
+) -> PreemptionReason | None:
     """Return why a waiting request may preempt a running one, or None if it may not.
 
     This is the one rule of who may preempt whom. A replica's scheduler goes on to weigh the cost of
     the preemption, and the router uses the rule to predict what a scheduler will do.
     """
-    if running_rank[0] is Tier.FRONT:
+    if running_rank[0] is PriorityBand.FRONT:
         return None
     if waiting.at_front:
         return "operator"
@@ -132,7 +132,7 @@ def _is_worth_preempting(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
     """Return whether a waiting request may preempt a running one, and gains enough by it."""
-    grounds = grounds_for_preemption(waiting, running.account, running.rank, view.queue.shares)
+    grounds = reason_to_preempt(waiting, running.account, running.rank, view.queue.shares)
     if grounds is None:
         return False
     if grounds == "operator":
@@ -142,7 +142,7 @@ def _is_worth_preempting(
     waiting_tier, waiting_key, _ = waiting.rank
     running_tier, running_key, _ = running.rank
     if grounds == "rank" and waiting_tier is running_tier and running.slice_ends_s is None:
-        if waiting_tier is Tier.PROMOTED:
+        if waiting_tier is PriorityBand.PROMOTED:
             return False
         # A request that was preempted because it would notice least waits while that is still so.
         if waiting.preempted_out_of_order and (

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from scheduler.core import messages
 from scheduler.core.batch_size import BatchSize
 from scheduler.core.cost_model import CostModel, StepWork
-from scheduler.core.estimate.request_work import SizeHistory
+from scheduler.core.estimate.request_work import TrafficHistory
 from scheduler.core.events import Outcome
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.kvcache.migration import export_kv, import_kv
@@ -45,7 +45,7 @@ class Scheduler:
         self.cost = cost
         self.loaded = True
         self.kv_cache = KVCacheManager(settings, cost)
-        estimates = SizeHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
+        estimates = TrafficHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
         # The policy and the other modules of this package read the scheduler's state through this.
         self.view = ReplicaView(
             settings, policies[settings.policy], estimates, kv_cache=self.kv_cache
@@ -193,8 +193,8 @@ class Scheduler:
         self._resume_stalled()
         self._start_waiting()
         self._stats.obstacle = "" if self._copy else start_conditions.obstacle(view)
-        self._steps_until_review = multi_step.steps_until_review(view)
-        self._next_review_s = multi_step.next_review_s(view)
+        self._steps_until_review = multi_step.steps_until_reschedule(view)
+        self._next_review_s = multi_step.next_reschedule_s(view)
 
     def _resume_stalled(self) -> None:
         """Give a time slice to each preempted answer that would otherwise stall for too long."""

@@ -17,7 +17,7 @@ from scheduler.core.schedule.preemption import MIN_PAYBACK, preemption_cost_s
 from scheduler.core.schedule.start_conditions import fits
 
 # Where copies are cheap, one slot gives this many time slices within the stall limit.
-TURNS_PER_LIMIT = 30
+SLICES_PER_LIMIT = 30
 # A chunked prefill beside running answers takes about this many times as long as one alone.
 _CHUNKED_PREFILL_SLOWDOWN = 3.0
 # Time slices may take these shares of the slots' time, by whom a preemption is for. The shares rise
@@ -103,7 +103,7 @@ def _resume_s(request: ReplicaRequest, view: ReplicaView) -> float:
 
 def _slice_s(resume_s: float, limit_s: float) -> float:
     worth_resuming_s = min(MIN_PAYBACK * resume_s, limit_s / 4)
-    return max(limit_s / TURNS_PER_LIMIT, worth_resuming_s, resume_s)
+    return max(limit_s / SLICES_PER_LIMIT, worth_resuming_s, resume_s)
 
 
 def _load(view: ReplicaView, newly_stalled: Sequence[ReplicaRequest] = ()) -> float:

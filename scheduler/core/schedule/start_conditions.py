@@ -70,7 +70,7 @@ def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
         return True
     cost = view.estimates.cost
     batch = (request, *view.running.values())
-    if view.kv_cache.has_host_room(request, request.tokens):
+    if view.kv_cache.can_reserve_host_memory(request, request.tokens):
         preemption_s = 2 * cost.copy_s * request.tokens
     else:
         preemption_s = cost.prompt_s(request.tokens)

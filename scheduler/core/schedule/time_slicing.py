@@ -22,7 +22,7 @@ _SLICE_S = 0.02
 _MIN_OVERDUE_S = 0.1
 
 
-class TimeSlicer:
+class ModelTimeSlicer:
     """Chooses which of a replica's models takes the next step."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class DraftSavings:
         if len(self._totals) > _MAX_ENTRIES:
             self._totals.popitem(last=False)
 
-    def token_share(self, arrival: Arrived, model: str) -> float:
+    def expected_token_cost(self, arrival: Arrived, model: str) -> float:
         """Return the expected cost of a new request's tokens, where 1 is their cost without drafts.
 
         A tenant with little history is expected to save what the other tenants do.

@@ -16,7 +16,7 @@ import numpy as np
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.predictors.error_distribution import PRIOR_ERRORS, spread_from_log
 from scheduler.predictors.npz_files import Arrays
-from scheduler.predictors.online.kalman_expert import ExpertInputs, KalmanExpert
+from scheduler.predictors.online.kalman_expert import KalmanLearner, LearnerInputs
 from scheduler.predictors.online.recurring_prompts import RecurringPrompts
 from scheduler.predictors.prompt_features import PromptSummary, request_features
 from scheduler.predictors.regression_head import Float32s, RegressionHead
@@ -43,7 +43,7 @@ class PromptInputs(NamedTuple):
     """A prompt reduced to the numbers that each expert needs. It holds none of the text."""
 
     template: int  # The hash of the prompt's opening.
-    by_expert: dict[str, ExpertInputs]
+    by_learner: dict[str, LearnerInputs]
 
 
 class OnlinePredictor:
@@ -56,7 +56,7 @@ class OnlinePredictor:
     def __init__(self, head: RegressionHead | None, only: str | None = None) -> None:
         self.head = head
         self.answers = 0  # The number of answers that it has learned from.
-        self._experts: dict[str, KalmanExpert] = {}  # The preferred expert is first.
+        self._experts: dict[str, KalmanLearner] = {}  # The preferred expert is first.
         if head is not None:
             prior_variances = [
                 np.array([0.5, 0.05]),  # The intercept, and the slope on the head's own prediction.
@@ -64,15 +64,15 @@ class OnlinePredictor:
                 np.full(len(head.cue_weights), 0.015),
                 np.full(_COMPONENTS, 0.2),
             ]
-            self._experts["distilbert"] = KalmanExpert(np.hstack(prior_variances), head.errors)
-        self._experts["prompt-length"] = KalmanExpert(np.array([1.0, 0.05]), PRIOR_ERRORS)
-        self._experts["tenant-history"] = KalmanExpert(np.array([1.0]), PRIOR_ERRORS)
+            self._experts["distilbert"] = KalmanLearner(np.hstack(prior_variances), head.errors)
+        self._experts["prompt-length"] = KalmanLearner(np.array([1.0, 0.05]), PRIOR_ERRORS)
+        self._experts["tenant-history"] = KalmanLearner(np.array([1.0]), PRIOR_ERRORS)
         self._losses = dict.fromkeys(self._experts, 1.0)
         self._recurring = RecurringPrompts()
         self._only = only
 
     @property
-    def best_expert(self) -> str:
+    def best_learner(self) -> str:
         """The name of the preferred expert, or of another that has lately done clearly better."""
         if self._only:
             return self._only
@@ -91,7 +91,7 @@ class OnlinePredictor:
         if self.head is not None and embeddings is not None:
             from_head = _distilbert_inputs(self.head, prompts, embeddings)
             for inputs, expert_inputs in zip(featurized, from_head, strict=True):
-                inputs.by_expert["distilbert"] = expert_inputs
+                inputs.by_learner["distilbert"] = expert_inputs
         return featurized
 
     def predict(self, inputs: PromptInputs) -> tuple[LengthDistribution, str]:
@@ -104,26 +104,26 @@ class OnlinePredictor:
         extra_spread = 0.0
         if name == "distilbert":
             extra_spread = _INITIAL_EXTRA_SPREAD / (1 + self.answers / 20)
-        return self._experts[name].predict(inputs.by_expert[name], extra_spread), name
+        return self._experts[name].predict(inputs.by_learner[name], extra_spread), name
 
     def baseline(self, inputs: PromptInputs) -> LengthDistribution:
         """Predict from the prompt's length alone, as a yardstick for the other experts."""
-        return self._experts["prompt-length"].predict(inputs.by_expert["prompt-length"])
+        return self._experts["prompt-length"].predict(inputs.by_learner["prompt-length"])
 
     def learn(self, inputs: PromptInputs, tokens: int, censored: bool) -> None:
         """Learn from an answer of `tokens` tokens. A `censored` answer was cut off there."""
         self.answers += 1
-        has_every_expert = len(inputs.by_expert) == len(self._experts)
+        has_every_expert = len(inputs.by_learner) == len(self._experts)
         if self._only is None and has_every_expert:
             was_recurring = self._recurring.predict(inputs.template) is not None
             name = self._expert_for(inputs)
-            expert_log_tokens = self._experts[name].log_length(inputs.by_expert[name])
+            expert_log_tokens = self._experts[name].log_length(inputs.by_learner[name])
             self._recurring.learn(inputs.template, tokens, censored, expert_log_tokens)
             if was_recurring:
                 return  # This answer would only pull the experts away from all the other prompts.
         errors = {
             name: self._experts[name].learn(expert_inputs, tokens, censored)
-            for name, expert_inputs in inputs.by_expert.items()
+            for name, expert_inputs in inputs.by_learner.items()
         }
         known_errors = {name: error for name, error in errors.items() if error is not None}
         # The experts are compared only on answers that show the error of them all.
@@ -132,7 +132,7 @@ class OnlinePredictor:
                 self._losses[name] += _LOSS_RATE * (min(_MAX_LOSS, abs(error)) - self._losses[name])
 
     def _expert_for(self, inputs: PromptInputs) -> str:
-        return self.best_expert if self.best_expert in inputs.by_expert else "prompt-length"
+        return self.best_learner if self.best_learner in inputs.by_learner else "prompt-length"
 
     def to_arrays(self) -> Arrays:
         """Return all that has been learned, under the keys of a saved state file."""
@@ -156,13 +156,13 @@ class OnlinePredictor:
 
 def _inputs_without_head(prompt: PromptSummary) -> PromptInputs:
     log_prompt_size = math.log(max(1, prompt.prompt_tokens or prompt.chars / 4) / 50)
-    by_length = ExpertInputs(
+    by_length = LearnerInputs(
         base=_TYPICAL_LOG_TOKENS + 0.2 * log_prompt_size,
         spread=1.0,
         features=np.array([1.0, log_prompt_size]),
         groups=(),
     )
-    by_tenant = ExpertInputs(
+    by_tenant = LearnerInputs(
         base=_TYPICAL_LOG_TOKENS,
         spread=1.0,
         features=np.array([1.0]),
@@ -173,7 +173,7 @@ def _inputs_without_head(prompt: PromptSummary) -> PromptInputs:
 
 def _distilbert_inputs(
     head: RegressionHead, prompts: Sequence[PromptSummary], embeddings: Float32s
-) -> list[ExpertInputs]:
+) -> list[LearnerInputs]:
     head_inputs = head.inputs(prompts, embeddings)
     log_lengths, log_spreads = head.predict(head_inputs).T
     spreads = spread_from_log(log_spreads)
@@ -187,7 +187,7 @@ def _distilbert_inputs(
             head_inputs.points[i, :_COMPONENTS],
         ]
         groups = ((prompt.template, _TEMPLATE_VARIANCE), (_tenant_group(prompt), _TENANT_VARIANCE))
-        inputs.append(ExpertInputs(base, float(spreads[i]), np.hstack(features), groups))
+        inputs.append(LearnerInputs(base, float(spreads[i]), np.hstack(features), groups))
     return inputs
 
 

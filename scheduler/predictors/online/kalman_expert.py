@@ -40,7 +40,7 @@ _MAX_TAIL_Z = 35.0
 
 
 @dataclass(frozen=True)
-class ExpertInputs:
+class LearnerInputs:
     """What one expert needs to know of a prompt."""
 
     base: float  # The log length that the expert corrects.
@@ -57,7 +57,7 @@ class _GroupOffset(NamedTuple):
     variance: float
 
 
-class KalmanExpert:
+class KalmanLearner:
     """One way of predicting an answer's length, which improves with each answer that it sees."""
 
     def __init__(self, prior_variances: Floats, prior_errors: Floats) -> None:
@@ -70,7 +70,7 @@ class KalmanExpert:
         self._fitted_errors: Floats | None = prior_errors  # None when a new fit is needed.
         self._bias = 0.0
 
-    def log_length(self, inputs: ExpertInputs) -> float:
+    def log_length(self, inputs: LearnerInputs) -> float:
         """Return the center of the prediction for a prompt, as a log of tokens."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
         log_tokens += sum(
@@ -78,7 +78,7 @@ class KalmanExpert:
         )
         return min(12.0, max(0.0, log_tokens))
 
-    def predict(self, inputs: ExpertInputs, extra_spread: float = 0.0) -> LengthDistribution:
+    def predict(self, inputs: LearnerInputs, extra_spread: float = 0.0) -> LengthDistribution:
         """Return the distribution of an answer's length, made wider by `extra_spread`."""
         if self._fitted_errors is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
@@ -88,7 +88,7 @@ class KalmanExpert:
         spread = math.hypot(inputs.spread, extra_spread)
         return length_distribution(self.log_length(inputs), spread, self._fitted_errors)
 
-    def learn(self, inputs: ExpertInputs, tokens: int, censored: bool) -> float | None:
+    def learn(self, inputs: LearnerInputs, tokens: int, censored: bool) -> float | None:
         """Update the filter with an answer's length, and return the error made, in log length.
 
         Returns None if the answer was cut off short of the prediction, which hides the error.

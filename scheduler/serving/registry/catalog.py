@@ -15,7 +15,7 @@ from scheduler.backends.interface import Codec, EngineOptions
 from scheduler.core.events import Source
 from scheduler.core.settings import ModelKind, ModelSettings
 from scheduler.errors import ModelError
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.task import Task
 
 # How an error message says what each kind of model does.
@@ -49,27 +49,27 @@ class ModelOrigin(NamedTuple):
 class ServedModel:
     """A model that has been opened and takes requests, whether or not it is loaded."""
 
-    terms: ModelSettings  # What the dispatcher is told of the model.
+    settings: ModelSettings  # What the dispatcher is told of the model.
     source: Source
     codec: Codec
     context_tokens: int
     options: EngineOptions  # What a replica loads the model with.
     origin: ModelOrigin
     version: int  # This changes when other files or sizes are served under the same name.
-    files: ModelFiles
+    files: ModelFileWatcher
 
     @property
     def name(self) -> str:
-        return self.terms.name
+        return self.settings.name
 
 
 class UnavailableModel(NamedTuple):
     """A listed model that could not be opened, or whose old version has yet to be unloaded."""
 
-    terms: ModelSettings
+    settings: ModelSettings
     error: str  # Why it could not be opened. This is empty if it only waits for its old version.
     codec: Codec | None  # The last codec that it had, if it has ever been opened.
-    files: ModelFiles  # The model is opened again when one of these changes.
+    files: ModelFileWatcher  # The model is opened again when one of these changes.
 
 
 _ListedModel = ServedModel | UnavailableModel
@@ -92,7 +92,7 @@ class ModelCatalog:
     @property
     def open_errors(self) -> dict[str, str]:
         """The error of each model that could not be opened, by the model's name."""
-        return {model.terms.name: model.error for model in self.unavailable if model.error}
+        return {model.settings.name: model.error for model in self.unavailable if model.error}
 
     def has_model(self, name: str) -> bool:
         """Whether an available model has this name or alias."""
@@ -125,7 +125,7 @@ class ModelCatalog:
         wanted = normalize_model_name(name)
         # An unavailable model keeps its place, or its requests would go to another model.
         listed: list[_ListedModel] = [*self.models, *self.unavailable]
-        listed.sort(key=lambda model: self.names.index(model.terms.name))
+        listed.sort(key=lambda model: self.names.index(model.settings.name))
         of_kind = [model for model in listed if model.codec and kind in (None, model.codec.kind)]
         exact = bool(wanted) and (exact or kind in ("embeds", "reranks"))
 
@@ -135,7 +135,7 @@ class ModelCatalog:
             never_opened = [model for model in listed if model.codec is None]
             found = _fallback(wanted, supporting or of_kind, never_opened, exact)
         elif found.codec and kind is not None and found.codec.kind != kind:
-            message = f"{found.terms.name} {found.codec.kind}, and cannot {_VERBS[kind]}."
+            message = f"{found.settings.name} {found.codec.kind}, and cannot {_VERBS[kind]}."
             if of_kind:
                 message += f" Choose among: {_join_names(of_kind)}."
             raise ModelError(message, 400)
@@ -144,7 +144,7 @@ class ModelCatalog:
             raise self._not_found(name, kind, of_kind, exact)
         if isinstance(found, UnavailableModel):
             failed = bool(found.error) and not found.files.may_have_changed
-            raise ModelError.not_ready(found.terms.name, failed)
+            raise ModelError.not_ready(found.settings.name, failed)
         return found
 
     def _not_found(
@@ -152,7 +152,7 @@ class ModelCatalog:
     ) -> ModelError:
         verb = _VERBS[kind or "generates"]
         if not of_kind:
-            kinds = ", ".join(f"{model.name} {model.terms.kind}" for model in self.models)
+            kinds = ", ".join(f"{model.name} {model.settings.kind}" for model in self.models)
             return ModelError(f"No model here can {verb}: {kinds}.", 400)
         ability = f" that can {verb}" if kind else ""
         message = f"There is no model {str(name)[:80]!r}{ability}."
@@ -168,11 +168,11 @@ def normalize_model_name(name: object) -> str:
 
 
 def _is_called(model: _ListedModel, wanted: str) -> bool:
-    return wanted in map(normalize_model_name, (model.terms.name, *model.terms.aliases))
+    return wanted in map(normalize_model_name, (model.settings.name, *model.settings.aliases))
 
 
 def _join_names(models: Sequence[_ListedModel]) -> str:
-    return ", ".join(model.terms.name for model in models)
+    return ", ".join(model.settings.name for model in models)
 
 
 def _fallback(
@@ -189,7 +189,7 @@ def _fallback(
             if isinstance(model, ServedModel) and wanted in _source_names(model):
                 return model
     for model in (*candidates, *never_opened):
-        if "*" in model.terms.aliases:
+        if "*" in model.settings.aliases:
             return model
     possible = candidates or never_opened
     return possible[0] if len(possible) == 1 and not exact else None

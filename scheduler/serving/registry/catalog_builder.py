@@ -10,17 +10,17 @@ from typing import NamedTuple
 from scheduler.backends.interface import Codec, EngineOptions
 from scheduler.core.settings import ModelSettings
 from scheduler.errors import InferQueueError
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec, UnavailableModel
-from scheduler.serving.registry.model_opener import MemorySurvey, ModelOpener, OpenedModel
+from scheduler.serving.registry.model_opener import AvailableMemory, ModelOpener, OpenedModel
 
 
 class _Failure(NamedTuple):
     """Why a config entry could not be opened or loaded."""
 
     cause: str
-    files: ModelFiles  # The entry is tried again when one of these changes.
+    files: ModelFileWatcher  # The entry is tried again when one of these changes.
 
 
 class CatalogBuilder:
@@ -32,7 +32,7 @@ class CatalogBuilder:
     """
 
     def __init__(
-        self, host_memory: HostMemoryBudget | None = None, survey: MemorySurvey | None = None
+        self, host_memory: HostMemoryBudget | None = None, survey: AvailableMemory | None = None
     ) -> None:
         """`survey` is a remote replica's memory. Without it, models are sized for this machine."""
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
@@ -110,7 +110,7 @@ class CatalogBuilder:
         # The files are looked at before the attempt, so that a change during it is not missed.
         named_paths = (entry.model, entry.mmproj, entry.chat_template, entry.draft)
         known_paths = [path for before in (old, failure) if before for path in before.files.paths]
-        files = ModelFiles([*named_paths, *known_paths])
+        files = ModelFileWatcher([*named_paths, *known_paths])
         try:
             model = self._opener.open(spec, model_count)
             if model.options.name in taken_names:
@@ -164,14 +164,14 @@ class CatalogBuilder:
         for entry, entry_name in list(self._names.items()):
             if entry_name == name:
                 del self._names[entry]
-                self._failures[entry] = _Failure(cause, ModelFiles(failed.files.paths))
+                self._failures[entry] = _Failure(cause, ModelFileWatcher(failed.files.paths))
 
     def drop_superseded(self) -> None:
         """Frees each last good model whose successor has been loaded, or is no longer listed."""
         untried = {name for name, model in self._opened.items() if not model.files.was_loaded}
         self._last_good = {name: good for name, good in self._last_good.items() if name in untried}
 
-    def watched_files(self) -> list[ModelFiles]:
+    def watched_files(self) -> list[ModelFileWatcher]:
         """Returns the files of each model and of each failed entry. Any thread may call this."""
         models = list(self._opened.values())
         failures = list(self._failures.values())

@@ -87,7 +87,7 @@ class ModelManager:
         configured = ev.Configured(t=self._bus.now(), settings=settings, grants=self._key_limits)
         self._dispatcher.configure(configured)
 
-    def adopt(self, catalog: ModelCatalog) -> None:
+    def switch_catalog(self, catalog: ModelCatalog) -> None:
         """Starts the switch to a newly built catalog. `check_models` completes it."""
         self._update_catalog(catalog)
         self._warnings.report_bad_entries(self._registry.catalog)
@@ -119,7 +119,7 @@ class ModelManager:
                 change = _Change(_Stage.FILES_CHANGED, model.version)
             self._changes[model.name] = change
         for waiting in catalog.unavailable:
-            name = waiting.terms.name
+            name = waiting.settings.name
             if not waiting.error and (name in replacing or self.is_loaded(name)):
                 self._changes[name] = _Change(_Stage.REPLACING)
 

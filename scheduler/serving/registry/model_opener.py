@@ -15,7 +15,7 @@ from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, embedding_cost
 from scheduler.core.settings import NO_KV_CACHE, ModelSettings
 from scheduler.errors import InferQueueError
 from scheduler.models.chat.render.jinja_template import read_template_file
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget, total_bytes
 from scheduler.models.sizing.fit_to_memory import DEFAULT_KV_TOKENS
 from scheduler.models.sizing.split_kv_budget import MemoryEstimate, split_kv_budget
@@ -34,15 +34,15 @@ _LOAD_BASE_S = 0.3
 _LOAD_BYTES_PER_S = 1e9
 
 
-class MemorySurvey(NamedTuple):
+class AvailableMemory(NamedTuple):
     """The memory that a replica has for its models, measured before any is loaded."""
 
     budget_bytes: int  # What the loaded models may take together, on the GPUs if there are any.
     free_gpu_bytes: int | None  # This is None on a machine without a GPU.
 
     @classmethod
-    def from_gpus(cls, gpus: Sequence[Device]) -> MemorySurvey:
-        return cls(sum(gpu.room_bytes for gpu in gpus), sum(gpu.free_bytes for gpu in gpus))
+    def from_gpus(cls, gpus: Sequence[Device]) -> AvailableMemory:
+        return cls(sum(gpu.usable_bytes for gpu in gpus), sum(gpu.free_bytes for gpu in gpus))
 
     @property
     def default_model_name(self) -> str:
@@ -54,13 +54,15 @@ class MemorySurvey(NamedTuple):
         return self.free_gpu_bytes is not None
 
 
-def survey_local_memory(host_memory: HostMemoryBudget, replicas_per_node: int = 1) -> MemorySurvey:
+def measure_available_memory(
+    host_memory: HostMemoryBudget, replicas_per_node: int = 1
+) -> AvailableMemory:
     """Measures this machine's GPUs, or without any, one replica's part of the host memory."""
     from scheduler.backends.llama import devices
 
     if gpus := devices.gpus():
-        return MemorySurvey.from_gpus(gpus)
-    return MemorySurvey(host_memory.model_bytes(replicas_per_node), None)
+        return AvailableMemory.from_gpus(gpus)
+    return AvailableMemory(host_memory.model_bytes(replicas_per_node), None)
 
 
 class OpenedModel(NamedTuple):
@@ -70,7 +72,7 @@ class OpenedModel(NamedTuple):
     options: EngineOptions
     origin: ModelOrigin
     version: int
-    files: ModelFiles
+    files: ModelFileWatcher
     memory: MemoryEstimate
     context_tokens: int
 
@@ -78,7 +80,7 @@ class OpenedModel(NamedTuple):
 class ModelOpener:
     """Opens models for replicas with a given amount of memory, and numbers their versions."""
 
-    def __init__(self, host_memory: HostMemoryBudget, survey: MemorySurvey | None) -> None:
+    def __init__(self, host_memory: HostMemoryBudget, survey: AvailableMemory | None) -> None:
         """Without a `survey`, this machine is surveyed when the first real model is opened."""
         self._host_memory = host_memory
         self._survey = survey
@@ -95,7 +97,7 @@ class ModelOpener:
         template = None
         if requested.model != "mock":
             template = read_template_file(requested.chat_template)
-            self._survey = self._survey or survey_local_memory(self._host_memory)
+            self._survey = self._survey or measure_available_memory(self._host_memory)
             if requested.model is None:
                 requested = dataclasses.replace(requested, model=self._survey.default_model_name)
         codec, options = open_codec(requested, template)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.serving.registry.catalog import (
     ModelCatalog,
     ModelSpec,
@@ -33,7 +33,7 @@ _CHECK_FILES_EVERY_S = 0.25
 _OUTGOING_S = 0.5
 
 
-class Builder(Protocol):
+class CatalogBuilderProtocol(Protocol):
     """The methods of `CatalogBuilder`, declared here so that the service imports no llama.cpp."""
 
     def build(
@@ -46,7 +46,7 @@ class Builder(Protocol):
 
     def drop_superseded(self) -> None: ...
 
-    def watched_files(self) -> list[ModelFiles]: ...
+    def watched_files(self) -> list[ModelFileWatcher]: ...
 
 
 class _Rebuild(NamedTuple):
@@ -64,13 +64,16 @@ class ModelRegistry:
     """
 
     def __init__(
-        self, builder: Builder, model_specs: Sequence[ModelSpec], max_loaded: int | None
+        self,
+        builder: CatalogBuilderProtocol,
+        model_specs: Sequence[ModelSpec],
+        max_loaded: int | None,
     ) -> None:
         """Builds the first catalog, and raises if the first model listed cannot be opened."""
         self.catalog = builder.build(model_specs, max_loaded)
         for model in self.catalog.unavailable:
             # Going on would silently make another model the default.
-            if model.terms.name == model_specs[0].label:
+            if model.settings.name == model_specs[0].label:
                 raise InferQueueError(model.error)
         self._builder = builder
         self._listed = (model_specs, max_loaded)
@@ -104,11 +107,13 @@ class ModelRegistry:
         context_tokens = loaded.info.context_tokens
         self._builder.keep_kv_size(first.name, kv_tokens, context_tokens)
         options = first.options
-        if first.terms.kind == "generates":
+        if first.settings.kind == "generates":
             options = dataclasses.replace(options, kv_tokens=kv_tokens)
         first = dataclasses.replace(
             first,
-            terms=replace(first.terms, kv_tokens=kv_tokens, cost=loaded.cost, load_s=loaded.load_s),
+            settings=replace(
+                first.settings, kv_tokens=kv_tokens, cost=loaded.cost, load_s=loaded.load_s
+            ),
             context_tokens=context_tokens,
             options=options,
         )
@@ -123,7 +128,7 @@ class ModelRegistry:
         models.sort(key=lambda model: catalog.names.index(model.name))
         return replace(
             settings,
-            models=tuple(model.terms for model in models),
+            models=tuple(model.settings for model in models),
             max_loaded=catalog.max_loaded,
             room_bytes=catalog.memory_budget_bytes,
         )
@@ -158,7 +163,7 @@ class ModelRegistry:
         self._jobs.put(_Rebuild(failed_load=(name, cause)))
 
     def _watch_files(self) -> None:
-        changed_before: set[ModelFiles] = set()
+        changed_before: set[ModelFileWatcher] = set()
         while not self._closed.wait(_CHECK_FILES_EVERY_S):
             changed = {files for files in self._builder.watched_files() if files.check_for_change()}
             if changed != changed_before:
@@ -214,7 +219,7 @@ class ModelRegistry:
             if old.version == new.version:
                 available.append(self._with_new_settings(old, new))
                 continue
-            unavailable.append(UnavailableModel(new.terms, "", new.codec, new.files))
+            unavailable.append(UnavailableModel(new.settings, "", new.codec, new.files))
             until_s = self._outgoing_until_s.setdefault(old.version, now + _OUTGOING_S)
             if now < until_s and not old.files.changed:
                 replaced.append(old)
@@ -227,8 +232,8 @@ class ModelRegistry:
 
     def _with_new_settings(self, old: ServedModel, new: ServedModel) -> ServedModel:
         """Returns a model with its new aliases, keep-alive and pin, and the sizes that it had."""
-        pinned = self._pins.get(new.name, new.terms.pinned)
+        pinned = self._pins.get(new.name, new.settings.pinned)
         settings = replace(
-            new.terms, kv_tokens=old.terms.kv_tokens, cost=old.terms.cost, pinned=pinned
+            new.settings, kv_tokens=old.settings.kv_tokens, cost=old.settings.cost, pinned=pinned
         )
-        return dataclasses.replace(old, terms=settings)
+        return dataclasses.replace(old, settings=settings)

@@ -46,9 +46,11 @@ class ModelWarnings:
         errors = catalog.open_errors
         now = self._bus.now()
         for name in self._open_errors.keys() - errors.keys():
-            self._bus.publish([ev.ModelMoved(t=now, model=name, state="unloaded", why="unlisted")])
+            self._bus.publish(
+                [ev.ModelStateChanged(t=now, model=name, state="unloaded", why="unlisted")]
+            )
         for name, error in errors.items() - self._open_errors.items():
-            self._bus.publish([ev.ModelMoved(t=now, model=name, state="failed", why=error)])
+            self._bus.publish([ev.ModelStateChanged(t=now, model=name, state="failed", why=error)])
         self._open_errors = errors
         for model in catalog.models:
             self.warn_once(model.name, model.codec.card.notices)

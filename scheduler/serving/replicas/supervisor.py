@@ -175,7 +175,7 @@ class ReplicaSupervisor:
 
     def _mark_stopped(self, replica: SupervisedReplica, cause: str) -> None:
         now = time.monotonic()
-        self._write_off(replica)
+        self._abandon(replica)
         if replica.state == "draining" or self._closing:
             replica.state = "drained"
             return
@@ -191,7 +191,7 @@ class ReplicaSupervisor:
         replica.state = "lost"
         replica.stop_cause = cause
 
-    def _write_off(self, replica: SupervisedReplica) -> None:
+    def _abandon(self, replica: SupervisedReplica) -> None:
         """Stops listening to the running incarnation, and tells it to stop in case it recovers."""
         if replica.handle is not None:
             replica.handle.send(CommandBatch(0.0, shut_down=True))
@@ -260,7 +260,7 @@ class ReplicaSupervisor:
         if replica.is_up:
             replica.state = "draining"
         else:
-            self._write_off(replica)
+            self._abandon(replica)
             replica.state = "drained"
 
     def resume(self, name: str) -> None:
@@ -302,6 +302,6 @@ class ReplicaSupervisor:
             self.stop(name, now)
             replica.last_heard_s = time.monotonic()
             if not replica.is_up:
-                self._write_off(replica)
+                self._abandon(replica)
                 has_failed = replica.stop_cause and replica.state != "drained"
                 replica.state = "lost" if has_failed else "drained"

@@ -28,7 +28,7 @@ def arrival_event(
         service_class=caller.service_class,
         key_class=caller.key_class,
         weight=caller.weight,
-        crowd=caller.crowd,
+        crowd=caller.max_people,
         origin=caller.origin,
         forced=not task.has_natural_length,
         streams=task.streams,

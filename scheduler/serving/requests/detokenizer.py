@@ -39,7 +39,7 @@ class Detokenizer:
 
         self._special = codec.chat.special_tokens if task.is_chat else codec.chat.control_tokens
         # This function removes the special tokens' placeholders from a text, or spells them out.
-        if sampling.spells_controls:
+        if sampling.keep_special_tokens:
             self.to_visible_text = self._special.to_spellings
         else:
             self.to_visible_text = self._special.to_visible_text

@@ -54,8 +54,8 @@ class RequestUpdate:
     result: RequestResult | None = None
     # These three are totals for the request so far.
     cached_tokens: int = 0
-    prompt_s: float = 0.0  # The time spent on prefill.
-    answer_s: float = 0.0  # The time spent on decoding.
+    prefill_s: float = 0.0  # The time spent on prefill.
+    decode_s: float = 0.0  # The time spent on decoding.
 
     @property
     def text(self) -> str:

@@ -109,7 +109,7 @@ class ModelLoader:
             load.began_s = time.monotonic()
             load.limit_s = max(limit_s, 2 * self._slow_load_s.get(load.model, 0.0))
             runner, load_s = load_model(self._replica, model, self._settings, load.runner)
-            if runner.settings.kv_tokens < model.terms.kv_tokens:
+            if runner.settings.kv_tokens < model.settings.kv_tokens:
                 runner.engine.close()
                 raise InferQueueError("There is no memory for its KV cache. Lower its kv_tokens.")
             load.result.set_result((runner, load_s))

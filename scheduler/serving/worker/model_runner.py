@@ -57,7 +57,7 @@ class ModelRunner:
         engine, kv_tokens = open_engine(model.options, model.codec)
         self.engine = engine
         self.settings = replace(
-            settings.for_model(model.terms),
+            settings.for_model(model.settings),
             kv_tokens=kv_tokens,
             step_tokens=engine.step_tokens,
             small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
@@ -67,7 +67,7 @@ class ModelRunner:
         )
         self.stepped_since_sample = False
         self._replica = replica
-        self._kind = model.terms.kind
+        self._kind = model.settings.kind
         self._model_version = model.version
         self._kv_format = kv_compatibility_stamp(
             engine, model.origin.fingerprint, model.options.kv_type

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from scheduler.backends.engine_factory import take_engine_logs
 from scheduler.core import events as ev
 from scheduler.core.messages import AddRequest, SchedulerStats
-from scheduler.core.schedule.command_handler import CommandHandler
+from scheduler.core.schedule.command_handler import ReplicaCommandHandler
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BatchItem, StepPlan, StepResult
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
@@ -53,7 +53,7 @@ class WorkerConfig:
     replicas_per_node: int = 1  # This many replicas share the machine's host memory.
 
 
-class Worker(CommandHandler[Task]):
+class Worker(ReplicaCommandHandler[Task]):
     """Runs one replica's models on the calling thread, until it is told to shut down."""
 
     def __init__(

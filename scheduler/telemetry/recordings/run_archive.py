@@ -34,7 +34,7 @@ ReportInput = (
     | ev.Configured
     | ev.Controls
     | ev.Sample
-    | ev.ModelMoved
+    | ev.ModelStateChanged
     | ev.RequestRecord
     | ev.RunEnded
 )
@@ -113,7 +113,7 @@ def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInpu
                 record = request_log.ended.pop()
                 if since_s <= record.arrival.t < until_s:
                     yield record
-            elif isinstance(event, ev.Sample | ev.ModelMoved):
+            elif isinstance(event, ev.Sample | ev.ModelStateChanged):
                 if since_s <= event.t < until_s:
                     yield event
             elif isinstance(event, ev.Configured | ev.Controls) and event.t < until_s:

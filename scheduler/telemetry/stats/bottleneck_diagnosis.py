@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from scheduler.core.events import Controls, ModelMoved, RequestRecord, Sample
+from scheduler.core.events import Controls, ModelStateChanged, RequestRecord, Sample
 from scheduler.core.settings import Settings
 from scheduler.telemetry.request_log import served_s, waited_s
 from scheduler.telemetry.stats.request_summary import ttft_s
@@ -34,7 +34,7 @@ def diagnose(
     settings: Settings,
     now: float,
     controls: Iterable[Controls] = (),
-    moves: Iterable[ModelMoved] = (),
+    moves: Iterable[ModelStateChanged] = (),
 ) -> Diagnosis:
     """Returns the diagnosis of one run, from its requests and its periodic samples."""
     diagnoser = Diagnoser()
@@ -142,7 +142,7 @@ class Diagnoser:
         if _is_memory_limited(sample, settings):
             self._memory_limited_samples += 1
 
-    def add_model_change(self, event: ModelMoved) -> None:
+    def add_model_change(self, event: ModelStateChanged) -> None:
         if event.state == "loaded" and event.loads > 1:
             self._reloads += 1
             self._reload_s += event.load_s

@@ -87,7 +87,7 @@ class PercentileTable:
         p50, p95, p99 = self.percentiles(column, (50, 95, 99))
         return Percentiles(moments.total / moments.size, p50, p95, p99, moments.maximum)
 
-    def squared_variation(self, column: int) -> float | None:
+    def squared_coefficient_of_variation(self, column: int) -> float | None:
         """Returns a column's variance over its squared mean: 0 if constant, 1 if exponential."""
         size, total, total_of_squares, _ = self._moments(column)
         return max(0.0, size * total_of_squares / total**2 - 1) if total**2 else None

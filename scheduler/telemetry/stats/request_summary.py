@@ -211,7 +211,7 @@ class SummaryBuilder:
     @property
     def service_variation(self) -> float | None:
         """The squared coefficient of variation of service times, for queueing formulas."""
-        return self._times.squared_variation(_column("service_s"))
+        return self._times.squared_coefficient_of_variation(_column("service_s"))
 
     def latency_percentiles(self, percents: Sequence[float]) -> list[float]:
         return self._times.percentiles(_column("latency_s"), percents)

@@ -65,7 +65,7 @@ class UsageWriter:
             target=self._run, args=(bus, subscription), name="usage", daemon=True
         )
         self._thread.start()
-        bus.after_answer = self._wait_for_commit
+        bus.on_completion = self._wait_for_commit
 
     def close(self) -> None:
         """Commits the last events. Afterwards `error` is empty if the whole run is on record."""

@@ -64,7 +64,7 @@ def test_serving_flags_may_have_units(path, monkeypatch, size, gib):
     cli("serve", "--config", path)
     [options] = started
     assert options.host_memory_bytes == gib * 2**30
-    assert (options.engine.kv_tokens, options.ceiling) == (32768, 1024)
+    assert (options.engine.kv_tokens, options.max_output_tokens) == (32768, 1024)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ def health(server):
 def load_states(server, model):
     """Return every load state that a model has been in, in order."""
     return [
-        event.state for event in events_of(server.service, ev.ModelMoved) if event.model == model
+        event.state
+        for event in events_of(server.service, ev.ModelStateChanged)
+        if event.model == model
     ]
 
 

@@ -96,7 +96,7 @@ def test_a_pinned_model_stays_and_the_operator_can_load_unload_and_unpin(start_w
     server.send(cmd.LoadModel("a"))
     until(lambda: states(server) == {"a": "loaded", "b": "unloaded", "c": "loaded"})
     server.send(cmd.PinModel("a", True))
-    until(lambda: server.service.catalog.find("a").terms.pinned)
+    until(lambda: server.service.catalog.find("a").settings.pinned)
     assert ask(server, "b").status_code == 500
     server.send(cmd.LoadModel("c", loaded=False))
     until(lambda: states(server)["c"] == "unloaded")
@@ -154,7 +154,7 @@ def test_models_that_are_swapped_answer_as_they_do_when_loaded_together(servers,
         for (name, tokens), found in zip(wanted, answers, strict=True):
             assert found == pytest.approx(alone[name][:tokens], abs=0.01)
     in_memory = set()
-    for event in events_of(swapping.service, ev.ModelMoved):
+    for event in events_of(swapping.service, ev.ModelStateChanged):
         if event.state in ("loading", "loaded"):
             in_memory.add(event.model)
         else:

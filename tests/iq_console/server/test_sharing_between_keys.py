@@ -25,11 +25,11 @@ def test_one_keys_long_answers_do_not_keep_another_keys_model_unloaded(keyed, tm
         until(
             lambda: len(live(server)) == 6 and any(record.first_token_s for record in live(server))
         )
-        before = len(events_of(server.service, ev.ModelMoved))
+        before = len(events_of(server.service, ev.ModelStateChanged))
         for _ in range(2):
             assert http(server, "POST", CHAT, ann, json=body).is_success
         assert len(live(server)) == 6
-    events = events_of(server.service, ev.ModelMoved)[before:]
+    events = events_of(server.service, ev.ModelStateChanged)[before:]
     loads = [event for event in events if (event.model, event.state) == ("a", "loaded")]
     assert 1 <= len(loads) <= 2
 

@@ -7,14 +7,14 @@ import sys
 import pytest
 from helpers import cli, until
 
-from scheduler.cluster.driver_messages import JoinRequest, Node
+from scheduler.cluster.driver_messages import ClusterNode, JoinRequest
 from scheduler.cluster.node_monitor import cluster_status
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.ray_init import choose_resources, join
 
 JOIN_REQUEST = JoinRequest(ClusterOptions("head:6379"))
-CPU_NODE = Node("a", gpus=0, cores=8)
-GPU_NODE = Node("b", gpus=2, cores=8)
+CPU_NODE = ClusterNode("a", gpus=0, cores=8)
+GPU_NODE = ClusterNode("b", gpus=2, cores=8)
 
 
 def test_gpus_that_come_late_are_not_taken_for_cores_and_the_operator_is_told(services):

@@ -26,7 +26,7 @@ from benchmarks.harness.network_namespaces import (
 )
 from benchmarks.harness.ray_nodes import HEAD_ADDRESS, ray_environment, ray_node, replica_processes
 from benchmarks.harness.servers import run_server
-from scheduler.cluster.driver_messages import Joined, Node
+from scheduler.cluster.driver_messages import ClusterNode, Joined
 from scheduler.cluster.ray_init import choose_resources
 
 LIGHT_PREDICTOR = ("--predictor", "prompt-length")
@@ -149,9 +149,9 @@ def check_streams_survive_faults(cluster):
     """
     for fault in replica_failures.FAULTS:
         for _ in range(3):
-            outcome = replica_failures.suffer(cluster, fault, streams=8, tokens=60)
+            outcome = replica_failures.inject_fault(cluster, fault, streams=8, tokens=60)
             assert outcome.whole == 8, fault
-            wait_for_two_replicas(cluster.served)
+            wait_for_two_replicas(cluster.server)
             if outcome.moved:
                 break
         assert outcome.moved > 0, fault
@@ -181,7 +181,7 @@ def test_a_cluster_without_a_token_needs_the_flag(monkeypatch):
 @pytest.mark.cluster
 def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkeypatch):
     def two_node_cluster(request):
-        nodes = (Node("a", gpus=0, cores=1), Node("b", gpus=0, cores=1))
+        nodes = (ClusterNode("a", gpus=0, cores=1), ClusterNode("b", gpus=0, cores=1))
         joined = Joined(nodes, request.options.replicas, *choose_resources(request, nodes), None)
         return mock.Mock(joined=joined)
 

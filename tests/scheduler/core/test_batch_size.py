@@ -205,10 +205,10 @@ def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
         SimulatedRequest(5.0, 50, 600, LengthDistribution.with_median(600, 0.1), tenant="b")
     ] * 3
     settings = Settings(kv_tokens=65536, step_tokens=512, **AUTO)
-    found = simulate([*flood, *other], settings, CPU_PRIOR, forecast=True).records()
+    found = simulate([*flood, *other], settings, CPU_PRIOR, estimate_starts=True).records()
     last_s = max(record.end.t for record in found)
     assert max(r.end.t for r in found if r.arrival.tenant == "b") < last_s / 2
-    alone = simulate(workload(150, 1.0), settings, CPU_PRIOR, forecast=True).records()
+    alone = simulate(workload(150, 1.0), settings, CPU_PRIOR, estimate_starts=True).records()
     assert 0.6 < summarize(alone, 0.0).start_range_held <= 1
 
 

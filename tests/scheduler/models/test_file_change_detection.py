@@ -5,7 +5,7 @@ import threading
 
 from helpers import until
 
-from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.file_change_detection import ModelFileWatcher
 
 
 def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, monkeypatch):
@@ -14,7 +14,7 @@ def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, m
 
     path = tmp_path / "m.gguf"
     path.write_bytes(b"weights")
-    model = ModelFiles([path])
+    model = ModelFileWatcher([path])
     with monkeypatch.context() as patch:
         patch.setattr("scheduler.models.file_change_detection._whole_digest", fail)
         model.note_loaded()
@@ -27,7 +27,7 @@ def test_content_is_compared_whole_and_in_every_shard(tmp_path):
     shards = [tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
     for shard in shards:
         shard.write_bytes(bytes(20 << 20))
-    model = ModelFiles(shards[:1])
+    model = ModelFileWatcher(shards[:1])
     shards[0].touch()
     model.check_for_change()
     assert not model.may_have_changed

@@ -129,8 +129,8 @@ def test_a_simpler_expert_takes_over_when_it_does_better(head, prompts):
     predictor = OnlinePredictor(head)
     for prompt in prompts[:80]:
         predictor.learn(prompt, 64, censored=False)
-    assert predictor.best_expert != "distilbert"
-    assert predictor.predict(prompts[150])[1] == predictor.best_expert
+    assert predictor.best_learner != "distilbert"
+    assert predictor.predict(prompts[150])[1] == predictor.best_learner
 
 
 def test_saved_state_comes_back_the_same_and_version_1_still_loads(head, prompts, tmp_path):

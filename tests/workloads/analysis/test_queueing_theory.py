@@ -10,7 +10,7 @@ from scheduler.core.settings import Settings
 from scheduler.simulation.simulator import SimulatedRequest, Simulation, simulate
 from scheduler.telemetry.stats.request_summary import summarize
 from workloads.analysis.queueing_theory import (
-    QueueLab,
+    QueueingDemo,
     mg1_wait_s,
 )
 from workloads.readers import read_workload
@@ -93,10 +93,10 @@ def test_starvation_is_being_passed_after_a_long_wait():
 
 
 def test_the_queue_lab_gives_the_textbook_times():
-    assert [QueueLab(rate, 3).expected_s for rate in (2, 2.5, 3, 4)] == pytest.approx(
+    assert [QueueingDemo(rate, 3).expected_s for rate in (2, 2.5, 3, 4)] == pytest.approx(
         [1, 2, None, None]
     )
-    lab = QueueLab()
+    lab = QueueingDemo()
     for _ in range(200):
         lab.step(100)
     assert lab.measured_s == pytest.approx(1, rel=0.1)

@@ -42,7 +42,7 @@ def _get_models(ctx: RequestContext) -> Response:
     name = ctx.request.path_params.get("name")
     if name:
         return json_response(_describe_model(catalog.find(name), ctx.service))
-    models = [model for model in catalog.models if model.terms.kind == "generates"]
+    models = [model for model in catalog.models if model.settings.kind == "generates"]
     return json_response(
         {
             "data": [_describe_model(model, ctx.service) for model in models],
@@ -62,7 +62,7 @@ def _describe_model(served_model: ServedModel, service: Service) -> Json:
         "created_at": iso_timestamp(service.bus.header.started_at),
         "lifecycle": "active",
         "max_input_tokens": context,
-        "max_tokens": min(service.ceiling or context, context),
+        "max_tokens": min(service.max_output_tokens or context, context),
     }
 
 

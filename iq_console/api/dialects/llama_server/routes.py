@@ -116,7 +116,7 @@ def _get_props(ctx: RequestContext) -> Response:
     service = ctx.service
     served_model = _find_any_model(service, ctx.request.query_params.get("model", ""))
     card = served_model.codec.card
-    limits = [limit for limit in (service.ceiling, card.default_max_tokens) if limit]
+    limits = [limit for limit in (service.max_output_tokens, card.default_max_tokens) if limit]
     settings = generation_settings(served_model.codec.default_sampling, min(limits, default=-1))
     context = served_model.context_tokens
     return json_response(
@@ -159,7 +159,7 @@ def _total_slots(service: Service, served_model: ServedModel) -> int:
         for instance in service.model_instances()
         if instance.model == served_model.name and instance.accepts_requests
     )
-    return serving_slots or served_model.terms.slots
+    return serving_slots or served_model.settings.slots
 
 
 _ENDPOINTS = (

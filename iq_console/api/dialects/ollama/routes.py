@@ -59,7 +59,7 @@ def _list_models(ctx: RequestContext) -> Response:
     """Handle GET /api/tags, which lists each model once under its name and once for each alias."""
     entries: dict[str, Json] = {}
     for served_model in ctx.service.catalog.models:
-        for name in (served_model.name, *served_model.terms.aliases):
+        for name in (served_model.name, *served_model.settings.aliases):
             if name != "*":
                 entries.setdefault(normalize_model_name(name), _list_entry(served_model, name))
     return json_response({"models": list(entries.values())})

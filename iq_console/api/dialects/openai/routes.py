@@ -51,8 +51,8 @@ def _get_models(ctx: RequestContext) -> Response:
             "created": int(ctx.service.bus.header.started_at),
             "owned_by": "inferqueue",
             "context_length": served_model.context_tokens,
-            "kind": served_model.terms.kind,
-            "aliases": [alias for alias in served_model.terms.aliases if alias != "*"],
+            "kind": served_model.settings.kind,
+            "aliases": [alias for alias in served_model.settings.aliases if alias != "*"],
         }
 
     catalog = ctx.service.catalog

@@ -35,7 +35,7 @@ def choose_layout(
 
     This raises if the host's part does not fit, since the kernel would otherwise kill the server.
     """
-    shape = profiler.outline
+    shape = profiler.shape
     if device_bytes is None:
         if options.kv_tokens_fitted:
             # A margin was left when `kv_tokens` was fitted, so none is left again. But a model that
@@ -44,7 +44,9 @@ def choose_layout(
             layout = choose_layout(profiler, options, _minus_reserved(free_bytes, options))
             if is_fully_offloaded(shape, layout):
                 return layout
-        device_bytes = _minus_reserved([device.room_bytes for device in profiler.devices], options)
+        device_bytes = _minus_reserved(
+            [device.usable_bytes for device in profiler.devices], options
+        )
 
     host_bytes = host_memory_limits.total_bytes()
     _check_kv_tokens(shape, options.kv_tokens or 0, host_bytes + sum(device_bytes))
@@ -91,7 +93,7 @@ def single_gpu_footprint(
     profiler: MemoryProfiler, options: LoadOptions, kv_tokens: int
 ) -> MemoryFootprint:
     """Measure the whole model on this machine's first GPU, or on the CPU if there is no GPU."""
-    layers = (profiler.outline.layers,) if profiler.devices else ()
+    layers = (profiler.shape.layers,) if profiler.devices else ()
     return profiler.measure(MemoryLayout(kv_tokens, layers), options)[0]
 
 
@@ -102,7 +104,7 @@ def max_slots_within(
 
     Memory limits the slots only for a model that keeps a recurrent state or a window for each.
     """
-    shape = profiler.outline
+    shape = profiler.shape
     if not (options.auto_slots and (shape.state_bytes or shape.window_bytes)):
         return options.slots
     kv_tokens = min(options.kv_tokens or DEFAULT_KV_TOKENS, _MAX_KV_TOKENS)
@@ -113,7 +115,7 @@ def max_slots_within(
 
 def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_bytes: int) -> int:
     """Return the largest KV cache that fits on one GPU beside the whole model, or else 0."""
-    shape = profiler.outline
+    shape = profiler.shape
     if shape.kv_bytes_per_token:
         upper_bound = room_bytes // shape.kv_bytes_per_token
     else:
@@ -173,7 +175,7 @@ def fit_warning(
             free = format_bytes(device.free_bytes)
             return f"{device.name} has only {free} free. Lower --gpu-layers."
     offloaded = sum(layout.layers_per_device)
-    layers = profiler.outline.layers
+    layers = profiler.shape.layers
     if not profiler.devices or offloaded in (layers, options.gpu_layers):
         return ""
     return (

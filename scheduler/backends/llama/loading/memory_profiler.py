@@ -154,19 +154,19 @@ class MemoryProfiler:
         self.model = open_model(path, weights=False)
         self._placement = MemoryLayout(0)  # Where `model` has its layers. It has no KV cache.
         try:
-            self.outline = self._measure_shape()
+            self.shape = self._measure_shape()
         except InferQueueError:
             self.close()
             raise
 
     def measure(self, layout: MemoryLayout, options: LoadOptions) -> tuple[MemoryFootprint, ...]:
         """Return the memory that a layout would take on each GPU, followed by the host's."""
-        return self._dry_run(layout, context_sizes(self.outline, options))
+        return self._dry_run(layout, context_sizes(self.shape, options))
 
     def open_with_layout(self, layout: MemoryLayout, weights: bool) -> Any:
         """Return a new `llama_model` whose layers and experts are where `layout` puts them."""
         offloads = list(zip(self.devices, layout.layers_per_device, strict=False))
-        cpu_expert_layers = cpu_expert_layer_indices(self.outline, layout)
+        cpu_expert_layers = cpu_expert_layer_indices(self.shape, layout)
         return open_model(self.path, offloads, cpu_expert_layers, weights=weights)
 
     def close(self) -> None:

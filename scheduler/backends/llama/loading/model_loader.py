@@ -97,7 +97,7 @@ def _load_layout(
     first_layout: MemoryLayout,
     threads: int,
 ) -> LoadedModel:
-    shape = profiler.outline
+    shape = profiler.shape
     sizes = context_sizes(shape, options)
     with ExitStack() as cleanup:
         model = profiler.open_with_layout(layout, weights=True)

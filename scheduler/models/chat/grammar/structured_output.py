@@ -30,7 +30,7 @@ def chat_answer_grammar(
     stage: AnswerStage,
     schema: Schema | None,
     tools: Mapping[str, Schema],
-    several: bool,
+    parallel_calls: bool,
     strict: Collection[str] = (),
     strict_schema: bool = False,
 ) -> str:
@@ -51,7 +51,9 @@ def chat_answer_grammar(
         # A Harmony header may name its channel or its tool first, so both syntaxes are allowed.
         syntaxes = family.call_syntaxes if family.has_channels else family.call_syntaxes[:1]
         for syntax in syntaxes:
-            calls = _tool_calls(builder, syntax, tools, several and family.parallel_calls, strict)
+            calls = _tool_calls(
+                builder, syntax, tools, parallel_calls and family.parallel_calls, strict
+            )
             choices.append(f"{before_calls} {calls}")
     return builder.build(f"{reasoning} {either(*choices)}")
 

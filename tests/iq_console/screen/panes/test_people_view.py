@@ -46,7 +46,7 @@ def test_a_tenant_is_red_while_others_wait_for_its_slots(running_and_waiting, re
     server.finish(earlier)
     for tenant, (running, waiting) in running_and_waiting.items():
         server.add_requests(tenant, running, waiting)
-    server.publish(ev.Declined, request_id="", status=429, code="", tenant="dee")
+    server.publish(ev.HttpRequestRefused, request_id="", status=429, code="", tenant="dee")
     server.pass_time(20)
     assert red_names(server) == red
 

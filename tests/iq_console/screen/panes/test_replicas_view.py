@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, until
-from pickled_replicas import Remotes
+from pickled_replicas import PickledCluster
 from screens import pane_lines, paused_replay, run_console, send_keys_at_once, wait_for
 
 from iq_console.screen.state.event_sources import LiveSource
@@ -19,7 +19,7 @@ from scheduler.core.events import Mark
 @pytest.fixture
 def server(servers, monkeypatch):
     def serve(options, model_specs, settings, host_memory, **more):
-        return Remotes(model_specs[0].engine, settings).serve(options.replicas, **more)
+        return PickledCluster(model_specs[0].engine, settings).serve(options.replicas, **more)
 
     monkeypatch.setattr(lifecycle, "serve_on_cluster", serve)
     server = servers(slots=1, cluster=ClusterOptions(replicas=2))

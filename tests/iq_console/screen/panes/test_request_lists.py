@@ -53,7 +53,7 @@ def test_an_unavailable_model_overrides_the_last_rankings_wait_reason(state, sum
     server = FakeServer(("a", "b"))
     server.add_requests("bob", running=4, model="a")
     server.add_requests("ann", waiting=12, reason="share", model="b")
-    server.publish(ev.ModelMoved, model="b", state=state)
+    server.publish(ev.ModelStateChanged, model="b", state=state)
     server.pass_time(5)
     assert summary_line(server.ui, 80).startswith(f"12 waiting (for b, {summary})")
     assert reason in server.draw(request_lists.draw_queue)[1]
@@ -66,7 +66,7 @@ def test_a_wait_for_a_model_is_no_longer_shown_once_the_model_has_loaded():
     server = FakeServer(("a", "b"))
     server.add_requests("ann", waiting=1, reason="model", model="a")
     assert "(for a, which is swapping out)" in summary_line(server.ui, 80)
-    server.publish(ev.ModelMoved, model="a", state="loaded")
+    server.publish(ev.ModelStateChanged, model="a", state="loaded")
     server.pass_time(30)
     assert "(ann)" in summary_line(server.ui, 80)
     assert "not ranked yet" in server.draw(request_lists.draw_queue)[1]

@@ -78,7 +78,7 @@ class SwapCheckingRig(Rig):
 
     def decide(self):
         super().decide()
-        moves = self.events_of(ev.ModelMoved)
+        moves = self.events_of(ev.ModelStateChanged)
         unloaded = set()
         for move in moves[self._moves_checked :]:
             name = instance_name(move.replica, move.model)

@@ -8,7 +8,7 @@ from core_rig import Rig
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
-from scheduler.core.estimate.request_work import SizeHistory
+from scheduler.core.estimate.request_work import TrafficHistory
 from scheduler.core.length_distribution import GRID, PRIOR_LENGTHS, LengthDistribution
 from scheduler.core.request import Account, DispatcherRequest, RequestSpec
 from scheduler.core.settings import ModelSettings
@@ -51,7 +51,7 @@ def test_as_many_are_admitted_and_run_at_once_as_under_a_small_cap():
 
 def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
     def estimates_after(longest):
-        history = SizeHistory()
+        history = TrafficHistory()
         model = ModelSettings(name="", slots=128, auto_slots=True, kv_tokens=CONTEXT)
         for tokens in [*range(100, 500, 4), longest]:
             request = DispatcherRequest.from_spec(

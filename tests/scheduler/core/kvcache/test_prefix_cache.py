@@ -9,7 +9,7 @@ from core_rig import Rig, seeds
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel
-from scheduler.core.kvcache.prefix_tree import Node
+from scheduler.core.kvcache.prefix_tree import PrefixNode
 from scheduler.core.kvcache.reuse_prediction import QUICK, ReusePredictor, turn_kind
 from scheduler.core.kvcache.usage_report import cache_usage
 from scheduler.core.step_plan import DiscardPage, RestorePage
@@ -99,13 +99,13 @@ def test_the_answers_to_one_short_prompt_prefill_it_once(pause):
 @each_kind_of_model
 def test_more_slots_do_not_make_the_search_for_prefixes_costlier(pause, monkeypatch):
     compared = Counter()
-    match_end = Node.match_end
+    match_end = PrefixNode.match_end
 
     def counting(*arguments):
         compared[slots] += 1
         return match_end(*arguments)
 
-    monkeypatch.setattr(Node, "match_end", counting)
+    monkeypatch.setattr(PrefixNode, "match_end", counting)
     for slots in (4, 48):
         rig = caching_rig(cost=GPU_PRIOR, slots=slots, kv_tokens=1500, pause=pause)
         for number in range(64):
@@ -254,7 +254,7 @@ def test_the_chance_of_a_return_is_learned_from_the_gaps():
         predictor.turn_ended(called, number)  # This conversation never returns.
         predictor.turn_ended(ended, number).note_return(number + 3)
     forecast = predictor.refit_if_due(2000.0)
-    assert forecast.density(ended, 1) > 20 * forecast.density(called, 1)
+    assert forecast.hit_density(ended, 1) > 20 * forecast.hit_density(called, 1)
     assert forecast.chances[ended] > 0.9 > 0.2 > forecast.chances[called]
 
 

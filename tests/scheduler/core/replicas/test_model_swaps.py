@@ -36,7 +36,7 @@ def simulate(requests, models, **settings):
 
     def apply_and_keep_moves(event):
         apply(event)
-        if isinstance(event, ev.ModelMoved):
+        if isinstance(event, ev.ModelStateChanged):
             moves.append(event)
 
     simulation.request_log.apply = apply_and_keep_moves

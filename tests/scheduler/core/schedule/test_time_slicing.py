@@ -7,7 +7,7 @@ from core_rig import Rig
 
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.schedule.time_slicing import TimeSlicer
+from scheduler.core.schedule.time_slicing import ModelTimeSlicer
 from scheduler.core.settings import ModelSettings, Settings
 from scheduler.simulation.simulator import SimulatedRequest, Simulation
 
@@ -22,7 +22,7 @@ def busy_scheduler(tenant, streams):
 
 
 def test_a_stream_whose_model_is_over_its_share_slows_down_and_does_not_stop():
-    slicer = TimeSlicer()
+    slicer = ModelTimeSlicer()
     slicer.schedulers["a"], _ = busy_scheduler("ann", streams=True)
     slicer.schedulers["b"], now = busy_scheduler("bob", streams=False)
     list(slicer.schedule(now))
@@ -39,7 +39,7 @@ def test_a_stream_whose_model_is_over_its_share_slows_down_and_does_not_stop():
 
 @pytest.mark.parametrize("slow_models", ["a", "ac"])
 def test_models_with_slow_steps_do_not_starve_another_by_being_overdue(slow_models):
-    slicer = TimeSlicer()
+    slicer = ModelTimeSlicer()
     for model in slow_models + "b":
         slicer.schedulers[model], now = busy_scheduler(f"user of {model}", streams=True)
     used_s = Counter()

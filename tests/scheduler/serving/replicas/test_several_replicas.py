@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import events_of, submit, until
-from pickled_replicas import Remotes
+from pickled_replicas import PickledCluster
 
 from benchmarks.synthetic_models import architectures
 from scheduler.backends.interface import EngineOptions
@@ -26,7 +26,9 @@ def clusters():
     def start(model, replicas=2, second=None, **settings):
         options = EngineOptions(model=str(model), slots=1, kv_tokens=4096, threads=1)
         options_by_name = {"2": replace(options, **second or {})}
-        service = Remotes(options, Settings(slots=1, **settings), options_by_name).serve(replicas)
+        service = PickledCluster(options, Settings(slots=1, **settings), options_by_name).serve(
+            replicas
+        )
         services.append(service)
         until(lambda: service.bus.request_log.serving_replicas == replicas and service.has_replica)
         return service
@@ -100,11 +102,11 @@ def test_a_lost_replicas_answer_resumes_elsewhere_and_its_later_messages_are_ign
 def test_one_replica_that_cannot_load_does_not_stop_the_start(tmp_path):
     good = EngineOptions(model=str(write_tiny_model(tmp_path)), threads=1)
     bad = replace(good, model=str(tmp_path / "missing.gguf"))
-    with closing(Remotes(good, Settings(), {"1": bad}).serve(2)) as service:
+    with closing(PickledCluster(good, Settings(), {"1": bad}).serve(2)) as service:
         assert submit(service, "abc", 2).wait().outcome == "completed"
         assert "missing.gguf" in service.bus.request_log.replicas["1"].why
     with pytest.raises(InferQueueError, match=r"missing\.gguf"):
-        Remotes(good, Settings(), {"1": bad, "2": bad}).serve(2)
+        PickledCluster(good, Settings(), {"1": bad, "2": bad}).serve(2)
 
 
 @pytest.mark.slow

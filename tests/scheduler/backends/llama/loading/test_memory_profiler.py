@@ -127,7 +127,7 @@ def test_recurrent_states_limit_the_automatic_slots(model_of, workload, architec
 
 def test_a_window_smaller_than_llama_cpps_padding_is_counted(model_of):
     with closing(MemoryProfiler(model_of("gpt_oss"), (), "f16")) as profiler:
-        shape = profiler.outline
+        shape = profiler.shape
     assert shape.window_bytes == architectures.WINDOW * shape.kv_bytes_per_token
 
 

@@ -102,7 +102,7 @@ def pair_tokens(codec, query, document, limit=512):
     """Return the tokens that the API gives a reranker for a query and a document."""
     terms = SimpleNamespace(kind="reranks")
     served_model = SimpleNamespace(
-        codec=codec, name="m", version=0, terms=terms, context_tokens=limit
+        codec=codec, name="m", version=0, settings=terms, context_tokens=limit
     )
     truncation = Truncation(codec, limit, enabled=True)
     request = build_rerank_request(query, [document], served_model, Caller(), "d", truncation)

@@ -106,7 +106,9 @@ def test_every_forced_call_fits_its_schema(name, family_codec):
     stage = chat.render(user("Hi"), TOOLS, effort="none").stage
     if stage is AnswerStage.IN_REASONING:
         stage = AnswerStage.AFTER_REASONING
-    matcher = compile_matcher(codec, chat_answer_grammar(chat, stage, None, tools, several=True))
+    matcher = compile_matcher(
+        codec, chat_answer_grammar(chat, stage, None, tools, parallel_calls=True)
+    )
     validator = jsonschema.Draft202012Validator(SCHEMA)
     for text in random_answers(codec, matcher, random.Random(name), count=15):
         deltas = chat.output_parser(tools, stage).feed(text, last=True)
@@ -169,7 +171,9 @@ def test_ordinary_schemas_compile_and_allow_the_call_that_the_template_writes(na
     call_text = prompt[prompt.index(opener, prompt.index("ASK")) :]
 
     tools = {"f": ordinary, "g": unenforceable}
-    grammar = chat_answer_grammar(chat, AnswerStage.AFTER_REASONING, None, tools, several=False)
+    grammar = chat_answer_grammar(
+        chat, AnswerStage.AFTER_REASONING, None, tools, parallel_calls=False
+    )
     matcher = compile_matcher(codec, grammar)
 
     if "Nemo-" in name or "LFM2.5" in name:
@@ -193,7 +197,7 @@ def test_gemma_4s_real_vocabulary_keeps_markup_and_typed_text_apart():
     assert codec.encode_continuation("<table>")[0] in ids
 
     stage = codec.chat.render(user("Hi"), TOOLS).stage
-    grammar = chat_answer_grammar(codec.chat, stage, None, TOOL_SCHEMAS, several=True)
+    grammar = chat_answer_grammar(codec.chat, stage, None, TOOL_SCHEMAS, parallel_calls=True)
     matcher = compile_matcher(codec, grammar)
     output = SAMPLES[GEMMA].thinking() + SAMPLES[GEMMA].two.replace("Zürich", "<b>Zürich</b>")
     assert matcher.consume_tokens(codec.encode_continuation(output)) and matcher.is_accepting()
