@@ -135,7 +135,10 @@ def keyed(tmp_path, servers):
 def server(gguf, tmp_path_factory):
     """On the real model, shared by a file's tests."""
     server = start_server(
-        model=str(gguf), kv_tokens=1024, ceiling=120, state_dir=tmp_path_factory.mktemp("api")
+        model=str(gguf),
+        kv_tokens=1024,
+        max_output_tokens=120,
+        state_dir=tmp_path_factory.mktemp("api"),
     )
     yield server
     stop_server(server)
@@ -148,7 +151,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    from scripted import write_scripted
+    from scripted_qwen import write_scripted
 
     folder = tmp_path_factory.mktemp("scripted")
     model = write_scripted(folder / "scripted.gguf")

@@ -22,7 +22,7 @@ def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
     """
     from msgspec import json
 
-    from workloads.analysis.recorded_run import RecordedRun
+    from workloads.analysis.load_recorded_run import RecordedRun
     from workloads.analysis.run_report import report_run
 
     report = report_run(RecordedRun.read(Path(path), warn))

@@ -24,10 +24,10 @@ from benchmarks.gpu.harness import Check, GpuHarness
 from benchmarks.synthetic_models.gguf_writer import LlamaShape, write_quantized_model
 from scheduler.backends.llama.bindings import llama_cpp_commit
 from scheduler.backends.llama.devices import gpus
-from scheduler.backends.llama.loading.open_gguf import default_threads
+from scheduler.backends.llama.loading.create_model_and_context import default_threads
 from scheduler.errors import InferQueueError, describe_error
 from scheduler.models.hardware import host_memory_limits
-from scheduler.models.sizing.format_sizes import format_bytes
+from scheduler.models.sizing.describe_memory_use import format_bytes
 from scheduler.models.sources.pull import pull
 
 Part = Callable[[GpuHarness], Iterator[Check]]

@@ -20,8 +20,8 @@ from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.loading import device_layout
 from scheduler.core.settings import MAX_SLOTS
 from scheduler.core.step_plan import StepPlan, StepResult
+from scheduler.models.sizing.describe_memory_use import format_bytes
 from scheduler.models.sizing.fit_to_memory import MemoryLayout
-from scheduler.models.sizing.format_sizes import format_bytes
 from scheduler.serving.registry.catalog import ModelSpec
 from scheduler.serving.registry.catalog_builder import CatalogBuilder
 from scheduler.serving.service import Service

@@ -27,7 +27,7 @@ from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.settings import MAX_SLOTS, Settings
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.models.sizing.fit_to_memory import LoadOptions, MemoryLayout
-from scheduler.serving.registry.model_opener import measure_available_memory
+from scheduler.serving.registry.fetch_and_size_model import measure_available_memory
 from scheduler.serving.requests.request_state import RequestResult, RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import SamplingParams, Task

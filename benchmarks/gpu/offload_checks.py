@@ -29,7 +29,7 @@ from scheduler.core.step_plan import (
     StepPlan,
 )
 from scheduler.models.hardware import host_memory_limits
-from scheduler.models.sizing.format_sizes import describe_memory_use, format_bytes
+from scheduler.models.sizing.describe_memory_use import describe_memory_use, format_bytes
 from scheduler.task import SamplingParams, Task
 
 SMALL_SHAPE = LlamaShape(4, 256, 4, 2, 768, 4096, 8192)

@@ -16,13 +16,13 @@ from unittest import mock
 
 import httpx
 
-from iq_console.server.commands import Stop
 from iq_console.server.lifecycle import Server
+from iq_console.server.operator_commands import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import open_engine
 from scheduler.backends.interface import Codec, Engine, EngineOptions
 from scheduler.models.sources.pull import STARTER_MODELS, pull
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 
 SMALL_MODEL = STARTER_MODELS[0]
 IQ_CONSOLE = (sys.executable, "-m", "iq_console")

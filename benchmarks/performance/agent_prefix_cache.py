@@ -10,7 +10,7 @@ import statistics
 import sys
 
 from benchmarks.harness.servers import run_llama_server, run_server
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 from workloads.traffic.synthetic_agents import SyntheticAgents

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness.measuring import chat_row
 from benchmarks.harness.servers import run_server
-from scheduler.backends.llama.loading.open_gguf import default_threads
+from scheduler.backends.llama.loading.create_model_and_context import default_threads
 from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 

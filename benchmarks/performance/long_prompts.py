@@ -29,7 +29,7 @@ from scheduler.backends import engine_factory
 from scheduler.backends import mock as mock_engine
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.cost_model import GPU_PRIOR, CostModel
-from scheduler.core.kvcache.usage_report import cache_usage
+from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.length_distribution import PRIOR_LENGTHS
 from scheduler.core.settings import CACHED_PREFIXES, Settings
 from scheduler.models.sources.pull import pull

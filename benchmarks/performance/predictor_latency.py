@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 
-from scheduler.predictors.distilbert import DistilBertEncoder
+from scheduler.predictors.distilbert_embeddings import DistilBertEncoder
 from scheduler.predictors.online.ensemble import OnlinePredictor
 from scheduler.predictors.prompt_features import PromptSummary
 from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import httpx
 
 from benchmarks.harness.servers import IQ_CONSOLE, SMALL_MODEL, free_port, wait_for_health
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.workload_row import user_turn
 
 _CLIENTS = 6

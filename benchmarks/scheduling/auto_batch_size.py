@@ -12,7 +12,7 @@ from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.settings import MAX_SLOTS, Settings
 from workloads.readers import read_workload
 from workloads.simulate.compare_policies import simulate_policies
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 
 _KV_SIZES = (8192, 16384, 131072)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.servers import IQ_CONSOLE, SMALL_MODEL
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.readers import read_workload
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 
 _LOAD = 0.85
 # Requests arrive this many at a time, so that there is a queue to get right.

@@ -7,7 +7,7 @@ import random
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.settings import Settings
 from workloads.simulate.compare_policies import simulate_policies
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 from workloads.workload_row import WorkloadRow
 

@@ -29,15 +29,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from iq_console.api.access.authentication import Authenticator, KeyState
 from iq_console.api.access.rejection_recorder import RejectionRecorder
 from iq_console.api.access.resource_quotas import QuotaUsage, grow_request_memory
+from iq_console.api.dialect_interface import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.dialects import DIALECTS, find_dialect
-from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.errors import ApiError, error_from_exception, release_frames, retry_after_header
-from iq_console.api.generation import Generation, GenerationRequest
 from iq_console.api.http.chunked_json import send_in_chunks
 from iq_console.api.http.json_encoding import json_response
-from iq_console.api.prompts.conversation_keys import conversation_key_from_headers
-from iq_console.api.reply import ResponseSender
+from iq_console.api.prompts.conversation_hints import conversation_key_from_headers
+from iq_console.api.send_response import ResponseSender
 from iq_console.api.status_routes import status_routes
+from iq_console.api.submit_and_receive import Generation, GenerationRequest
 from scheduler.errors import RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task

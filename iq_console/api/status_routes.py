@@ -11,8 +11,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from iq_console.api.access.authentication import Authenticator
-from iq_console.api.generation import Generation, find_own_generation
 from iq_console.api.http.json_encoding import Json, json_response
+from iq_console.api.submit_and_receive import Generation, find_own_generation
 from scheduler.core.events import QueuePosition, RequestRecord
 from scheduler.serving.service import Service
 from scheduler.telemetry.prometheus_metrics import PrometheusMetrics

@@ -11,11 +11,11 @@ docstring, so users see all three. A command imports heavy modules only when it 
 
 import typer
 
-from iq_console.cli import bench, keys, pull
-from iq_console.cli.history import explain, report_import, usage
-from iq_console.cli.predictor import label, train_evaluate_forget
+from iq_console.cli import api_keys, bench, pull
+from iq_console.cli.history import explain_request, report_and_import, usage
+from iq_console.cli.predictor import label_answer_lengths, train_evaluate_forget
 from iq_console.cli.server import attach_stop_replay, doctor, serve, status
-from iq_console.cli.simulate import compare, plan, sweep
+from iq_console.cli.simulate import compare_policies, plan_capacity, sweep_load
 from scheduler.policies import BASELINES, LIVE
 
 _POLICY_LIST = "\n\n".join(
@@ -32,17 +32,17 @@ cli.command()(attach_stop_replay.stop)
 cli.command()(attach_stop_replay.replay)
 cli.command()(pull.pull)
 cli.command()(doctor.doctor)
-cli.command()(keys.key)
-cli.command()(keys.keys)
-cli.command()(explain.explain)
+cli.command()(api_keys.key)
+cli.command()(api_keys.keys)
+cli.command()(explain_request.explain)
 cli.command()(usage.usage)
-cli.command()(report_import.report)
-cli.command("import")(report_import.import_recordings)
-cli.command(epilog=_POLICY_LIST)(compare.compare)
-cli.command()(sweep.sweep)
-cli.command()(plan.plan)
+cli.command()(report_and_import.report)
+cli.command("import")(report_and_import.import_recordings)
+cli.command(epilog=_POLICY_LIST)(compare_policies.compare)
+cli.command()(sweep_load.sweep)
+cli.command()(plan_capacity.plan)
 cli.command()(bench.bench)
-cli.command()(label.label)
+cli.command()(label_answer_lengths.label)
 cli.command()(train_evaluate_forget.train)
 cli.command()(train_evaluate_forget.evaluate)
 cli.command()(train_evaluate_forget.forget)

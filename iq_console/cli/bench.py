@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 from iq_console.cli import shared_options as opt
-from iq_console.cli.config_flags import command_line_flags
+from iq_console.cli.config_file_flags import command_line_flags
 from iq_console.cli.output import print_json, print_message, print_table
 from iq_console.reports import formatting
 from scheduler.core.events import OUTCOMES

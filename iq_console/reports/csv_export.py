@@ -8,13 +8,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO
 
-from iq_console.reports.export_file import open_export
+from iq_console.reports.atomic_export_file import open_export
 from iq_console.reports.formatting import sanitize
 from scheduler.core.events import RequestRecord, RunStarted
-from scheduler.telemetry.recordings.run_archive import ReportInput
+from scheduler.telemetry.recordings.search_past_runs import ReportInput
 from scheduler.telemetry.stats.request_summary import latency_s, ttft_s
-from workloads.analysis.recorded_run import wall_clock_time
-from workloads.analysis.usage_totals import UsageReport, UsageTotals
+from workloads.analysis.load_recorded_run import wall_clock_time
+from workloads.analysis.usage_by_tenant import UsageReport, UsageTotals
 
 # Excel misreads UTF-8 that has no byte order mark.
 _ENCODING = "utf-8-sig"

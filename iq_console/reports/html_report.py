@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import jinja2
 
-from iq_console.reports.export_file import open_export
+from iq_console.reports.atomic_export_file import open_export
 from iq_console.reports.formatting import sanitize
 from iq_console.reports.report_tables import build_tables, headline_lines
 from scheduler.core.events import RequestRecord, RunStarted, Sample
-from scheduler.telemetry.recordings.run_archive import ReportInput
+from scheduler.telemetry.recordings.search_past_runs import ReportInput
 from scheduler.telemetry.stats.request_summary import ttft_s
 from workloads.analysis.run_report import Report, ReportBuilder
 

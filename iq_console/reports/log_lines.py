@@ -5,7 +5,7 @@ No line holds a client's prompt or answer.
 
 from __future__ import annotations
 
-from iq_console.reports import reason_text
+from iq_console.reports import reason_code_text
 from iq_console.reports.formatting import seconds
 from scheduler.core import events as ev
 from scheduler.telemetry.stats.request_summary import ttft_s
@@ -17,7 +17,7 @@ def request_log_line(record: ev.RequestRecord) -> str:
     end = record.end
     assert end is not None
     # A failure's own message may quote the client's JSON schema, so only known reasons are logged.
-    reason = end.reason if end.reason in reason_text.END_REASONS else "error"
+    reason = end.reason if end.reason in reason_code_text.END_REASONS else "error"
     line = (
         f"#{arrival.id} {arrival.request_id or arrival.origin} {arrival.tenant} {end.outcome} "
         f"({reason}) prompt={arrival.prompt_tokens} cached={record.cached_tokens} "
@@ -25,7 +25,7 @@ def request_log_line(record: ev.RequestRecord) -> str:
         f"first_token={seconds(ttft_s(record))} service={seconds(record.service_s)}"
     )
     if record.replicas:
-        line += f" replica={','.join(record.replicas[-reason_text.MAX_REPLICAS_NAMED :])}"
+        line += f" replica={','.join(record.replicas[-reason_code_text.MAX_REPLICAS_NAMED :])}"
     return line
 
 
@@ -76,7 +76,7 @@ def describe_event(
 def _cache_hit(event: ev.Started) -> str:
     text = f" with {event.cached_tokens} tokens cached" if event.cached_tokens else ""
     if event.miss in ("evicted", "changed"):
-        text += f" ({reason_text.cache_miss_label(event.miss, event.changed_at)})"
+        text += f" ({reason_code_text.cache_miss_label(event.miss, event.changed_at)})"
     return text
 
 

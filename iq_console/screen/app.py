@@ -21,14 +21,14 @@ from iq_console.screen.dialogs import Choice, Dialog, Menu, Pager
 from iq_console.screen.footer import draw_footer
 from iq_console.screen.header import draw_header
 from iq_console.screen.help_text import help_lines
-from iq_console.screen.keys.action import ExitReason
-from iq_console.screen.keys.registry import available_keys
+from iq_console.screen.key_bindings.action_types import ExitReason
+from iq_console.screen.key_bindings.registry import available_keys
 from iq_console.screen.layout import BORDER_SIZE, MAX_PANES, arrange
+from iq_console.screen.state.policy_what_if_runner import WhatIfRunner
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.state.what_if_runner import WhatIfRunner
 from iq_console.screen.widgets.ascii_filter import AsciiFilter
-from iq_console.screen.widgets.canvas import Canvas
-from iq_console.server.commands import Command
+from iq_console.screen.widgets.pane_canvas import Canvas
+from iq_console.server.operator_commands import Command
 from scheduler.errors import InferQueueError
 
 _TICK_S = 1 / 3

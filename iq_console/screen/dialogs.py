@@ -15,7 +15,7 @@ from rich.text import Text
 from iq_console.reports.formatting import sanitize
 from iq_console.screen.panes.request_detail import draw_request_detail
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.table import SCROLL_KEYS, visible_rows
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.errors import InferQueueError

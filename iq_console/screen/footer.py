@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console.screen.keys.action import Action
-from iq_console.screen.keys.registry import available_actions
+from iq_console.screen.key_bindings.action_types import Action
+from iq_console.screen.key_bindings.registry import available_actions
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.policy_labels import POLICY_KEY_RANGE
 
 _GAP = "  "

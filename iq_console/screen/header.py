@@ -9,13 +9,13 @@ from typing import NamedTuple
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
+from iq_console.screen.queue_summary_line import summary_line
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.event_sources import ReplaySource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.summary_line import summary_line
 from iq_console.screen.widgets.bars import gauge
 from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS, short_names
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.request_labels import DRAFT_COLOUR
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import OUTCOMES, RunStarted, Sample

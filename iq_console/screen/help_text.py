@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from rich.text import Text
 
-from iq_console.reports.reason_text import WAIT_REASONS
-from iq_console.screen.keys.action import Availability
-from iq_console.screen.keys.registry import ACTIONS
+from iq_console.reports.reason_code_text import WAIT_REASONS
+from iq_console.screen.key_bindings.action_types import Availability
+from iq_console.screen.key_bindings.registry import ACTIONS
 from iq_console.screen.state.ui_state import VIEWS
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.policies import LIVE

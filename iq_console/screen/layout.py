@@ -11,17 +11,17 @@ from iq_console.screen.panes import (
     capacity,
     event_log,
     models,
-    people,
     policy_comparison,
     predictor_accuracy,
     prefix_cache,
     queue_history,
     replicas,
     request_lists,
+    tenant_shares,
     timeline,
 )
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 
 MAX_PANES = 5  # The Live view has the most.
 BORDER_SIZE = 2  # A pane's border takes this many rows, and as many columns.
@@ -121,8 +121,8 @@ def _bands(view: str, width: int) -> list[Band]:
             ]
         case "people":
             return stacked(
-                Pane(people.draw_table),
-                Pane(people.draw_selected, RowDemand.exactly(2)),
+                Pane(tenant_shares.draw_table),
+                Pane(tenant_shares.draw_selected, RowDemand.exactly(2)),
             )
         case "timeline":
             return stacked(Pane(timeline.draw_timeline))

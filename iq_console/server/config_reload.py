@@ -18,7 +18,7 @@ import msgspec
 from iq_console.api.access.authentication import Authenticator
 from iq_console.config.config_file import ApiKey, Config, parse_config, read_config_text
 from iq_console.server.options import ServerOptions
-from iq_console.server.saved_choices import ChoicesFile
+from iq_console.server.saved_operator_choices import ChoicesFile
 from scheduler.errors import InferQueueError
 from scheduler.policies import find_policy
 from scheduler.serving.registry.catalog import ModelSpec

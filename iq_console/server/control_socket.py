@@ -18,8 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from iq_console.server.commands import Command
-from iq_console.server.state_lock import lock_holder
+from iq_console.server.operator_commands import Command
+from iq_console.server.state_dir_lock import lock_holder
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error

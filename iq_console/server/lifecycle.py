@@ -20,20 +20,20 @@ import msgspec
 
 from iq_console.api.app import StartupGuard, make_app
 from iq_console.api.http_server import HttpServer, bind_socket, socket_address
-from iq_console.server.command_handler import OperatorCommandHandler
-from iq_console.server.commands import Command, Stop
 from iq_console.server.config_reload import ConfigReloader
+from iq_console.server.lock_and_socket_watchdog import StateDirectory
+from iq_console.server.operator_command_handler import OperatorCommandHandler
+from iq_console.server.operator_commands import Command, Stop
 from iq_console.server.options import ServerOptions
-from iq_console.server.saved_choices import ChoicesFile
+from iq_console.server.saved_operator_choices import ChoicesFile
 from iq_console.server.startup_checks import CheckedInputs, check_options
-from iq_console.server.state_dir import StateDirectory
 from scheduler.cluster.startup import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.models.hardware.host_memory_limits import (
     HostMemoryBudget,
     tune_malloc_to_release_memory,
 )
-from scheduler.predictors.messages import PredictorSetup
+from scheduler.predictors.subprocess_messages import PredictorSetup
 from scheduler.serving.local_startup import serve_locally
 from scheduler.serving.service import Service
 from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
@@ -161,7 +161,7 @@ class Server:
                     inputs.model_specs,
                     msgspec.structs.replace(options.settings, **overrides),
                     host_memory=HostMemoryBudget(options.host_memory_bytes),
-                    ceiling=options.max_output_tokens,
+                    max_output_tokens=options.max_output_tokens,
                     address=address,
                 )
                 loaded.set_result(service)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from iq_console.config.config_file import Config
-from iq_console.server.model_specs import build_model_specs
+from iq_console.server.models_to_serve import build_model_specs
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from iq_console.api.access.authentication import Authenticator, is_loopback
 from iq_console.server.options import ServerOptions
-from iq_console.server.saved_choices import ChoicesFile
+from iq_console.server.saved_operator_choices import ChoicesFile
 from scheduler.errors import InferQueueError
 from scheduler.models.hardware.host_memory_limits import total_bytes
 from scheduler.policies import find_policy

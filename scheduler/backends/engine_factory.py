@@ -157,7 +157,7 @@ def check_projector(options: EngineOptions) -> None:
     if options.mmproj is None or options.model == "mock":
         return
     from scheduler.backends.llama.bindings import llama
-    from scheduler.backends.llama.loading.open_gguf import open_model
+    from scheduler.backends.llama.loading.create_model_and_context import open_model
     from scheduler.backends.llama.multimodal.projector import Projector
 
     model = open_model(Path(options.model or ""), weights=False)

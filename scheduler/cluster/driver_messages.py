@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import MAX_REPLICAS
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
-from scheduler.serving.registry.model_opener import AvailableMemory
+from scheduler.serving.registry.fetch_and_size_model import AvailableMemory
 
 
 class ClusterNode(NamedTuple):

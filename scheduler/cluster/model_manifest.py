@@ -56,7 +56,7 @@ class ModelManifest(NamedTuple):
 
     def _local_options(self, replicas_per_node: int) -> EngineOptions:
         """Uses the server's paths where this node has them, and otherwise the operator's names."""
-        from scheduler.backends.llama.loading.open_gguf import default_threads
+        from scheduler.backends.llama.loading.create_model_and_context import default_threads
 
         options = self.options
         requested = self.origin.requested

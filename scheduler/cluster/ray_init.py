@@ -21,7 +21,10 @@ from scheduler.cluster.version_check import VERSION_MISMATCH, inspect_node, sour
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
-from scheduler.serving.registry.model_opener import AvailableMemory, measure_available_memory
+from scheduler.serving.registry.fetch_and_size_model import (
+    AvailableMemory,
+    measure_available_memory,
+)
 
 # This holds a few migrating requests' KV cache contents. Ray's default is 30% of the memory.
 OBJECT_STORE_BYTES = 768 << 20

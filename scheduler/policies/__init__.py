@@ -6,13 +6,18 @@ Each policy that can serve has a file of its own. `boost` is the default, and `d
 
 from scheduler.core.queueing.policy import Policy
 from scheduler.errors import InferQueueError
-from scheduler.policies.adaptive_aging import Adaptive
-from scheduler.policies.baselines import FifoLru, FifoWithMemoryReserve, OracleSrpt, StaticBatch
-from scheduler.policies.boost import Boost
-from scheduler.policies.deadline import Deadline
+from scheduler.policies.boost_short_requests import Boost
 from scheduler.policies.fifo import Fifo
-from scheduler.policies.memory_constrained import MemoryConstrained
+from scheduler.policies.memory_constrained_shortest_first import MemoryConstrained
 from scheduler.policies.shortest_expected_first import ShortestExpectedFirst
+from scheduler.policies.shortest_first_with_aging import Adaptive
+from scheduler.policies.simulation_baselines import (
+    FifoLru,
+    FifoWithMemoryReserve,
+    OracleSrpt,
+    StaticBatch,
+)
+from scheduler.policies.ttft_deadline import Deadline
 
 
 def _by_name(*policies: Policy) -> dict[str, Policy]:

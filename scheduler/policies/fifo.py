@@ -1,6 +1,6 @@
 """The `fifo` policy: first in, first out."""
 
-from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.request import Request
 

@@ -1,6 +1,6 @@
 """The `sejf` policy: shortest expected job first."""
 
-from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.queueing.policy import Policy
 from scheduler.core.request import Request
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy import linalg, stats
 
 from scheduler.core.length_distribution import Floats
-from scheduler.predictors.distilbert import EMBEDDING_SIZE
+from scheduler.predictors.distilbert_embeddings import EMBEDDING_SIZE
 from scheduler.predictors.error_distribution import PRIOR_ERRORS, fit_errors, spread_from_log
 from scheduler.predictors.prompt_features import PromptSummary, text_features
 from scheduler.predictors.regression_head import (

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from scheduler.core.length_distribution import Floats
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
-from scheduler.predictors.distilbert import EMBEDDING_SIZE
+from scheduler.predictors.distilbert_embeddings import EMBEDDING_SIZE
 from scheduler.predictors.error_distribution import ERROR_GRID
 from scheduler.predictors.npz_files import load_arrays, save_arrays
 from scheduler.predictors.prompt_features import PromptSummary, text_features

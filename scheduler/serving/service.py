@@ -26,17 +26,17 @@ from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.messages import AddRequest
+from scheduler.core.replica_messages import AddRequest
 from scheduler.core.replicas.model_instance import ModelInstance, instance_name, split_instance_name
 from scheduler.core.request import matches_tenant
 from scheduler.core.settings import Settings
 from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.policies import find_policy
-from scheduler.predictors.messages import PredictorSetup
-from scheduler.predictors.process_client import PredictorProcessClient
-from scheduler.serving import commands as cmd
+from scheduler.predictors.subprocess_client import PredictorProcessClient
+from scheduler.predictors.subprocess_messages import PredictorSetup
+from scheduler.serving import inbox_commands as cmd
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
-from scheduler.serving.registry.client_unloads import ClientUnloads
+from scheduler.serving.registry.client_unload_requests import ClientUnloads
 from scheduler.serving.registry.model_manager import ModelManager
 from scheduler.serving.registry.model_registry import ModelRegistry
 from scheduler.serving.replica_messages import (
@@ -51,7 +51,11 @@ from scheduler.serving.replica_messages import (
 )
 from scheduler.serving.replicas.replica_manager import ReplicaManager
 from scheduler.serving.replicas.supervisor import ReplicaSupervisor
-from scheduler.serving.requests.admission_inputs import arrival_event, cache_hint, initial_length
+from scheduler.serving.requests.describe_for_dispatcher import (
+    arrival_event,
+    cache_hint,
+    initial_length,
+)
 from scheduler.serving.requests.length_predictions import LengthPredictions
 from scheduler.serving.requests.output_processor import OutputProcessor
 from scheduler.serving.requests.queue_order_publisher import QueueOrderPublisher
@@ -61,7 +65,7 @@ from scheduler.serving.requests.request_state import (
     RequestState,
     rejection,
 )
-from scheduler.serving.run_start import run_started_event, wait_for_first_model
+from scheduler.serving.wait_for_first_model import run_started_event, wait_for_first_model
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
 

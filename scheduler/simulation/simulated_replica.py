@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from scheduler.core.cost_model import CostModel, StepWork
-from scheduler.core.messages import AddRequest, Command
+from scheduler.core.replica_messages import AddRequest, Command
 from scheduler.core.request import Prompt
 from scheduler.core.schedule.command_handler import (
     ReplicaCommandHandler,

@@ -22,15 +22,15 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.messages import AddRequest
 from scheduler.core.queueing.policy import FOREVER, Policy
+from scheduler.core.replica_messages import AddRequest
 from scheduler.core.replicas.model_instance import (
     LoadedModelInfo,
     instance_name,
     split_instance_name,
 )
 from scheduler.core.request import Prompt
-from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
+from scheduler.core.routing.prefix_affinity import PromptFingerprint, block_hashes
 from scheduler.core.settings import DEFAULT_CROWD, ModelSettings, Settings
 from scheduler.core.spec_decode.draft_lengths import max_draft_rows
 from scheduler.policies import find_policy

@@ -35,7 +35,7 @@ print(devices.describe_devices(devices.gpus()))
 """
 FETCH_DISTILBERT = """
 from huggingface_hub import snapshot_download
-from scheduler.predictors.distilbert import DISTILBERT_REPO
+from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO
 snapshot_download(DISTILBERT_REPO, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
 """
 

@@ -28,7 +28,7 @@ from scheduler.core.settings import Settings
 from scheduler.models.sizing.fit_to_memory import MemoryLayout
 from scheduler.serving.local_startup import serve_locally
 from scheduler.task import Caller
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 
 # GPUs round to 16 bits in places. A damaged KV cache moves log-probabilities by tenths.
 TOLERANCE = 0.05

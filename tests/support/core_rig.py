@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.core.cost_model import UNIT_COST, StepWork
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.kvcache.usage_report import cache_usage
+from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.messages import AddRequest, LoadModel, MigrateRequest, UnloadModel
+from scheduler.core.replica_messages import AddRequest, LoadModel, MigrateRequest, UnloadModel
 from scheduler.core.replicas.model_instance import LoadedModelInfo, instance_name
-from scheduler.core.replicas.swap_review import SWAP_CHECK_S
+from scheduler.core.replicas.model_swap_coordination import SWAP_CHECK_S
 from scheduler.core.request import Prompt
-from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
+from scheduler.core.routing.prefix_affinity import PromptFingerprint, block_hashes
 from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import StepPlan

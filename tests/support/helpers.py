@@ -15,8 +15,8 @@ import openai
 
 from benchmarks.harness.servers import capture_engines
 from iq_console.__main__ import main
-from iq_console.server.commands import Stop
 from iq_console.server.lifecycle import Server
+from iq_console.server.operator_commands import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.core.settings import Settings
@@ -99,7 +99,7 @@ def start_server(
     return server
 
 
-def start_service(model, ceiling=None, reuse=False, threads=1, kv_type="f16", **settings):
+def start_service(model, max_output_tokens=None, reuse=False, threads=1, kv_type="f16", **settings):
     drafts = {name: settings.pop(name) for name in ("draft", "speculates") if name in settings}
     settings = Settings(**settings)
     options = EngineOptions(
@@ -112,7 +112,7 @@ def start_service(model, ceiling=None, reuse=False, threads=1, kv_type="f16", **
         **drafts,
     )
     with capture_engines() as engines:
-        service = serve_locally(options, settings, max_output_tokens=ceiling)
+        service = serve_locally(options, settings, max_output_tokens=max_output_tokens)
     service.engine = engines[0]
     return service
 

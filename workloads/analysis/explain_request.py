@@ -11,10 +11,10 @@ from msgspec import Struct
 from scheduler.core import events as ev
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.recordings.run_archive import Events, RequestQuery
+from scheduler.telemetry.recordings.search_past_runs import Events, RequestQuery
 from scheduler.telemetry.request_log import RequestLog, is_waiting, served_s, waited_s
 from scheduler.telemetry.stats.request_summary import ttft_s
-from workloads.analysis.recorded_run import wall_clock_time
+from workloads.analysis.load_recorded_run import wall_clock_time
 
 _MAX_BLOCKERS = 5
 # A request has this wait reason until the queue is first ranked with the request in it.

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from scheduler.core import events as ev
-from scheduler.telemetry.recordings.run_archive import ReportInput
+from scheduler.telemetry.recordings.search_past_runs import ReportInput
 from scheduler.telemetry.recordings.sequential_reader import iso_time
 from scheduler.telemetry.stats.bottleneck_diagnosis import Diagnoser, Diagnosis
 from scheduler.telemetry.stats.request_summary import (
@@ -18,9 +18,9 @@ from scheduler.telemetry.stats.request_summary import (
     SummaryBuilder,
     summary_entry,
 )
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.analysis.queueing_stats import QueueingFigures, QueueingStats
 from workloads.analysis.queueing_theory import busy_batch_size
-from workloads.analysis.recorded_run import RecordedRun
 
 
 class GroupSummary(Summary, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.predictors.distilbert import EMBEDDING_SIZE, DistilBertEncoder
+from scheduler.predictors.distilbert_embeddings import EMBEDDING_SIZE, DistilBertEncoder
 from scheduler.predictors.head_training import TrainingExample, fit_head
 from scheduler.predictors.online.ensemble import OnlinePredictor, PromptInputs
 from scheduler.predictors.regression_head import Float32s, RegressionHead

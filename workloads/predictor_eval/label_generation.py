@@ -24,7 +24,7 @@ from scheduler.serving.service import Service
 from scheduler.task import Caller, SamplingParams, Task
 from scheduler.telemetry.recordings.sequential_reader import Warn
 from workloads.predictor_eval.accuracy_metrics import kendall_tau
-from workloads.readers.record_to_row import LABELS_FORMAT
+from workloads.readers.json_csv_to_rows import LABELS_FORMAT
 from workloads.workload_row import WorkloadRow
 
 # A model is identified by a hash of this many bytes at the start of its file.

@@ -15,7 +15,7 @@ from scheduler.errors import InferQueueError
 from scheduler.predictors.head_training import MAX_EXAMPLES, TrainingExample
 from scheduler.telemetry.recordings.sequential_reader import Warn
 from workloads.readers import read_rows
-from workloads.readers.record_to_row import DATASET_MAX_TOKENS, reference_model
+from workloads.readers.json_csv_to_rows import DATASET_MAX_TOKENS, reference_model
 from workloads.workload_row import WorkloadRow
 
 # A fit takes at most this many answers that people wrote, since models write differently.

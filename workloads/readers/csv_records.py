@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from scheduler.errors import InferQueueError
 from workloads.readers.csv_footers import FooterFilter, NumberedCells
+from workloads.readers.json_csv_to_rows import REQUEST_FIELDS, RecordConverter, canonical_field
 from workloads.readers.json_records import MAX_ROW_CHARS
-from workloads.readers.record_to_row import REQUEST_FIELDS, RecordConverter, canonical_field
 
 _DELIMITERS = ",;\t|"
 # A header with only one known column must be this near the top, and have only short cells.

@@ -13,9 +13,9 @@ from scheduler.errors import InferQueueError
 from scheduler.telemetry.recordings.sequential_reader import Warn, open_recording
 from scheduler.text_file_reader import encoding_warning, numbered_lines
 from workloads.readers.csv_records import read_csv_records
+from workloads.readers.json_csv_to_rows import RecordConverter
 from workloads.readers.json_records import MAX_ROW_CHARS, read_json_records
 from workloads.readers.numbers_and_dates import BadValueError
-from workloads.readers.record_to_row import RecordConverter
 from workloads.readers.recording_to_rows import recording_rows
 from workloads.workload_row import WorkloadRow, user_turn
 

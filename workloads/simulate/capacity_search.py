@@ -16,7 +16,7 @@ from scheduler.errors import InferQueueError
 from scheduler.telemetry.stats.request_summary import latency_s, span_s, ttft_s
 from workloads.simulate.compare_policies import simulate_requests
 from workloads.simulate.multi_model_settings import with_uniform_model_sizes
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 from workloads.traffic.arrival_processes import conversation_ranges
 from workloads.traffic.send_schedule import TrafficSpec
 

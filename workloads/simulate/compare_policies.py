@@ -21,7 +21,7 @@ from scheduler.telemetry.stats.request_summary import (
     meets_objective,
     summarize,
 )
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 
 # The latency curve has a point at each of these percentiles.

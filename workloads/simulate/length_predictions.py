@@ -43,7 +43,7 @@ def predict_rows(
         return predictions
     opened = open_predictor(predictor, state_dir)
     if with_text := [i for i, row in enumerate(rows) if row.messages]:
-        from scheduler.predictors.distilbert import DistilBertEncoder
+        from scheduler.predictors.distilbert_embeddings import DistilBertEncoder
 
         prompts = [rows[i].prompt_summary for i in with_text]
         embeddings = DistilBertEncoder().embed([prompt.text for prompt in prompts], progress=True)

@@ -20,7 +20,7 @@ from iq_console.api.access.credential_headers import (
 )
 from iq_console.api.access.rate_limits import RateLimiter
 from iq_console.api.access.resource_quotas import TenantQuotas
-from iq_console.api.access.tenant_workers import TenantThreads
+from iq_console.api.access.tenant_threads import TenantThreads
 from iq_console.api.errors import ApiError
 from iq_console.config.config_file import ApiKey, Config, hash_api_key
 from scheduler.task import Caller

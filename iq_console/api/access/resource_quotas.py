@@ -9,7 +9,7 @@ import math
 from collections import Counter
 
 from iq_console.api.errors import ApiError, retry_after_header
-from iq_console.api.http.request_body import SMALL_BODY_BYTES
+from iq_console.api.http.body_limits_and_gzip import SMALL_BODY_BYTES
 
 # A tenant's request bodies, prompts and images may take this much memory together.
 MAX_REQUEST_BYTES = 256 << 20

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from starlette.datastructures import Headers
 
+from iq_console.api.dialect_interface import Dialect
 from iq_console.api.dialects.anthropic.routes import ANTHROPIC
 from iq_console.api.dialects.llama_server.routes import LLAMA_SERVER
 from iq_console.api.dialects.ollama.routes import OLLAMA
 from iq_console.api.dialects.openai.routes import OPENAI
-from iq_console.api.endpoint import Dialect
 
 # OpenAI's dialect is last, because it matches every request.
 DIALECTS = (ANTHROPIC, OLLAMA, LLAMA_SERVER, OPENAI)

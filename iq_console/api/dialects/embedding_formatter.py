@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from iq_console.api.endpoint import ResponseFormatter
+from iq_console.api.dialect_interface import ResponseFormatter
 from iq_console.api.errors import ApiError, invalid_value
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_encoding import pre_encoded
+from iq_console.api.submit_and_receive import Generation
 from scheduler.serving.registry.catalog import ServedModel
 
 # The model's output for one input is an embedding, or a reranker's single logit.

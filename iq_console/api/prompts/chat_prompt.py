@@ -15,16 +15,16 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from iq_console.api.errors import ApiError, invalid_grammar, invalid_value
-from iq_console.api.generation import GenerationRequest
 from iq_console.api.http.json_decoding import JsonObject, reject_if_far_too_long
 from iq_console.api.output.answer_parser import ParseOptions
 from iq_console.api.output.strict_tool_calls import reject_if_uncheckable
 from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat_truncation import drop_oldest_messages, message_chars
-from iq_console.api.prompts.conversation_keys import identify_conversation
+from iq_console.api.prompts.conversation_hints import identify_conversation
 from iq_console.api.prompts.images import PromptImages, TokenizedPrompt, replace_image_markers
 from iq_console.api.prompts.json_schemas import schema_instruction, validate_schema
 from iq_console.api.prompts.sampling_params import SamplingFields
+from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec
 from scheduler.errors import ContextLengthError, RequestError
 from scheduler.models.chat.chat_format import PromptEnding, RenderedPrompt

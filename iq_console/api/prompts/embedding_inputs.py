@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from iq_console.api.errors import invalid_value
-from iq_console.api.generation import GenerationRequest
 from iq_console.api.prompts.embedding_truncation import TokenizedText, Truncation
 from iq_console.api.prompts.sampling_params import check_token_ids
+from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec
 from scheduler.errors import ContextLengthError, RequestError
 from scheduler.predictors.prompt_features import PromptSummary

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from iq_console.api.errors import invalid_grammar, invalid_value, unsupported_parameter
-from iq_console.api.generation import GenerationRequest
 from iq_console.api.http.json_decoding import MAX_ANSWERS, reject_if_far_too_long
 from iq_console.api.output.answer_parser import ParseOptions
-from iq_console.api.prompts.conversation_keys import hash_client_key
+from iq_console.api.prompts.conversation_hints import hash_client_key
 from iq_console.api.prompts.images import MEDIA_MARKER, PromptImages
 from iq_console.api.prompts.json_schemas import validate_schema
 from iq_console.api.prompts.sampling_params import SamplingFields, check_token_ids
+from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec, FimTokens
 from scheduler.errors import RequestError
 from scheduler.models.chat.grammar.structured_output import json_grammar

@@ -15,11 +15,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from iq_console.api.errors import invalid_grammar, invalid_value, unsupported_parameter
-from iq_console.api.generation import GenerationRequest
 from iq_console.api.http.json_decoding import MAX_ANSWERS, UnsupportedField
 from iq_console.api.output.answer_parser import ParseOptions, ReasoningFormat
-from iq_console.api.prompts.conversation_keys import hash_client_key
+from iq_console.api.prompts.conversation_hints import hash_client_key
 from iq_console.api.prompts.unsupported_params import UNSUPPORTED_SAMPLING_FIELDS
+from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec
 from scheduler.errors import RequestError
 from scheduler.models.chat.grammar import gbnf_to_lark

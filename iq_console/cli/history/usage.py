@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from iq_console.cli import shared_options as opt
-from iq_console.cli.history.archive_options import (
+from iq_console.cli.history.period_and_source_options import (
     Since,
     Until,
     open_archive,
@@ -21,8 +21,8 @@ from iq_console.reports import formatting
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from scheduler.telemetry.recordings.run_archive import Period
-    from workloads.analysis.usage_totals import UsageReport, UsageTotals
+    from scheduler.telemetry.recordings.search_past_runs import Period
+    from workloads.analysis.usage_by_tenant import UsageReport, UsageTotals
 
 _MAX_TENANTS_LISTED = 40
 
@@ -62,10 +62,10 @@ def usage(
 
 def _read_usage(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
     """Read the usage record if there is one, since it outlives recordings, or else the events."""
-    from scheduler.telemetry.recordings.run_archive import FolderArchive
+    from scheduler.telemetry.recordings.search_past_runs import FolderArchive
     from scheduler.telemetry.recordings.sequential_reader import iso_time
     from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
-    from workloads.analysis.usage_totals import (
+    from workloads.analysis.usage_by_tenant import (
         usage_from_events,
         usage_from_record,
         widen_to_quarter_hours,

@@ -146,7 +146,7 @@ def evaluate(
 
 def forget(state_dir: opt.StateDir = None) -> None:
     """Reset what the length predictor has learned while serving."""
-    from iq_console.server.state_lock import lock_holder
+    from iq_console.server.state_dir_lock import lock_holder
 
     state_dir = opt.resolve_state_dir(state_dir)
     if server := lock_holder(state_dir):

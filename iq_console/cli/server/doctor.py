@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Exit, Option
 
 from iq_console.cli import shared_options as opt
-from iq_console.cli.config_flags import command_line_flags, flags_from_config
+from iq_console.cli.config_file_flags import command_line_flags, flags_from_config
 from iq_console.cli.output import print_json, print_line
 from scheduler.cluster.options import ClusterOptions
 from scheduler.errors import InferQueueError
@@ -113,7 +113,7 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
     from iq_console.cli.server import doctor_checks as checks
     from iq_console.cli.server.doctor_model_checks import ModelChecks
     from iq_console.config.config_file import Config, load_config
-    from iq_console.server.model_specs import build_model_specs
+    from iq_console.server.models_to_serve import build_model_specs
 
     flags = build()
     config_problem = ""

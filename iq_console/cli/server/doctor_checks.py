@@ -17,7 +17,7 @@ from iq_console.api.http_server import bind_socket
 from iq_console.config.config_file import load_config
 from iq_console.reports.formatting import byte_size
 from iq_console.server import terminal_detach
-from iq_console.server.state_lock import lock_holder
+from iq_console.server.state_dir_lock import lock_holder
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.remote_replicas import Cluster
@@ -78,7 +78,7 @@ def check_predictor() -> str:
     """Check that the shipped predictor loads, and say whether DistilBERT is downloaded yet."""
     from huggingface_hub import try_to_load_from_cache
 
-    from scheduler.predictors.distilbert import DISTILBERT_REPO
+    from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO
     from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
 
     RegressionHead.load(SHIPPED_HEAD)

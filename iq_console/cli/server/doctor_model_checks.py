@@ -18,12 +18,15 @@ from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.models.hardware import host_memory_limits
+from scheduler.models.sizing.describe_memory_use import describe_memory_use
 from scheduler.models.sizing.fit_to_memory import KV_TOKENS_MULTIPLE, LoadOptions, MemoryLayout
-from scheduler.models.sizing.format_sizes import describe_memory_use
 from scheduler.models.sources import ollama_store, pull
 from scheduler.serving.registry.catalog import ModelSpec
 from scheduler.serving.registry.catalog_builder import CatalogBuilder
-from scheduler.serving.registry.model_opener import AvailableMemory, measure_available_memory
+from scheduler.serving.registry.fetch_and_size_model import (
+    AvailableMemory,
+    measure_available_memory,
+)
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Context, Exit, Option
 
 from iq_console.cli import shared_options as opt
-from iq_console.cli.config_flags import command_line_flags
+from iq_console.cli.config_file_flags import command_line_flags
 from iq_console.cli.output import print_message
 from iq_console.cli.server.attach_stop_replay import open_console
 from iq_console.cli.server.serve_options import apply_config, server_options
-from iq_console.server import commands, terminal_detach
+from iq_console.server import operator_commands, terminal_detach
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 
@@ -141,9 +141,9 @@ def _start_server(options: "ServerOptions") -> "Server":
     from iq_console.server.lifecycle import Server
 
     server = Server(options)
-    first_stop = iter([commands.Stop()])
+    first_stop = iter([operator_commands.Stop()])
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: server.send(next(first_stop, commands.Stop(0))))
+        signal.signal(number, lambda *_: server.send(next(first_stop, operator_commands.Stop(0))))
     if not server.start(print_message):
         print_message("Stopped while loading.")
         # A load cannot be interrupted, and its thread would crash if the interpreter shut down.
@@ -173,7 +173,7 @@ def _exit_now(server: "Server") -> NoReturn:
 def _print_banner(header: ev.RunStarted) -> None:
     """Print what is being served: the model, the address, the memory and any warnings."""
     from iq_console.reports import formatting
-    from scheduler.models.sizing.format_sizes import describe_memory_use, format_bytes
+    from scheduler.models.sizing.describe_memory_use import describe_memory_use, format_bytes
 
     model = header.model
     settings = header.settings

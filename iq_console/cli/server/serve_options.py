@@ -10,7 +10,7 @@ import msgspec
 from typer import Context, Option
 
 from iq_console.cli import shared_options as opt
-from iq_console.cli.config_flags import command_line_flags, flags_from_config
+from iq_console.cli.config_file_flags import command_line_flags, flags_from_config
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
 

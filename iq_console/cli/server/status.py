@@ -30,9 +30,9 @@ _GAUGES_WIDTH = 200
 
 def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
     """Show a running server's queue, tenants and problems."""
-    from iq_console.screen.panes import people
+    from iq_console.screen.panes import tenant_shares
     from iq_console.screen.state.ui_state import UiState
-    from iq_console.server.state_lock import lock_holder
+    from iq_console.server.state_dir_lock import lock_holder
 
     state_dir = opt.resolve_state_dir(state_dir)
     live = _read_server(state_dir)
@@ -41,7 +41,7 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
     header = dashboard.request_log.header
     if header is None:
         raise InferQueueError(f"The server ({lock_holder(state_dir)}) is still loading. Try again.")
-    tenants = people.listed_tenants(ui)
+    tenants = tenant_shares.listed_tenants(ui)
     if json:
         print_json(_figures(header, dashboard, tenants))
         return
@@ -68,7 +68,7 @@ def _read_server(state_dir: Path) -> "LiveSource":
 
 def _print_overview(header: RunStarted, dashboard: "DashboardState", ui: "UiState") -> None:
     from iq_console.screen.header import gauges_line
-    from iq_console.screen.summary_line import summary_line
+    from iq_console.screen.queue_summary_line import summary_line
 
     controls = dashboard.request_log.controls
     address = f"http://{header.address}/v1" if header.address else "no API"

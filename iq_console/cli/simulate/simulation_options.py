@@ -20,7 +20,7 @@ from scheduler.telemetry.stats.request_summary import STARVATION_FACTOR
 if TYPE_CHECKING:
     from iq_console.config.config_file import Config
     from workloads.simulate.compare_policies import PolicyResult
-    from workloads.simulate.scenario import Scenario
+    from workloads.simulate.prepare_workload import Scenario
     from workloads.traffic.send_schedule import TrafficSpec
     from workloads.workload_row import WorkloadRow
 
@@ -205,7 +205,7 @@ def simulation_setup(
     from iq_console.config.config_file import load_config
     from workloads.readers import read_workload
     from workloads.simulate.multi_model_settings import add_workload_models
-    from workloads.simulate.scenario import Scenario
+    from workloads.simulate.prepare_workload import Scenario
     from workloads.traffic.send_schedule import TrafficSpec
 
     policy_names = _parse_policies(policies)
@@ -270,7 +270,7 @@ class _CostChoice(NamedTuple):
 
 def _choose_cost(source: str | None) -> _CostChoice:
     """Turn `--cost` into a cost model, with a description and any recording's settings."""
-    from workloads.analysis.recorded_run import RecordedRun
+    from workloads.analysis.load_recorded_run import RecordedRun
 
     if source is None:
         text = "assumed (an 8B model on a GPU, not measured; give --cost RECORDING)"

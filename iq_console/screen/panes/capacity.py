@@ -12,7 +12,7 @@ from iq_console.reports.terminal_plots import Series, plot
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import gauge
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import RequestRecord
@@ -26,7 +26,7 @@ _WINDOW_S = 300.0
 class LabParameter(NamedTuple):
     """A setting of the queue lab that the operator can change with the arrow keys."""
 
-    field: str  # The name of the attribute of `QueueLab`.
+    field: str  # The name of the attribute of `QueueingDemo`.
     label: str
     step: float
     minimum: float

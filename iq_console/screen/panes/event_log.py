@@ -9,7 +9,7 @@ from rich.text import Text
 from iq_console.reports import formatting as fmt
 from iq_console.reports.log_lines import describe_event
 from iq_console.screen.state.ui_state import TENANT_FILTER, UiState
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.text_fitting import paragraph
 
 _STYLE_BY_KIND = {

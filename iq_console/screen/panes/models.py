@@ -12,7 +12,7 @@ from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.table import (
     FILL,
     Column,

@@ -11,12 +11,12 @@ from iq_console.reports import formatting as fmt
 from iq_console.reports.terminal_plots import Series, plot
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import bar, gauge
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.policy_labels import policy_colour, policy_digit, policy_label
 from iq_console.screen.widgets.table import FILL, Column, Table, number_column
 from iq_console.screen.widgets.text_fitting import first_that_fits, paragraph
 from scheduler.policies import LIVE
-from workloads.simulate.what_if import ANSWER_SIZES, WhatIfResult
+from workloads.simulate.policy_what_if import ANSWER_SIZES, WhatIfResult
 
 _FULL_TABLE_ROWS = len(LIVE) + 2  # A heading, a row for each policy, and a closing line.
 _WIDE_SUMMARY = 56  # From this width, the summary spells out its headings and markers.

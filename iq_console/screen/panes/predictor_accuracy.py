@@ -11,7 +11,7 @@ from iq_console.reports import formatting as fmt
 from iq_console.reports.terminal_plots import Series, plot
 from iq_console.screen.state.dashboard import predicted_lengths
 from iq_console.screen.state.ui_state import SortKeys, UiState
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.request_labels import (
     add_request_row,
     prompt_preview,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
-from iq_console.reports.reason_text import cache_miss_label
+from iq_console.reports.reason_code_text import cache_miss_label
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import SortKeys, UiState
 from iq_console.screen.widgets.bars import Symbol, gauge, stacked_bar
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.request_labels import (
     add_request_row,
     selected_index,

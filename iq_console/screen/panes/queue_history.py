@@ -12,7 +12,7 @@ from iq_console.reports import formatting as fmt
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import sparkline
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.policy_labels import policy_label
 from scheduler.telemetry.request_log import waited_s
 

@@ -9,7 +9,7 @@ from iq_console.reports.log_lines import describe_event
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import Symbol
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.table import (
     FILL,
     Column,

@@ -6,18 +6,18 @@ import numpy as np
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
-from iq_console.reports import reason_text
+from iq_console.reports import reason_code_text
 from iq_console.screen.state.dashboard import MODEL_WAIT_REASONS, DashboardState, predicted_lengths
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import phase_strip, sparkline
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.request_labels import answer_lines, prompt_preview
 from iq_console.screen.widgets.table import index_of
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
 from scheduler.core.length_distribution import EDGES
 from scheduler.telemetry.request_log import is_waiting, served_s, waited_s
-from workloads.simulate.what_if import timeline_of
+from workloads.simulate.policy_what_if import timeline_of
 
 # A paused request is labelled with the cause of its preemption, unless it has one of these reasons.
 _REASONS_SHOWN_OVER_A_PAUSE = ("held", "front", *MODEL_WAIT_REASONS)
@@ -33,9 +33,9 @@ def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
             cause = f"#{record.gave_way_to}"
         else:
             cause = record.paused_for.rpartition("/")[2]
-        return fmt.sanitize(reason_text.preemption_label(cause[:40], preempted_for_request))
+        return fmt.sanitize(reason_code_text.preemption_label(cause[:40], preempted_for_request))
     if reason:
-        return fmt.sanitize(reason_text.wait_label(reason))
+        return fmt.sanitize(reason_code_text.wait_label(reason))
     just_arrived = dashboard.now - record.arrival.t < _JUST_ARRIVED_S
     return "just arrived" if just_arrived else "not ranked yet"
 
@@ -78,7 +78,9 @@ def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
     if position is None or not reason:
         return f"In the queue: {label}."
     number = 1 + (index_of(id, (queued.arrival.id for queued in dashboard.queue())) or 0)
-    sentence = f"Number {number} in the queue, {label}: {reason_text.wait_explanation(reason)}."
+    sentence = (
+        f"Number {number} in the queue, {label}: {reason_code_text.wait_explanation(reason)}."
+    )
     eta = position.starts_in_s(dashboard.now)
     if eta:
         sentence += f" Likely to start in {fmt.seconds_range(*eta)}."
@@ -94,7 +96,7 @@ def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
     origin = f"{arrival.origin}, forced length" if arrival.forced else arrival.origin
     cached = f"{record.cached_tokens} cached"
     if record.miss:
-        cached += f"; {reason_text.cache_miss_label(record.miss, record.changed_at)}"
+        cached += f"; {reason_code_text.cache_miss_label(record.miss, record.changed_at)}"
     facts = (
         f"{sender}, class {arrival.service_class}, {origin}. "
         f"{arrival.prompt_tokens} prompt tokens ({cached}), "
@@ -104,7 +106,7 @@ def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
     if drafts and drafts.drafted:
         facts += f" Of {drafts.drafted} draft tokens, {drafts.accepted} were accepted."
     if record.replicas:
-        facts += f" {reason_text.replicas_sentence(record.replicas)}"
+        facts += f" {reason_code_text.replicas_sentence(record.replicas)}"
     return facts
 
 

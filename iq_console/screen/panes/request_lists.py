@@ -14,7 +14,7 @@ from iq_console.screen.state.dashboard import DashboardState, predicted_lengths,
 from iq_console.screen.state.ui_state import SortKeys, UiState
 from iq_console.screen.widgets.bars import PHASE_LEGEND_COLOURS, PHASE_SYMBOLS, gauge
 from iq_console.screen.widgets.model_labels import ModelLabels
-from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.request_labels import (
     DRAFT_COLOUR,
     add_request_row,

@@ -16,12 +16,12 @@ from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import PHASE_LEGEND_COLOURS, PHASE_SYMBOLS, phase_strip
 from iq_console.screen.widgets.model_labels import ModelLabels
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.request_labels import add_request_row, selected_index, sender_label
 from iq_console.screen.widgets.table import visible_rows
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
-from workloads.simulate.what_if import RequestTimeline, timeline_of
+from workloads.simulate.policy_what_if import RequestTimeline, timeline_of
 
 _PHASE_LEGEND = "  ".join(f"{symbol.char} {phase}" for phase, symbol in PHASE_SYMBOLS.items())
 _LEGEND = f"{_PHASE_LEGEND}  x ended early"

@@ -15,7 +15,7 @@ from scheduler.core.request import matches_tenant
 from scheduler.policies import LIVE
 from scheduler.telemetry.stats.bottleneck_diagnosis import Diagnosis, diagnose
 from workloads.analysis.queueing_theory import QueueingDemo
-from workloads.simulate.what_if import WhatIfResult
+from workloads.simulate.policy_what_if import WhatIfResult
 
 VIEWS = (
     "live",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from workloads.simulate.what_if import RequestTimeline
+from workloads.simulate.policy_what_if import RequestTimeline
 
 
 class Symbol(NamedTuple):

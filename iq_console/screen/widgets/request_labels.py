@@ -11,7 +11,7 @@ from rich.text import Text
 from iq_console.reports.formatting import sanitize
 from iq_console.screen.state.dashboard import sender_name
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.table import Column, index_of
 from iq_console.screen.widgets.text_fitting import MIN_WRAP_WIDTH
 from scheduler.core.events import RequestRecord

@@ -20,13 +20,13 @@ from numpy.typing import NDArray
 from scheduler.backends.interface import EngineOptions
 from scheduler.backends.llama import devices
 from scheduler.backends.llama.bindings import POINTER, llama, native_function
-from scheduler.backends.llama.loading.memory_profiler import context_footprints
-from scheduler.backends.llama.loading.open_gguf import (
+from scheduler.backends.llama.loading.create_model_and_context import (
     default_threads,
     load_error,
     open_model,
     read_metadata,
 )
+from scheduler.backends.llama.loading.memory_profiler import context_footprints
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, embedding_cost

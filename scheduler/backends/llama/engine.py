@@ -30,8 +30,8 @@ from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import gpu_usage
 from scheduler.backends.llama.draft_model import LlamaDrafter, load_drafter
 from scheduler.backends.llama.kv_cache_ops import HostPageStore, SequenceTable
+from scheduler.backends.llama.loading.create_model_and_context import default_threads
 from scheduler.backends.llama.loading.model_loader import LoadedModel, load_model
-from scheduler.backends.llama.loading.open_gguf import default_threads
 from scheduler.backends.llama.multimodal.image_prefill import ImagePrefiller
 from scheduler.backends.llama.sampling.sampler import Sampler, is_costly, last_logits, sample_rows
 from scheduler.backends.llama.sampling.topk import MISSING_EXTENSION_NOTICE, Logits, TopKSampler

@@ -15,29 +15,29 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch import admission
 from scheduler.core.dispatch.auto_batch_size import AutoBatchSizer
-from scheduler.core.dispatch.estimate_refresh import EstimateRefresher
+from scheduler.core.dispatch.dispatcher_queries import DispatcherStatus
+from scheduler.core.dispatch.fair_share_sync import ShareUpdater
 from scheduler.core.dispatch.queue_timeouts import OversizedRequests, QueueTimeouts
-from scheduler.core.dispatch.share_updates import ShareUpdater
-from scheduler.core.dispatch.status import DispatcherStatus
+from scheduler.core.dispatch.traffic_estimate_refresh import EstimateRefresher
 from scheduler.core.estimate.length_calibration import LengthCalibration
-from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.eta.queue_positions import QueueEta
 from scheduler.core.kvcache.reuse_prediction import FIRST_TURN
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.messages import (
+from scheduler.core.queueing.policy import Policy, QueueView
+from scheduler.core.replica_messages import (
     AbortRequest,
     Command,
     SchedulerStats,
     SetBatchSize,
     SetReuseForecast,
 )
-from scheduler.core.queueing.policy import Policy, QueueView
+from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
-from scheduler.core.replicas.outbox import Outbox
+from scheduler.core.replicas.model_swap_coordination import next_swap_check_s, order_swaps
 from scheduler.core.replicas.replica_table import ReplicaTable
-from scheduler.core.replicas.swap_review import next_swap_check_s, order_swaps
 from scheduler.core.request import Account, DispatcherRequest, Request, RequestSpec, State
-from scheduler.core.routing.conversations import ConversationTracker, PromptFingerprint
+from scheduler.core.routing.prefix_affinity import ConversationTracker, PromptFingerprint
 from scheduler.core.routing.router import Router
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVLayout

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.eta.wait_reasons import wait_reasons
 from scheduler.core.events import QueuePosition
 from scheduler.core.length_distribution import Floats, LengthDistribution

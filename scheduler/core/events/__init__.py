@@ -18,6 +18,13 @@ from scheduler.core.events.base import (
     ReplicaState,
     Source,
 )
+from scheduler.core.events.periodic_gauges import (
+    CacheUsage,
+    ConversationCells,
+    HostUsage,
+    ReplicaGauges,
+    Sample,
+)
 from scheduler.core.events.requests import (
     Arrived,
     DraftStats,
@@ -32,13 +39,6 @@ from scheduler.core.events.requests import (
     Ranked,
     Started,
     TextSpans,
-)
-from scheduler.core.events.samples import (
-    CacheUsage,
-    ConversationCells,
-    HostUsage,
-    ReplicaGauges,
-    Sample,
 )
 from scheduler.core.events.server import (
     HOST,
@@ -90,11 +90,11 @@ __all__ = [
     "Configured",
     "Controls",
     "ConversationCells",
-    "Declined",
     "DraftStats",
     "Ended",
     "Event",
     "HostUsage",
+    "HttpRequestRefused",
     "KeyLimits",
     "Level",
     "Log",
@@ -102,8 +102,8 @@ __all__ = [
     "MemoryFootprint",
     "MissReason",
     "ModelInfo",
-    "ModelMoved",
     "ModelState",
+    "ModelStateChanged",
     "Origin",
     "Outcome",
     "Paused",

@@ -18,11 +18,11 @@ from scheduler.core.kvcache.eviction_policy import (
     CacheValue,
     EvictionPolicy,
 )
-from scheduler.core.kvcache.prefix_claims import MIN_SHARED_TOKENS, PrefixClaims
+from scheduler.core.kvcache.prefix_lookup import MIN_SHARED_TOKENS, PrefixClaims
+from scheduler.core.kvcache.prefix_pinning import PinnedPrefixes
 from scheduler.core.kvcache.prefix_tree import PrefixMatch, PrefixNode
-from scheduler.core.kvcache.protected_cells import protected_host_cells, protected_idle_cells
+from scheduler.core.kvcache.quota_protection import protected_host_cells, protected_idle_cells
 from scheduler.core.kvcache.reuse_prediction import ReuseForecast
-from scheduler.core.kvcache.running_paths import PinnedPrefixes
 from scheduler.core.kvcache.tiered_store import TieredStore
 from scheduler.core.request import Rank, ReplicaRequest
 from scheduler.core.settings import Settings

@@ -14,7 +14,7 @@ from typing import ClassVar, Generic
 import msgspec
 
 from scheduler.core.batch_size import BatchSize
-from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.queueing.waiting_queue import RequestT, WaitingQueue
 from scheduler.core.request import PriorityBand, Rank, ReplicaRequest, Request, State

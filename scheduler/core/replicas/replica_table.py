@@ -1,7 +1,7 @@
 """Tracks the replicas, the configured models, and the load state of each model on each replica.
 
 Every replica has an instance of every model. An instance goes from "unloaded" to "loading", and
-on to "loaded" or "failed". Each such change is published as a `ModelMoved` event.
+on to "loaded" or "failed". Each such change is published as a `ModelStateChanged` event.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
-from scheduler.core.messages import Command, LoadModel, SetControls, UnloadModel
 from scheduler.core.queueing.policy import QueueView
+from scheduler.core.replica_messages import Command, LoadModel, SetControls, UnloadModel
+from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance, group_by_model
-from scheduler.core.replicas.outbox import Outbox
-from scheduler.core.replicas.swap_policy import SwapDecision
+from scheduler.core.replicas.model_swap_policy import SwapDecision
 from scheduler.core.settings import ModelSettings, Settings
 
 

@@ -18,9 +18,9 @@ from typing import NamedTuple
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
-from scheduler.core.routing.conversations import ConversationTracker
-from scheduler.core.routing.placement import Placement, PlacementTable
+from scheduler.core.routing.prefix_affinity import ConversationTracker
 from scheduler.core.routing.replica_backlog import Backlog, EarliestStart
+from scheduler.core.routing.request_placement import Placement, PlacementTable
 from scheduler.core.routing.single_replica import owed_before_swap
 
 # A paused request with more KV state than this is recomputed on its new replica, and not sent.

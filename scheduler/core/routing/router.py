@@ -12,22 +12,27 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
 
-from scheduler.core.messages import (
+from scheduler.core.queueing.policy import QueueView
+from scheduler.core.replica_messages import (
     AddRequest,
     MigrateRequest,
     ResumeState,
     RevokeRequest,
     UpdateRequest,
 )
-from scheduler.core.queueing.policy import QueueView
+from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
-from scheduler.core.replicas.outbox import Outbox
 from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Request, State
-from scheduler.core.routing.conversations import ConversationTracker
 from scheduler.core.routing.earliest_finish import EarliestFinishPlanner, can_send_kv
-from scheduler.core.routing.placement import READY, REVOKING_STANDBY, STANDBY, PlacementTable
+from scheduler.core.routing.prefix_affinity import ConversationTracker
 from scheduler.core.routing.replica_backlog import Backlog
+from scheduler.core.routing.request_placement import (
+    READY,
+    REVOKING_STANDBY,
+    STANDBY,
+    PlacementTable,
+)
 from scheduler.core.routing.single_replica import (
     MAX_PROTECTED_REQUESTS,
     PROTECTED_PREFIX_TOKENS,

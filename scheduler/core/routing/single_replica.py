@@ -15,7 +15,7 @@ from operator import attrgetter
 from scheduler.core.queueing.waiting_queue import WaitingQueue
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
-from scheduler.core.routing.placement import READY, STANDBY, PlacementTable
+from scheduler.core.routing.request_placement import READY, STANDBY, PlacementTable
 
 # A replica is sent this many more requests than would fill all its slots.
 _SPARE_REQUESTS = 2

@@ -9,7 +9,7 @@ from __future__ import annotations
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.queueing.policy import FOREVER, ReplicaView
 from scheduler.core.request import ReplicaRequest, is_mid_image
-from scheduler.core.schedule.forward_passes import split_into_passes
+from scheduler.core.schedule.batch_splitting import split_into_passes
 from scheduler.core.step_plan import BatchItem, DraftBudget, StepPlan
 
 # A step prefills at least this many tokens whatever its budget, so that prompts always advance.

@@ -15,18 +15,24 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from scheduler.core import messages
+from scheduler.core import replica_messages
 from scheduler.core.batch_size import BatchSize
 from scheduler.core.cost_model import CostModel, StepWork
-from scheduler.core.estimate.request_work import TrafficHistory
+from scheduler.core.estimate.remaining_work import TrafficHistory
 from scheduler.core.events import Outcome
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.kvcache.migration import export_kv, import_kv
 from scheduler.core.kvcache.reuse_prediction import turn_kind
 from scheduler.core.queueing.policy import Policy, ReplicaView
 from scheduler.core.request import Prompt, ReplicaRequest, State
-from scheduler.core.schedule import batching, multi_step, preemption, stall_limit, start_conditions
-from scheduler.core.schedule.chunked_copies import ChunkedCopy, allocate
+from scheduler.core.schedule import (
+    batching,
+    multi_step_decode,
+    preempted_time_limit,
+    preemption,
+    start_conditions,
+)
+from scheduler.core.schedule.chunked_host_copies import ChunkedCopy, allocate
 from scheduler.core.schedule.stats_collector import KVFate, StatsCollector
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import CacheOp, RequestOutput, StepPlan, StepResult
@@ -96,7 +102,9 @@ class Scheduler:
             if output.failure and id in self.requests:
                 self._finish(request, "failed", output.failure)
 
-    def handle(self, command: messages.Command, now: float, prompt: Prompt | None = None) -> None:
+    def handle(
+        self, command: replica_messages.Command, now: float, prompt: Prompt | None = None
+    ) -> None:
         """Carry out one of the dispatcher's commands, or ignore it if it no longer applies.
 
         Where prefixes are reused, an `AddRequest` comes with its `prompt` and any answer so far.
@@ -104,26 +112,28 @@ class Scheduler:
         self._set_clock(now)
         self._steps_until_review = 0
         match command:
-            case messages.AddRequest():
+            case replica_messages.AddRequest():
                 self._add(command, prompt)
-            case messages.UpdateRequest(id) if id in self.requests:
+            case replica_messages.UpdateRequest(id) if id in self.requests:
                 self._update(self.requests[id], command)
-            case messages.RevokeRequest(id) if self._is_in_state(id, State.WAITING):
+            case replica_messages.RevokeRequest(id) if self._is_in_state(id, State.WAITING):
                 self._return_to_dispatcher(self.requests[id])
-            case messages.MigrateRequest(id, with_kv) if self._is_in_state(id, State.PAUSED):
+            case replica_messages.MigrateRequest(id, with_kv) if self._is_in_state(
+                id, State.PAUSED
+            ):
                 self._return_to_dispatcher(self.requests[id], with_kv)
-            case messages.AbortRequest(id, outcome, reason) if id in self.requests:
+            case replica_messages.AbortRequest(id, outcome, reason) if id in self.requests:
                 self._finish(self.requests[id], outcome, reason)
-            case messages.SetControls():
+            case replica_messages.SetControls():
                 self._set_controls(command)
-            case messages.SetBatchSize(batch_size):
+            case replica_messages.SetBatchSize(batch_size):
                 self.view.batch_size = batch_size
-            case messages.SetReuseForecast(forecast):
+            case replica_messages.SetReuseForecast(forecast):
                 self.kv_cache.set_reuse_forecast(forecast)
-            case messages.SetFairShares():
+            case replica_messages.SetFairShares():
                 self._set_fair_shares(command)
 
-    def take_stats(self) -> messages.SchedulerStats:
+    def take_stats(self) -> replica_messages.SchedulerStats:
         """Return the report of all that has happened since the previous call."""
         return self._stats.take(free_cells=self.kv_cache.available)
 
@@ -188,19 +198,19 @@ class Scheduler:
             if self.waiting or request.prefilling:
                 view.update_rank(request)
         for victim in preemption.victims_of_oversized_batch(view):
-            if stall_limit.allows_preempting([victim], victim, view):
+            if preempted_time_limit.allows_preempting([victim], victim, view):
                 self._preempt(victim, "batch")
         self._resume_stalled()
         self._start_waiting()
         self._stats.obstacle = "" if self._copy else start_conditions.obstacle(view)
-        self._steps_until_review = multi_step.steps_until_reschedule(view)
-        self._next_review_s = multi_step.next_reschedule_s(view)
+        self._steps_until_review = multi_step_decode.steps_until_reschedule(view)
+        self._next_review_s = multi_step_decode.next_reschedule_s(view)
 
     def _resume_stalled(self) -> None:
         """Give a time slice to each preempted answer that would otherwise stall for too long."""
         view = self.view
         while self._copy is None:
-            due_s, stalled = stall_limit.next_due(view)
+            due_s, stalled = preempted_time_limit.next_due(view)
             if stalled is None or due_s > view.now:
                 return
             victims = preemption.victims_for_time_slice(stalled, view)
@@ -209,7 +219,7 @@ class Scheduler:
             for victim in victims:
                 self._preempt(victim, "stall", stalled)
             if start_conditions.has_cells(stalled, view):
-                slice_ends_s = view.now + stall_limit.slice_s(stalled, view)
+                slice_ends_s = view.now + preempted_time_limit.slice_s(stalled, view)
                 self._start(stalled)
                 stalled.slice_ends_s = slice_ends_s
 
@@ -226,7 +236,7 @@ class Scheduler:
                 if request is None:
                     return
             elif start_conditions.fits(request, view):
-                request = stall_limit.stalled_instead_of(request, view) or request
+                request = preempted_time_limit.stalled_instead_of(request, view) or request
             elif not self._preempt_for(request, just_started):
                 return
             elif not start_conditions.has_cells(request, view):
@@ -239,7 +249,9 @@ class Scheduler:
         victims = preemption.victims_for(request, self.view, just_started)
         if victims is None:
             return False
-        if not request.at_front and not stall_limit.allows_preempting(victims, request, self.view):
+        if not request.at_front and not preempted_time_limit.allows_preempting(
+            victims, request, self.view
+        ):
             return False
         worst_ranked = max(self.running.values(), key=lambda running: running.rank)
         for victim in victims:
@@ -259,7 +271,9 @@ class Scheduler:
         if view.settings.draft_rows:
             plan.draft_budget = batching.draft_budget(plan.batch, view, step_s)
         steps_in_time = (self._next_review_s - view.now) / max(step_s, 1e-9)
-        plan.steps = multi_step.repeats(view, plan.batch, self._steps_until_review, steps_in_time)
+        plan.steps = multi_step_decode.repeats(
+            view, plan.batch, self._steps_until_review, steps_in_time
+        )
 
     def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
         """Plan a decode step in which copies from host memory take the place of prefill."""
@@ -275,7 +289,7 @@ class Scheduler:
 
     # The changes in a request's state.
 
-    def _add(self, command: messages.AddRequest, prompt: Prompt | None) -> None:
+    def _add(self, command: replica_messages.AddRequest, prompt: Prompt | None) -> None:
         request = command.build_request(prompt)
         self.requests[request.id] = request
         if command.resume and command.resume.kv_layout:
@@ -398,7 +412,7 @@ class Scheduler:
             self.waiting.remove(request)
             self._wait(request)
 
-    def _update(self, request: ReplicaRequest, update: messages.UpdateRequest) -> None:
+    def _update(self, request: ReplicaRequest, update: replica_messages.UpdateRequest) -> None:
         if request.state is State.RUNNING:
             update.apply_to(request)
         else:
@@ -406,7 +420,7 @@ class Scheduler:
             update.apply_to(request)
             self.view.enqueue(request)
 
-    def _set_controls(self, controls: messages.SetControls) -> None:
+    def _set_controls(self, controls: replica_messages.SetControls) -> None:
         """Adopt the dispatcher's policy, estimates and holds, and sort the queue by them."""
         view = self.view
         queued = self.waiting.clear()
@@ -426,7 +440,7 @@ class Scheduler:
         for request in queued:
             view.enqueue(request)
 
-    def _set_fair_shares(self, command: messages.SetFairShares) -> None:
+    def _set_fair_shares(self, command: replica_messages.SetFairShares) -> None:
         """Adopt the dispatcher's fair-share counters, plus the work not yet reported to it."""
         self.waiting.replace_shares(command.usage, self.view.estimates.slack_s)
         for progress in self._stats.unreported_progress():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.messages import RequestProgress, SchedulerStats
+from scheduler.core.replica_messages import RequestProgress, SchedulerStats
 from scheduler.core.request import ReplicaRequest, State
 from scheduler.core.step_plan import KVLayout
 

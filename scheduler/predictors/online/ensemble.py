@@ -16,8 +16,8 @@ import numpy as np
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.predictors.error_distribution import PRIOR_ERRORS, spread_from_log
 from scheduler.predictors.npz_files import Arrays
-from scheduler.predictors.online.kalman_expert import KalmanLearner, LearnerInputs
-from scheduler.predictors.online.recurring_prompts import RecurringPrompts
+from scheduler.predictors.online.kalman_learner import KalmanLearner, LearnerInputs
+from scheduler.predictors.online.recurring_prompt_lengths import RecurringPrompts
 from scheduler.predictors.prompt_features import PromptSummary, request_features
 from scheduler.predictors.regression_head import Float32s, RegressionHead
 

@@ -13,7 +13,11 @@ from scheduler.errors import InferQueueError
 from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec, UnavailableModel
-from scheduler.serving.registry.model_opener import AvailableMemory, ModelOpener, OpenedModel
+from scheduler.serving.registry.fetch_and_size_model import (
+    AvailableMemory,
+    ModelOpener,
+    OpenedModel,
+)
 
 
 class _Failure(NamedTuple):

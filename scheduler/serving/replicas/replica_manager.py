@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.errors import InferQueueError
+from scheduler.serving.gauge_totals import ClusterTotals
 from scheduler.serving.registry.model_manager import ModelManager
 from scheduler.serving.replica_messages import (
     CommandBatch,
@@ -23,7 +24,6 @@ from scheduler.serving.replica_messages import (
 )
 from scheduler.serving.replicas.supervisor import ReplicaSupervisor
 from scheduler.serving.requests.output_processor import OutputProcessor
-from scheduler.serving.usage_totals import ClusterTotals
 from scheduler.telemetry.event_bus import EventBus
 
 # A remote replica is sent the time at least this often, or its clock would drift while it is idle.

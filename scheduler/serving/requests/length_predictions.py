@@ -8,8 +8,8 @@ from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.request import Account
-from scheduler.predictors.messages import Health, Notice, PredictorReply, PredictorSetup
-from scheduler.predictors.process_client import PredictorProcessClient
+from scheduler.predictors.subprocess_client import PredictorProcessClient
+from scheduler.predictors.subprocess_messages import Health, Notice, PredictorReply, PredictorSetup
 from scheduler.serving.requests.request_state import RequestState
 from scheduler.telemetry.event_bus import EventBus
 

@@ -13,17 +13,17 @@ from scheduler.backends.interface import Speculating
 from scheduler.core import events as ev
 from scheduler.core.cost_model import StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
-from scheduler.core.messages import AddRequest
+from scheduler.core.replica_messages import AddRequest
 from scheduler.core.request import Prompt, Request
 from scheduler.core.schedule.command_handler import enqueue_request, make_scheduler
 from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import KVPayload, RequestOutput, StepPlan, StepResult
 from scheduler.policies import LIVE
+from scheduler.serving.gauge_totals import Gauges
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import ModelLoaded, NewTokens, ReplicaReport, StreamedTokens
 from scheduler.serving.requests.detokenizer import Detokenizer
-from scheduler.serving.usage_totals import Gauges
 from scheduler.serving.worker.spec_decoder import SpecDecoder
 from scheduler.serving.worker.step_profiler import StepProfiler
 from scheduler.serving.worker.warm_up import warm_up_embedding, warm_up_generation

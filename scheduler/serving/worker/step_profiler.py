@@ -10,7 +10,7 @@ from scheduler.backends.interface import Engine
 from scheduler.core.cost_model import CostModel
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.core.events import CacheUsage, Sample
-from scheduler.core.kvcache.usage_report import cache_usage
+from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.step_plan import StepPlan, StepResult
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from scheduler.backends.interface import Engine
 from scheduler.core.cost_model import UPLOAD_ROWS, CostModel, StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
-from scheduler.core.schedule.forward_passes import split_into_passes
+from scheduler.core.schedule.batch_splitting import split_into_passes
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BatchItem, BindRequest, DropSequence, StepPlan
 from scheduler.task import SamplingParams, Task

@@ -16,15 +16,15 @@ from dataclasses import dataclass
 
 from scheduler.backends.engine_factory import take_engine_logs
 from scheduler.core import events as ev
-from scheduler.core.messages import AddRequest, SchedulerStats
+from scheduler.core.replica_messages import AddRequest, SchedulerStats
 from scheduler.core.schedule.command_handler import ReplicaCommandHandler
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BatchItem, StepPlan, StepResult
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
+from scheduler.serving.gauge_totals import Gauges, with_summed_gauges
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import CommandBatch, ReplicaReport, SendToService
-from scheduler.serving.usage_totals import Gauges, with_summed_gauges
-from scheduler.serving.worker.model_loader import BackgroundLoad, ModelLoader, load_model
+from scheduler.serving.worker.background_model_loader import BackgroundLoad, ModelLoader, load_model
 from scheduler.serving.worker.model_runner import ModelRunner
 from scheduler.task import Task
 

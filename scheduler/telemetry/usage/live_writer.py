@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from scheduler.telemetry.event_bus import EventBus, Subscription
-from scheduler.telemetry.recordings.run_archive import FolderArchive, Period
+from scheduler.telemetry.recordings.search_past_runs import FolderArchive, Period
 from scheduler.telemetry.recordings.sequential_reader import Warn
 from scheduler.telemetry.usage.sqlite_store import (
     USAGE_FILE_NAME,

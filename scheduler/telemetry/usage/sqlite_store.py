@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.recordings.run_archive import BULK_EVENT_TYPES, FolderArchive, Period
+from scheduler.telemetry.recordings.search_past_runs import BULK_EVENT_TYPES, FolderArchive, Period
 from scheduler.telemetry.usage.totals import COUNTER_NAMES, UsageAccumulator, UsageCounts, UsageKey
 
 FORMAT = 1

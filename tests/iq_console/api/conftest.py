@@ -30,6 +30,8 @@ def tiny_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     no_bos_token = {"tokenizer.ggml.add_bos_token": False}
     model = write_random_model(folder / "tiny.gguf", full_attention(), no_bos_token)
-    server = start_server(str(model), kv_tokens=1024, ceiling=120, state_dir=folder / "state")
+    server = start_server(
+        str(model), kv_tokens=1024, max_output_tokens=120, state_dir=folder / "state"
+    )
     yield server
     stop_server(server)

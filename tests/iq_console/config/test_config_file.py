@@ -9,7 +9,7 @@ import pytest
 from helpers import FORMATS, cli
 
 from iq_console.config.config_file import load_config
-from iq_console.server.model_specs import build_model_specs
+from iq_console.server.models_to_serve import build_model_specs
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.errors import InferQueueError
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from iq_console.screen.state import what_if_runner
-from workloads.simulate.what_if import recent_records
+from iq_console.screen.state import policy_what_if_runner
+from workloads.simulate.policy_what_if import recent_records
 
 
 @pytest.fixture
@@ -13,4 +13,4 @@ def small_what_if(monkeypatch):
     def first_records(records, now):
         return recent_records(records, now)[:6]
 
-    monkeypatch.setattr(what_if_runner, "recent_records", first_records)
+    monkeypatch.setattr(policy_what_if_runner, "recent_records", first_records)

@@ -8,7 +8,7 @@ from helpers import submit, totals
 from screens import run_console, screen_text, send_keys_at_once, wait_for
 from textual.events import Paste
 
-from iq_console.screen.keys.registry import ACTIONS
+from iq_console.screen.key_bindings.registry import ACTIONS
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import VIEWS, UiState
 from iq_console.screen.widgets.table import SCROLL_KEYS

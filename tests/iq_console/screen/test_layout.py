@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iq_console.screen.layout import BORDER_SIZE, share_rows
-from iq_console.screen.widgets.pane_content import RowDemand
+from iq_console.screen.widgets.pane_interface import RowDemand
 
 three_heights = st.lists(st.integers(1, 30), min_size=3, max_size=3)
 demands = three_heights.map(lambda heights: RowDemand(*sorted(heights)))

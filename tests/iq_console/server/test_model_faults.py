@@ -26,7 +26,7 @@ from sample_images import picture, shown
 from benchmarks.harness.servers import capture_engines
 from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.vision_models import write_vision_model
-from iq_console.server import commands as cmd
+from iq_console.server import operator_commands as cmd
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.mock import MockEngine
 from scheduler.core import events as ev
@@ -34,9 +34,9 @@ from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.errors import InferQueueError
 from scheduler.models import file_change_detection
-from scheduler.serving.registry import model_opener, model_registry, model_warnings
+from scheduler.serving.registry import fetch_and_size_model, model_registry, model_warnings
 from scheduler.serving.replicas import supervisor
-from scheduler.serving.worker import model_loader, model_runner
+from scheduler.serving.worker import background_model_loader, model_runner
 from scheduler.task import Task
 
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
@@ -247,7 +247,7 @@ def test_a_long_write_or_download_holds_up_no_other_model(start_with_models, fil
     path = server.options.config_file
     fetching = threading.Event()
     done = threading.Event()
-    open_codec = model_opener.open_codec
+    open_codec = fetch_and_size_model.open_codec
 
     def download(options, template):
         fetching.set()
@@ -259,7 +259,7 @@ def test_a_long_write_or_download_holds_up_no_other_model(start_with_models, fil
             while not done.wait(0.01):
                 file.write(b"x")
 
-    monkeypatch.setattr(model_opener, "open_codec", download)
+    monkeypatch.setattr(fetch_and_size_model, "open_codec", download)
     with ThreadPoolExecutor(1) as pool:
         try:
             path.write_text(f'{entries}[models.d]\nsource = "a.gguf"')
@@ -291,7 +291,7 @@ def hanging(servers, monkeypatch):
 
 def test_a_load_that_hangs_is_reported_and_given_up_and_the_others_go_on(hanging, monkeypatch):
     server, released = hanging
-    monkeypatch.setattr(model_loader, "LOAD_LIMIT_S", 2.0)
+    monkeypatch.setattr(background_model_loader, "LOAD_LIMIT_S", 2.0)
     monkeypatch.setattr(model_warnings, "_OVERDUE_AFTER_S", 0.0)
     with ThreadPoolExecutor(1) as pool:
         doomed = pool.submit(ask, server, "b")

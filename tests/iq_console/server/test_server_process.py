@@ -18,7 +18,7 @@ import pytest
 from helpers import COMMAND, FORMATS, cli, free_port, is_ready, until, user
 
 from iq_console.server.control_socket import SocketLink
-from iq_console.server.state_lock import lock_holder
+from iq_console.server.state_dir_lock import lock_holder
 
 
 class Terminal:

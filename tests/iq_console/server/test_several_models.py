@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, client_of, events_of, http, live, stop_server, until
-from scripted import anthropic_of, ollama_of
+from scripted_qwen import anthropic_of, ollama_of
 
 from benchmarks.synthetic_models import architectures
-from iq_console.server import commands as cmd
+from iq_console.server import operator_commands as cmd
 from scheduler.core import events as ev
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from scheduler.predictors.distilbert import DistilBertEncoder
+from scheduler.predictors.distilbert_embeddings import DistilBertEncoder
 
 
 @pytest.fixture(scope="session")

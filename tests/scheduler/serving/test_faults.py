@@ -145,7 +145,7 @@ def test_a_dead_predictor_is_reported_and_restarted_while_serving_goes_on(server
 
 
 def test_a_slow_predictor_is_reported_and_never_waited_for(servers, monkeypatch):
-    monkeypatch.setattr("scheduler.predictors.process_client._SLOW_S", 0.2)
+    monkeypatch.setattr("scheduler.predictors.subprocess_client._SLOW_S", 0.2)
     server = servers()
     until(lambda: server.service.ready)
     statuses = server.service.bus.request_log.statuses

@@ -14,7 +14,7 @@ from workloads.analysis.queueing_theory import (
     mg1_wait_s,
 )
 from workloads.readers import read_workload
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 
 

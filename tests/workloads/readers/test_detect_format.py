@@ -9,7 +9,7 @@ import pytest
 from helpers import FORMATS, user
 
 from scheduler.errors import InferQueueError
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.readers import read_workload
 
 AZURE = (

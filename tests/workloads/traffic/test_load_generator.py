@@ -6,7 +6,7 @@ import pytest
 from helpers import live, stop_server
 
 from benchmarks.synthetic_models import architectures
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.traffic import built_in_prompts
 from workloads.traffic.send_schedule import TrafficSpec
 

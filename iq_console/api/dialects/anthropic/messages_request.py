@@ -25,7 +25,7 @@ from iq_console.api.prompts.chat_prompt import (
     ToolChoice,
     past_tool_call,
 )
-from iq_console.api.prompts.conversation_keys import strip_billing_line
+from iq_console.api.prompts.conversation_hints import strip_billing_line
 from iq_console.api.prompts.reasoning_params import reasoning_text
 from iq_console.api.prompts.sampling_params import SamplingFields
 from scheduler.models.chat.family_spec import REASONING_EFFORTS

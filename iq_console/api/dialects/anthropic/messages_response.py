@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 
+from iq_console.api.dialect_interface import ResponseFormatter
 from iq_console.api.dialects.anthropic.errors import error_body
-from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_encoding import Json, sse_event
 from iq_console.api.output.answer_parser import parse_arguments
+from iq_console.api.submit_and_receive import Generation
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
     OutputDelta,

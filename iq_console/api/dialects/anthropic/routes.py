@@ -8,11 +8,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from iq_console.api.access.credential_headers import read_bearer_token, read_x_api_key
+from iq_console.api.dialect_interface import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.dialects.anthropic.errors import error_response
 from iq_console.api.dialects.anthropic.messages_request import parse_messages_request
 from iq_console.api.dialects.anthropic.messages_response import MessageFormatter
-from iq_console.api.dialects.response_fields import iso_timestamp
-from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
+from iq_console.api.dialects.logprobs_and_timings import iso_timestamp
 from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.chat_prompt import (
     build_chat_generation,

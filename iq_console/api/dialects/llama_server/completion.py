@@ -11,11 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext, ResponseFormatter
 from iq_console.api.dialects.llama_server.errors import error_body
-from iq_console.api.dialects.response_fields import llama_server_timings
-from iq_console.api.endpoint import PreparedRequest, RequestContext, ResponseFormatter
+from iq_console.api.dialects.logprobs_and_timings import llama_server_timings
 from iq_console.api.errors import ApiError, unsupported_parameter
-from iq_console.api.generation import AnswerDelta, Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, pre_encoded, sse_event
 from iq_console.api.output.answer_parser import join_text
@@ -31,6 +30,7 @@ from iq_console.api.prompts.raw_prompt import (
 )
 from iq_console.api.prompts.sampling_params import SamplingFields
 from iq_console.api.prompts.unsupported_params import UNSUPPORTED_WITH_RAW_PROMPT
+from iq_console.api.submit_and_receive import AnswerDelta, Generation
 from scheduler.core.step_plan import Logprob
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.task import Caller, SamplingParams

@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Literal
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, split_inputs
-from iq_console.api.endpoint import PreparedRequest, RequestContext
 from iq_console.api.errors import invalid_value
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
+from iq_console.api.submit_and_receive import Generation
 
 
 class _EmbeddingBody(TruncationFields):

@@ -14,6 +14,7 @@ from iq_console.api.access.credential_headers import (
     read_bearer_token,
     read_x_api_key,
 )
+from iq_console.api.dialect_interface import Dialect, Endpoint, RequestContext
 from iq_console.api.dialects.llama_server.completion import (
     create_completion,
     create_infill,
@@ -22,11 +23,10 @@ from iq_console.api.dialects.llama_server.completion import (
 from iq_console.api.dialects.llama_server.embedding import create_embeddings
 from iq_console.api.dialects.llama_server.errors import error_response
 from iq_console.api.dialects.openai.chat_request import parse_chat_request
-from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
 from iq_console.api.errors import invalid_value
+from iq_console.api.http.body_limits_and_gzip import MAX_BODY_BYTES
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import json_response, pre_encoded
-from iq_console.api.http.request_body import MAX_BODY_BYTES
 from iq_console.api.prompts.chat_prompt import find_chat_model, render_chat, resolve_chat
 from iq_console.api.prompts.images import MEDIA_MARKER, replace_image_markers
 from iq_console.api.prompts.raw_prompt import detokenize, tokenize_mixed

@@ -12,14 +12,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
 from iq_console.api.dialects.ollama.ndjson_response import (
     ChatFormatter,
     GenerateFormatter,
     model_and_time,
 )
-from iq_console.api.endpoint import PreparedRequest, RequestContext
 from iq_console.api.errors import invalid_value, unsupported_parameter
-from iq_console.api.generation import GenerationRequest
 from iq_console.api.http.json_decoding import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -38,7 +37,7 @@ from iq_console.api.prompts.chat_prompt import (
     find_chat_model,
     past_tool_call,
 )
-from iq_console.api.prompts.conversation_keys import strip_billing_line
+from iq_console.api.prompts.conversation_hints import strip_billing_line
 from iq_console.api.prompts.images import MEDIA_MARKER
 from iq_console.api.prompts.raw_prompt import (
     InfillInput,
@@ -48,6 +47,7 @@ from iq_console.api.prompts.raw_prompt import (
     tokenize_with_images,
 )
 from iq_console.api.prompts.sampling_params import SamplingFields, TopLogprobs, check_token_ids
+from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec
 from scheduler.models.chat.family_spec import REASONING_EFFORTS
 from scheduler.models.chat.json_schema.resolver import Schema

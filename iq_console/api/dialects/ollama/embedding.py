@@ -8,14 +8,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 from starlette.responses import Response
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
 from iq_console.api.dialects.ollama.ndjson_response import nanoseconds
-from iq_console.api.endpoint import PreparedRequest, RequestContext
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
+from iq_console.api.submit_and_receive import Generation
 
 
 class _EmbedBody(TruncationFields):

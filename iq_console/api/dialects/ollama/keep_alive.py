@@ -16,14 +16,19 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from iq_console.api.endpoint import Handler, PreparedRequest, RequestContext, ResponseFormatter
+from iq_console.api.dialect_interface import (
+    Handler,
+    PreparedRequest,
+    RequestContext,
+    ResponseFormatter,
+)
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import Generation, GenerationRequest
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.raw_prompt import build_raw_generation, tokenize_raw_prompts
 from iq_console.api.prompts.sampling_params import SamplingFields
+from iq_console.api.submit_and_receive import Generation, GenerationRequest
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.service import Service
 from scheduler.task import Caller, SamplingParams

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Sequence
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.dialects.response_fields import format_logprobs, iso_timestamp
-from iq_console.api.endpoint import ResponseFormatter
+from iq_console.api.dialect_interface import ResponseFormatter
+from iq_console.api.dialects.logprobs_and_timings import format_logprobs, iso_timestamp
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import AnswerDelta, Generation
 from iq_console.api.http.json_encoding import Json, json_line, json_response
 from iq_console.api.output.answer_parser import join_text, parse_arguments
+from iq_console.api.submit_and_receive import AnswerDelta, Generation
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
     OutputDelta,

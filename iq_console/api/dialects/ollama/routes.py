@@ -16,12 +16,12 @@ from iq_console.api.access.credential_headers import (
     read_bearer_token,
     read_x_api_key,
 )
+from iq_console.api.dialect_interface import Dialect, Endpoint, RequestContext
+from iq_console.api.dialects.logprobs_and_timings import iso_timestamp
 from iq_console.api.dialects.ollama.chat_and_generate import create_chat, create_generation
 from iq_console.api.dialects.ollama.embedding import embed, legacy_embed
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
 from iq_console.api.dialects.ollama.ndjson_response import error_response
-from iq_console.api.dialects.response_fields import iso_timestamp
-from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
 from iq_console.api.errors import ApiError
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, json_response

@@ -12,16 +12,15 @@ from typing import ClassVar
 
 from starlette.responses import Response
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext, ResponseFormatter
+from iq_console.api.dialects.logprobs_and_timings import format_logprobs, llama_server_timings
 from iq_console.api.dialects.openai.chat_request import (
     ChatBody,
     CompletionFields,
     parse_chat_request,
 )
 from iq_console.api.dialects.openai.errors import error_body
-from iq_console.api.dialects.response_fields import format_logprobs, llama_server_timings
-from iq_console.api.endpoint import PreparedRequest, RequestContext, ResponseFormatter
 from iq_console.api.errors import ApiError, unsupported_parameter
-from iq_console.api.generation import AnswerDelta, Generation
 from iq_console.api.http.json_encoding import Json, json_response, sse_event
 from iq_console.api.output.answer_parser import join_text
 from iq_console.api.prompts.chat_prompt import (
@@ -29,6 +28,7 @@ from iq_console.api.prompts.chat_prompt import (
     count_prompt_tokens,
     find_chat_model,
 )
+from iq_console.api.submit_and_receive import AnswerDelta, Generation
 from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, ToolCallStart
 
 

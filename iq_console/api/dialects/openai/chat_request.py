@@ -22,7 +22,7 @@ from iq_console.api.http.json_decoding import (
 from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.attachments import Attachments, is_attachment
 from iq_console.api.prompts.chat_prompt import ChatRequest, DialectNames, Function, ToolChoice
-from iq_console.api.prompts.conversation_keys import strip_billing_line
+from iq_console.api.prompts.conversation_hints import strip_billing_line
 from iq_console.api.prompts.reasoning_params import ReasoningFields, reasoning_text
 from iq_console.api.prompts.sampling_params import TopLogprobs
 from iq_console.api.prompts.unsupported_params import TOKEN_ID_FIELDS, UNSUPPORTED_SAMPLING_FIELDS

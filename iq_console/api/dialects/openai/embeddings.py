@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
-from iq_console.api.endpoint import PreparedRequest, RequestContext
 from iq_console.api.errors import invalid_value
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.embedding_inputs import EmbeddingInput, build_embedding_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
+from iq_console.api.submit_and_receive import Generation
 
 # OpenAI's `input` and `prompt` are a text, a list of token ids, or a list of either.
 TextsOrTokens = str | list[str | int | list[int]]

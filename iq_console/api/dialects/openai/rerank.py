@@ -12,14 +12,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter
 from iq_console.api.dialects.openai.embeddings import usage_fields
-from iq_console.api.endpoint import PreparedRequest, RequestContext
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.embedding_inputs import build_rerank_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
+from iq_console.api.submit_and_receive import Generation
 
 
 class _Document(Struct):

@@ -9,6 +9,7 @@ from iq_console.api.access.credential_headers import (
     read_bearer_token,
     read_x_api_key,
 )
+from iq_console.api.dialect_interface import Dialect, Endpoint, RequestContext
 from iq_console.api.dialects.openai.chat_completions import (
     count_input_tokens,
     create_chat_completion,
@@ -18,7 +19,6 @@ from iq_console.api.dialects.openai.errors import error_response
 from iq_console.api.dialects.openai.rerank import rerank
 from iq_console.api.dialects.openai.responses.routes import ResponsesApi
 from iq_console.api.dialects.openai.text_completions import create_text_completion
-from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
 from iq_console.api.http.json_encoding import Json, json_response
 from scheduler.serving.registry.catalog import ServedModel
 

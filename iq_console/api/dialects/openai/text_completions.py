@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
+from iq_console.api.dialect_interface import PreparedRequest, RequestContext
+from iq_console.api.dialects.logprobs_and_timings import token_label
 from iq_console.api.dialects.openai.chat_completions import ChoicesFormatter
 from iq_console.api.dialects.openai.chat_request import CompletionFields
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, split_inputs
-from iq_console.api.dialects.response_fields import token_label
-from iq_console.api.endpoint import PreparedRequest, RequestContext
 from iq_console.api.errors import invalid_value, unsupported_parameter
-from iq_console.api.generation import AnswerDelta, Generation
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, pre_encoded
 from iq_console.api.output.answer_parser import join_text
@@ -22,6 +21,7 @@ from iq_console.api.prompts.raw_prompt import (
 )
 from iq_console.api.prompts.sampling_params import TopLogprobs
 from iq_console.api.prompts.unsupported_params import UNSUPPORTED_WITH_RAW_PROMPT
+from iq_console.api.submit_and_receive import AnswerDelta, Generation
 
 
 class _CompletionBody(CompletionFields, kw_only=True):

@@ -12,6 +12,7 @@ from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
 from scheduler.core.events import MemoryFootprint
 from scheduler.errors import InferQueueError
 from scheduler.models.hardware import host_memory_limits
+from scheduler.models.sizing.describe_memory_use import format_bytes
 from scheduler.models.sizing.fit_to_memory import (
     DEFAULT_KV_TOKENS,
     KV_TOKENS_MULTIPLE,
@@ -22,7 +23,6 @@ from scheduler.models.sizing.fit_to_memory import (
     largest_kv_tokens,
     max_auto_slots,
 )
-from scheduler.models.sizing.format_sizes import format_bytes
 
 # Even in a dry run llama.cpp allocates bookkeeping for each KV cell, so the size must be limited.
 _MAX_KV_TOKENS = 1 << 24

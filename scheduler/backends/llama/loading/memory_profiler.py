@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from scheduler.backends.llama.bindings import POINTER, llama, native_function
 from scheduler.backends.llama.devices import Device
-from scheduler.backends.llama.loading.open_gguf import (
+from scheduler.backends.llama.loading.create_model_and_context import (
     ContextSizes,
     open_context,
     open_model,

@@ -15,17 +15,17 @@ from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import Device, describe_devices, gpus
 from scheduler.backends.llama.loading import device_layout
+from scheduler.backends.llama.loading.create_model_and_context import (
+    OutOfMemoryError,
+    default_threads,
+    load_error,
+    open_context,
+)
 from scheduler.backends.llama.loading.memory_profiler import (
     MemoryProfiler,
     context_footprints,
     context_sizes,
     rows_for_drafts,
-)
-from scheduler.backends.llama.loading.open_gguf import (
-    OutOfMemoryError,
-    default_threads,
-    load_error,
-    open_context,
 )
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel

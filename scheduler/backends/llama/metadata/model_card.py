@@ -9,7 +9,7 @@ from typing import Any
 
 from scheduler.backends.interface import FimTokens, ModelCard
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import read_metadata
 from scheduler.models.file_change_detection import gguf_shards
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from scheduler.backends.interface import Pooling
 from scheduler.backends.llama.bindings import POINTER, llama, native_function
-from scheduler.backends.llama.loading.open_gguf import read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import read_metadata
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import read_metadata
 from scheduler.task import SamplingParams, normalize_sampler_names
 
 # Each key under `general.sampling` maps to a field of `SamplingParams`, and to the lowest and

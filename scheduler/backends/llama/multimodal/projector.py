@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import load_error
+from scheduler.backends.llama.loading.create_model_and_context import load_error
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models import image_decoding

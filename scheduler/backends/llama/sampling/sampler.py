@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from scheduler.backends.compact_top_logprobs import TopLogprobs
 from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.sampling.reasoning_budget import ReasoningLimiter
@@ -35,7 +36,6 @@ from scheduler.backends.llama.sampling.topk import (
     pack_job,
 )
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
-from scheduler.backends.top_logprobs import TopLogprobs
 from scheduler.core.step_plan import Logprob
 from scheduler.task import SamplingParams
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scheduler.backends.interface import Compiled, Pooling
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import open_model, read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import open_model, read_metadata
 from scheduler.backends.llama.metadata.model_card import (
     gguf_chat_template,
     read_fim_tokens,
@@ -29,7 +29,7 @@ from scheduler.backends.llama.metadata.sampling_defaults import (
 )
 from scheduler.backends.llama.tokenizer.embedding_special_tokens import pair_affixes, text_affixes
 from scheduler.backends.llama.tokenizer.grammar_compiler import GrammarCompiler
-from scheduler.backends.llama.tokenizer.large_stack import call_with_stack
+from scheduler.backends.llama.tokenizer.run_on_large_stack import call_with_stack
 from scheduler.backends.llama.tokenizer.tokenization_cache import TokenizationCache
 from scheduler.backends.llama.tokenizer.wordpiece import WordPieceTokenizer
 from scheduler.errors import InferQueueError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import read_metadata
 from scheduler.backends.llama.metadata.model_kind import is_wordpiece
 
 

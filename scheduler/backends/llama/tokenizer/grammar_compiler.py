@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.tokenizer.large_stack import call_with_stack
+from scheduler.backends.llama.tokenizer.run_on_large_stack import call_with_stack
 from scheduler.errors import RequestError
 
 # llguidance recurses along a chain of `$ref`, which can be as long as a 64 KiB schema allows.

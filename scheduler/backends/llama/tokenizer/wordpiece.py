@@ -12,7 +12,7 @@ from array import array
 from typing import Any
 
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.loading.open_gguf import read_metadata
+from scheduler.backends.llama.loading.create_model_and_context import read_metadata
 
 _BERT_UNKNOWN_ID = 100
 _SPECIAL_ATTRIBUTES = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN

@@ -29,9 +29,9 @@ from msgspec.structs import replace
 from benchmarks.harness.misbehaving_client import FLOODS, MisbehavingClient, chat_body, misbehaving
 from benchmarks.synthetic_models import architectures
 from iq_console.api import http_server
-from iq_console.api.access import rate_limits, tenant_workers
+from iq_console.api.access import rate_limits, tenant_threads
 from scheduler.errors import RequestError
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 
 pytestmark = pytest.mark.usefixtures("no_predictor")
 
@@ -158,11 +158,11 @@ def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
 
 
 def test_a_keys_large_bodies_wait_for_their_turn_and_small_ones_do_not(keyed, monkeypatch):
-    monkeypatch.setattr(tenant_workers, "_LARGE_BODY_WAIT_S", 0.3)
+    monkeypatch.setattr(tenant_threads, "_LARGE_BODY_WAIT_S", 0.3)
     server, ann, bob = keyed([("ann",), ("bob",)])
     large = SHORT | {"padding": "x" * 100_000}
     with ExitStack() as held:
-        for _ in range(tenant_workers.MAX_LARGE_BODIES):
+        for _ in range(tenant_threads.MAX_LARGE_BODIES):
             held.enter_context(send_partial_body(server, ann, b" " * 100_000))
         until(lambda: http(server, "POST", CHAT, ann, json=large).status_code == 429)
         assert http(server, "POST", CHAT, ann, json=SHORT).status_code == 200

@@ -16,10 +16,10 @@ from helpers import CHAT, LONG, SHORT, http, live, until, user
 from sample_images import picture, shown
 from vision_server import vision_server
 
-from iq_console.api import reply
-from iq_console.api.access import resource_quotas, tenant_workers
-from iq_console.api.generation import Generation
+from iq_console.api import send_response
+from iq_console.api.access import resource_quotas, tenant_threads
 from iq_console.api.http import chunked_json
+from iq_console.api.submit_and_receive import Generation
 from scheduler.models.chat.parse.output_parser import OutputParser
 from scheduler.task import Task
 
@@ -153,7 +153,7 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(vision, str
 )
 def test_a_large_response_is_written_off_the_event_loop(vision, monkeypatch, path, body):
     length = {"n_predict": 150, "num_predict": 150, "ignore_eos": True}
-    monkeypatch.setattr(reply, "_LARGE_RESPONSE_BYTES", 20_000)
+    monkeypatch.setattr(send_response, "_LARGE_RESPONSE_BYTES", 20_000)
     monkeypatch.setattr(chunked_json, "_CHUNK_BYTES", 1000)
     deltas = Generation.deltas
     threads = set()
@@ -181,7 +181,7 @@ def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, no_predictor, mo
         accepted = [post(ann, large) for _ in range(3)]
         until(lambda: len(live(server)) == 3)
         with monkeypatch.context() as patch:
-            patch.setattr(tenant_workers, "_LARGE_BODY_WAIT_S", 0.1)
+            patch.setattr(tenant_threads, "_LARGE_BODY_WAIT_S", 0.1)
             refusal = post(ann, large).result()
         assert refusal.status_code == 429 and "1 MiB at once" in refusal.text
         accepted += [post(ann, large), post(ann, SHORT), post(bob, large)]
@@ -194,7 +194,7 @@ def test_an_answer_that_would_outgrow_its_keys_memory_fails_unless_it_is_streame
     keyed, no_predictor, monkeypatch
 ):
     monkeypatch.setattr(resource_quotas, "MAX_RESPONSE_BYTES", 1 << 20)
-    monkeypatch.setattr("iq_console.api.generation._TOKEN_BYTES", 10_000)
+    monkeypatch.setattr("iq_console.api.submit_and_receive._TOKEN_BYTES", 10_000)
     server, key = keyed([("ann",)])
     refusal = http(server, "POST", CHAT, key, json=LONG)
     assert refusal.json()["error"]["code"] == "response_too_large" and "1 MiB" in refusal.text

@@ -10,7 +10,7 @@ import openai
 import pytest
 from encoders import EMBED_ROUTES, RERANK_ROUTES
 from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
-from scripted import ollama_of
+from scripted_qwen import ollama_of
 
 from benchmarks.harness.reference_embeddings import reference_embeddings, reference_scores
 from benchmarks.synthetic_models import architectures

@@ -14,9 +14,9 @@ import httpx
 import pytest
 from helpers import CHAT, LONG, http, live, phases, raw_request, totals, until, url_of, user
 from msgspec import Struct
-from scripted import parse_events
+from scripted_qwen import parse_events
 
-from iq_console.api import reply
+from iq_console.api import send_response
 
 pytestmark = pytest.mark.usefixtures("no_predictor")
 
@@ -209,7 +209,7 @@ def open_stream(server, path, headers=None):
     ],
 )
 def test_a_waiting_stream_gets_its_dialects_keep_alives(servers, monkeypatch, path, sign):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(send_response, "KEEP_ALIVE_S", 0.02)
     server = servers()
     server.service.set_controls(held=True)
     with open_stream(server, path) as response:

@@ -77,7 +77,7 @@ def test_a_key_cannot_unload_what_is_pinned_or_what_another_uses(team, monkeypat
     assert ann.generate("small", "Hi", options={"num_predict": 1}, keep_alive=0).done
     assert "someone else" in refusal(ann.generate, "small", keep_alive=0)[1]
     assert "small:latest" in loaded(bob)
-    monkeypatch.setattr("scheduler.serving.registry.client_unloads.IN_USE_S", 0.0)
+    monkeypatch.setattr("scheduler.serving.registry.client_unload_requests.IN_USE_S", 0.0)
     ann.generate("small", keep_alive=0)
     until(lambda: loaded(ann) == ["chat:latest"])
 
@@ -85,7 +85,7 @@ def test_a_key_cannot_unload_what_is_pinned_or_what_another_uses(team, monkeypat
 def test_loads_and_unloads_in_a_loop_are_slowed_while_others_are_busy(team, monkeypatch):
     server, secrets, ann, _, _ = team
     monkeypatch.setattr(
-        "scheduler.serving.registry.client_unloads._LOAD_TIMES_BETWEEN_UNLOADS", 1e9
+        "scheduler.serving.registry.client_unload_requests._LOAD_TIMES_BETWEEN_UNLOADS", 1e9
     )
     with raw_request(server, LONG | {"model": "chat"}, secrets[1]):
         until(lambda: live(server))

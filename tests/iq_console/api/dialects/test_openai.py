@@ -3,7 +3,7 @@
 import pytest
 from family_samples import TOOLS
 from helpers import CHAT, FRANCE, client_of, http, user
-from scripted import padded_request
+from scripted_qwen import padded_request
 
 OFFERED = [{"type": "function", "function": tool} for tool in TOOLS]
 

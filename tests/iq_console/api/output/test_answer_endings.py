@@ -8,8 +8,8 @@ import pytest
 from family_samples import SAMPLES
 from helpers import client_of, http, start_server, stop_server, user
 from llama_cpp_files import template
-from reciting import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
-from scripted import anthropic_of, ollama_of, stream_events
+from reciting_model import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
+from scripted_qwen import anthropic_of, ollama_of, stream_events
 
 pytestmark = pytest.mark.model
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import CHAT, client_of, events_of, http, live, stop_server, until, user
 from PIL import Image
 from sample_images import encoded, picture, shown
-from scripted import anthropic_of, ollama_of
+from scripted_qwen import anthropic_of, ollama_of
 from vision_server import vision_server
 
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model

@@ -9,7 +9,7 @@ from workload_files import (
 )
 
 from workloads.readers import read_workload
-from workloads.simulate.scenario import Scenario
+from workloads.simulate.prepare_workload import Scenario
 
 POLICIES = ("--policies", "fifo,sejf,oracle-srpt", "--slots", 1, "--cost", "unit")
 

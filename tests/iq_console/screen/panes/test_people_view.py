@@ -7,10 +7,10 @@ from fake_server import FakeServer
 from helpers import events_of, submit, until
 from screens import pane_lines, run_console, wait_for
 
-from iq_console.screen.panes import people
+from iq_console.screen.panes import tenant_shares
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.server import commands as cmd
+from iq_console.server import operator_commands as cmd
 from scheduler.core import events as ev
 
 ENDLESS = (4000, {"ignore_eos": True})
@@ -20,7 +20,7 @@ def red_names(server):
     def is_red(line):
         return any("red" in span.style and span.end > span.start for span in line.spans)
 
-    lines = people.draw_table(server.ui, 78, 20).lines
+    lines = tenant_shares.draw_table(server.ui, 78, 20).lines
     return {line.plain.split()[0] for line in lines if is_red(line)}
 
 
@@ -112,7 +112,7 @@ def test_opening_a_tenant_shows_its_requests_and_not_those_of_a_similar_name():
 
     run_console(ui, script, (80, 24))
     assert [record.arrival.id for record in ui.filter_requests(ui.dashboard.queue())] == anns
-    assert [tenant.name for tenant in people.listed_tenants(ui)] == ["ann", "ann/zoë"]
+    assert [tenant.name for tenant in tenant_shares.listed_tenants(ui)] == ["ann", "ann/zoë"]
 
 
 @pytest.mark.terminal

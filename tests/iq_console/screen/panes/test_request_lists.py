@@ -9,9 +9,9 @@ from screens import pane_lines, run_console, screen_text, wait_for
 
 from benchmarks.synthetic_models import architectures
 from iq_console.screen.panes import queue_history, request_lists, timeline
+from iq_console.screen.queue_summary_line import summary_line
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.summary_line import summary_line
 from iq_console.screen.widgets.model_labels import short_names
 from iq_console.screen.widgets.request_labels import DRAFT_COLOUR
 from scheduler.core import events as ev
@@ -157,7 +157,7 @@ def test_a_small_screen_says_who_waits_and_the_real_reason(servers):
 def test_accepted_drafts_are_coloured_in_the_running_text(servers, tmp_path, monkeypatch):
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
-    server = servers(model=str(path), threads=1, kv_tokens=32768, ceiling=32000)
+    server = servers(model=str(path), threads=1, kv_tokens=32768, max_output_tokens=32000)
 
     def shows_drafts(app):
         segments = (segment for line in app.screen._compositor.render_strips() for segment in line)

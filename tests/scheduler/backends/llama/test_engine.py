@@ -91,7 +91,7 @@ def test_one_slot_runs_one_request_at_a_time_and_answers_sensibly(serve):
 
 @pytest.mark.slow
 def test_the_ceiling_and_the_context_end_an_answer_and_a_loop_is_noticed(serve):
-    service = serve(kv_tokens=200, ceiling=100)
+    service = serve(kv_tokens=200, max_output_tokens=100)
     looping = submit(service, "Go on.", None, {"logit_bias": {1000: 100}})
     assert (looping.wait().reason, looping.result.output_tokens) == ("length", 100)
     assert [event.by for event in events_of(service, ev.Predicted)] == ["prior", "looping"]

@@ -9,7 +9,7 @@ import pytest
 from comparable_answers import assert_same_logprobs, complete_tasks, write_tiny_model
 from helpers import CHAT, cli, client_of, events_of, http, until, user
 from msgspec.structs import replace
-from reciting import write_reciter
+from reciting_model import write_reciter
 from scipy.stats import binomtest, chisquare
 
 from benchmarks.synthetic_models.architectures import VOCABULARY, full_attention, write_random_model

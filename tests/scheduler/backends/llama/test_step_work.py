@@ -34,7 +34,7 @@ def serve(shapes, services, tmp_path, monkeypatch):
     def start(cost, **options):
         monkeypatch.setattr(CostFitter, "model", cost)
         path = write_random_model(tmp_path / "m.gguf", full_attention(layers=1))
-        return services(path, ceiling=ENDLESS, **{"speculates": False, **options})
+        return services(path, max_output_tokens=ENDLESS, **{"speculates": False, **options})
 
     return start
 

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, UNIT_COST
-from scheduler.core.kvcache.usage_report import cache_usage
+from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.replicas.model_instance import instance_name
 from scheduler.core.settings import ModelSettings, OffloadSize

@@ -7,7 +7,7 @@ import pytest
 
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
-from scheduler.core.estimate.request_work import decay_rate
+from scheduler.core.estimate.remaining_work import decay_rate
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
 
 

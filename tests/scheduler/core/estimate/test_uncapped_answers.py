@@ -8,7 +8,7 @@ from core_rig import Rig
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
-from scheduler.core.estimate.request_work import TrafficHistory
+from scheduler.core.estimate.remaining_work import TrafficHistory
 from scheduler.core.length_distribution import GRID, PRIOR_LENGTHS, LengthDistribution
 from scheduler.core.request import Account, DispatcherRequest, RequestSpec
 from scheduler.core.settings import ModelSettings

@@ -5,7 +5,7 @@ import random
 import pytest
 from core_rig import Rig
 
-from iq_console.reports.reason_text import wait_label
+from iq_console.reports.reason_code_text import wait_label
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.policies import LIVE

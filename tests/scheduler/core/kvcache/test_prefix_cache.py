@@ -11,7 +11,7 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel
 from scheduler.core.kvcache.prefix_tree import PrefixNode
 from scheduler.core.kvcache.reuse_prediction import QUICK, ReusePredictor, turn_kind
-from scheduler.core.kvcache.usage_report import cache_usage
+from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.step_plan import DiscardPage, RestorePage
 from scheduler.policies import LIVE
 

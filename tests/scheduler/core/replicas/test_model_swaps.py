@@ -29,7 +29,7 @@ def request(arrival_s, name, tokens=100, **more):
 
 
 def simulate(requests, models, **settings):
-    """Runs the requests to their end. Returns their records, and the `ModelMoved` events."""
+    """Runs the requests to their end. Returns their records, and the `ModelStateChanged` events."""
     simulation = Simulation(requests, Settings(models=tuple(models), **settings), GPU_PRIOR)
     moves = []
     apply = simulation.request_log.apply

@@ -6,7 +6,7 @@ from scheduler.core.cost_model import UNIT_COST
 from scheduler.core.length_distribution import PRIOR_LENGTHS
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Request, RequestSpec
-from scheduler.core.routing.placement import PlacementState, PlacementTable
+from scheduler.core.routing.request_placement import PlacementState, PlacementTable
 from scheduler.core.settings import ModelSettings
 
 

@@ -9,11 +9,11 @@ from core_rig import ANSWER_TOKEN, Rig
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.messages import AddRequest
+from scheduler.core.replica_messages import AddRequest
 from scheduler.core.settings import OffloadSize
 from scheduler.telemetry.stats.bottleneck_diagnosis import diagnose
 from workloads.analysis.explain_request import RequestQuery, explain_request
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 
 OFFLOAD_SIZE = OffloadSize(unit_bytes=1000, cell_bytes=1000)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.estimate.cost_fitting import fit_cost
-from scheduler.core.schedule.forward_passes import split_into_passes
+from scheduler.core.schedule.batch_splitting import split_into_passes
 from scheduler.core.settings import OffloadSize
 from scheduler.core.spec_decode.draft_lengths import DraftCandidate, choose_draft_lengths
 from scheduler.core.step_plan import BatchItem, SavePage

@@ -11,7 +11,7 @@ from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.gguf_writer import CHATML, byte_vocabulary
 from benchmarks.synthetic_models.scripted_model import write_scripted_model
 from iq_console.config.config_file import Config, ModelEntry
-from iq_console.server.model_specs import build_model_specs
+from iq_console.server.models_to_serve import build_model_specs
 from scheduler.backends.engine_factory import EngineOptions, open_codec, open_engine
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
@@ -104,7 +104,7 @@ def test_a_modelfile_is_obeyed_and_its_unsupported_settings_are_reported(
         params=json.dumps(parameters).encode(),
     )
     config = Config(models={"team/reviewer:v2": ModelEntry(temperature=0.5)})
-    server = servers(model="ollama:team/reviewer:v2", config=config, threads=1, ceiling=9)
+    server = servers(model="ollama:team/reviewer:v2", config=config, threads=1, max_output_tokens=9)
     assert http(server, "GET", "/api/tags").json()["models"][0]["name"] == "team/reviewer:v2"
     assert prompt(messages=user("Hi")) == "Review.[Ping]Pong.[Hi]"
     tools = [{"type": "function", "function": {"name": "clock"}}]

@@ -21,9 +21,9 @@ from iq_console.api.dialects.openai.chat_request import (
 from iq_console.api.dialects.openai.responses.response_store import StoredResponse
 from iq_console.api.dialects.openai.responses.tool_definitions import ToolSet
 from iq_console.api.errors import ApiError, invalid_value, unsupported_parameter
+from iq_console.api.http.body_limits_and_gzip import MAX_BODY_BYTES, discounted_size
 from iq_console.api.http.json_decoding import MAX_MESSAGES, convert_fields
 from iq_console.api.http.json_encoding import Json
-from iq_console.api.http.request_body import MAX_BODY_BYTES, discounted_size
 from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat_prompt import past_tool_call
 

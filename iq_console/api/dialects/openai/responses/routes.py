@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 from starlette.responses import Response
 
+from iq_console.api.dialect_interface import Endpoint, PreparedRequest, RequestContext
 from iq_console.api.dialects.openai.chat_request import ResponseFormat
 from iq_console.api.dialects.openai.errors import is_codex
 from iq_console.api.dialects.openai.responses.input_items import (
@@ -23,9 +24,7 @@ from iq_console.api.dialects.openai.responses.input_items import (
 from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse
 from iq_console.api.dialects.openai.responses.stream_events import ResponsesFormatter
 from iq_console.api.dialects.openai.responses.tool_definitions import ToolSet
-from iq_console.api.endpoint import Endpoint, PreparedRequest, RequestContext
 from iq_console.api.errors import invalid_value, unsupported_parameter
-from iq_console.api.generation import find_own_generation
 from iq_console.api.http.json_decoding import MAX_MESSAGES, convert_fields, decode_body
 from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.attachments import Attachments
@@ -38,6 +37,7 @@ from iq_console.api.prompts.chat_prompt import (
 )
 from iq_console.api.prompts.reasoning_params import ReasoningFields
 from iq_console.api.prompts.sampling_params import TopLogprobs
+from iq_console.api.submit_and_receive import find_own_generation
 from scheduler.errors import ContextLengthError
 from scheduler.models.chat.chat_format import PromptEnding
 

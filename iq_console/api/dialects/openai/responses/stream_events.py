@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
+from iq_console.api.dialect_interface import ResponseFormatter
+from iq_console.api.dialects.logprobs_and_timings import format_logprobs, llama_server_timings
 from iq_console.api.dialects.openai.errors import failed_response_error
 from iq_console.api.dialects.openai.responses.tool_definitions import ClientTool
-from iq_console.api.dialects.response_fields import format_logprobs, llama_server_timings
-from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import Generation
 from iq_console.api.http.json_encoding import Json, sse_event
 from iq_console.api.output.answer_parser import parse_arguments
+from iq_console.api.submit_and_receive import Generation
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
     OutputDelta,

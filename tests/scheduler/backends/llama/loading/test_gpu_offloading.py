@@ -21,7 +21,7 @@ from benchmarks.synthetic_models.architectures import (
 from scheduler.backends.llama.loading.model_loader import load_model
 from scheduler.models.hardware import gpu_status
 from scheduler.models.sizing.fit_to_memory import LoadOptions
-from workloads.analysis.recorded_run import RecordedRun
+from workloads.analysis.load_recorded_run import RecordedRun
 
 pytestmark = pytest.mark.model
 

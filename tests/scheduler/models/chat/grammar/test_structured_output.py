@@ -11,7 +11,7 @@ import pytest
 from family_samples import SAMPLES, TOOL_SCHEMAS, TOOLS
 from helpers import user
 from llama_cpp_files import template, vocabulary
-from reciting import special_tokens, write_reciter
+from reciting_model import special_tokens, write_reciter
 
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.errors import RequestError

@@ -1,0 +1,223 @@
+"""Reads request bodies, and runs the API's CPU-heavy work on threads that belong to one tenant.
+
+That work is parsing, tokenizing, decoding images, compiling grammars and encoding large responses.
+Each tenant has three threads: for small bodies, for large bodies and for responses. So no tenant
+waits for another tenant's work, and a short prompt never waits for a long one.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+
+from iq_console.api.access.resource_quotas import QuotaUsage, is_end_user, request_memory_error
+from iq_console.api.errors import ApiError, release_frames, retry_after_header
+from iq_console.api.http.body_limits_and_gzip import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_IMAGES,
+    SMALL_BODY_BYTES,
+    body_too_large_error,
+    decompressed_chunks,
+    discounted_size,
+)
+from scheduler.errors import ModelError
+
+# A tenant may have this many large bodies being read or prepared at once.
+MAX_LARGE_BODIES = 8
+# One person behind a trusted key may have this many of them.
+_MAX_LARGE_BODIES_PER_PERSON = 2
+# A client must send its body within this time. Time that the server makes it wait does not count.
+_UPLOAD_TIMEOUT_S = 30.0
+# A large body waits this long for its turn and its memory, and then gets a 429.
+_LARGE_BODY_WAIT_S = 60.0
+# A request waits this long for a model that is being replaced, and then gets a 503.
+_MODEL_WAIT_S = 60.0
+# Work that takes less than this is followed by no cooldown, and a wait this short is ignored.
+_NEGLIGIBLE_S = 0.05
+# A thread forgets its callers' usage when it has more entries than this, to bound its memory.
+_MAX_TRACKED_CALLERS = 4096
+
+Result = TypeVar("Result")
+
+
+class TenantThreads:
+    """One tenant's worker threads, and its limit on large bodies. Only the event loop calls it."""
+
+    def __init__(self) -> None:
+        self._small_body_thread = FairThread()
+        self._large_body_thread = FairThread()
+        self.response_thread = FairThread()
+        self._large_bodies = anyio.Semaphore(MAX_LARGE_BODIES)
+        self._large_bodies_by_person = WeakValueDictionary[str, anyio.Semaphore]()
+
+    async def read_and_prepare(
+        self,
+        request: Request,
+        tenant: str,
+        memory: QuotaUsage,
+        prepare: Callable[[bytearray], Result],
+        count_other_busy_tenants: Callable[[], int],
+    ) -> tuple[Result, float]:
+        """Read a request's body, and return `prepare(body)` with the seconds that the call took.
+
+        `prepare` runs on a worker thread. It is retried with backoff while the request's model is
+        being replaced. `memory` is left at the size of the body.
+        """
+        async with AsyncExitStack() as permits:
+            body = await self._read_body(request, tenant, memory, permits)
+            memory.resize(len(body))
+            is_large = len(body) > SMALL_BODY_BYTES
+            thread = self._large_body_thread if is_large else self._small_body_thread
+            deadline_s = time.monotonic() + _MODEL_WAIT_S
+            backoff_s = 0.05
+            while True:
+                try:
+                    return await thread.run(
+                        request, tenant, count_other_busy_tenants, partial(prepare, body)
+                    )
+                except ModelError as error:
+                    is_late = time.monotonic() > deadline_s
+                    if error.status != 503 or is_late or await request.is_disconnected():
+                        raise
+                    release_frames(error)
+                await anyio.sleep(backoff_s)
+                backoff_s = min(1.0, 2 * backoff_s)
+
+    async def _read_body(
+        self, request: Request, tenant: str, memory: QuotaUsage, permits: AsyncExitStack
+    ) -> bytearray:
+        """Read a whole body. Once it proves to be large, reading pauses until it is admitted."""
+        declared_bytes = int(request.headers.get("content-length", 0))
+        if declared_bytes > MAX_BODY_BYTES_WITH_IMAGES:
+            raise body_too_large_error()
+        size_is_known = declared_bytes and "content-encoding" not in request.headers
+        expected_bytes = declared_bytes if size_is_known else MAX_BODY_BYTES_WITH_IMAGES
+
+        body = bytearray()
+        with anyio.move_on_after(_UPLOAD_TIMEOUT_S) as upload:
+            async for chunk in decompressed_chunks(request):
+                becomes_large = len(body) <= SMALL_BODY_BYTES < len(body) + len(chunk)
+                body += chunk
+                if len(body) > MAX_BODY_BYTES_WITH_IMAGES:
+                    raise body_too_large_error()
+                if becomes_large:
+                    # The upload's clock stops while the server keeps the client waiting.
+                    remaining_s = upload.deadline - anyio.current_time()
+                    upload.deadline = math.inf
+                    await self._admit_large_body(tenant, memory, expected_bytes, permits)
+                    upload.deadline = anyio.current_time() + remaining_s
+            if len(body) > MAX_BODY_BYTES and discounted_size(body) > MAX_BODY_BYTES:
+                raise body_too_large_error()
+            return body
+        raise ApiError(408, f"The body took over {_UPLOAD_TIMEOUT_S:g} s to arrive.", "timeout")
+
+    async def _admit_large_body(
+        self, tenant: str, memory: QuotaUsage, size: int, permits: AsyncExitStack
+    ) -> None:
+        """Wait until the tenant may hold one more large body of this size, or raise a 429."""
+        with anyio.move_on_after(_LARGE_BODY_WAIT_S):
+            if is_end_user(tenant):
+                person_semaphore = self._large_bodies_by_person.setdefault(
+                    tenant, anyio.Semaphore(_MAX_LARGE_BODIES_PER_PERSON)
+                )
+                await permits.enter_async_context(person_semaphore)
+            await permits.enter_async_context(self._large_bodies)
+            while not memory.fits(size):
+                await anyio.sleep(0.05)
+            memory.resize(size)
+            return
+        if not memory.fits(size):
+            raise request_memory_error(memory)
+        message = f"This key may send {MAX_LARGE_BODIES} large bodies at once. Try again in 1 s."
+        raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after_header(1))
+
+
+class _Waiter(NamedTuple):
+    tenant: str
+    turn: anyio.Event
+
+
+class FairThread:
+    """Runs one function at a time off the event loop, for the callers of one tenant.
+
+    The caller that has used the least of the thread's time goes next. The work takes a core and the
+    GIL from the model, so while other tenants are busy, the thread cools down after each function.
+    The cooldown is the function's running time, multiplied by the number of those tenants.
+    """
+
+    def __init__(self) -> None:
+        self._limiter = anyio.CapacityLimiter(1)
+        self._cooldown_ends_s = 0.0
+        self._used_s: defaultdict[str, float] = defaultdict(float)
+        self._waiters: list[_Waiter] = []
+        self._is_busy = False
+
+    async def run(
+        self,
+        request: Request,
+        tenant: str,
+        count_other_busy_tenants: Callable[[], int],
+        work: Callable[[], Result],
+    ) -> tuple[Result, float]:
+        """Wait for the caller's turn, and return `work()` with the seconds that the call took.
+
+        If the client disconnected during the wait, the work is skipped.
+        """
+        queued_s = time.monotonic()
+        async with self._turn(tenant):
+            while count_other_busy_tenants():
+                cooldown_s = self._cooldown_ends_s - time.monotonic()
+                if cooldown_s <= 0:
+                    break
+                await anyio.sleep(min(cooldown_s, 0.1))
+            started_s = time.monotonic()
+            if started_s - queued_s > _NEGLIGIBLE_S and await request.is_disconnected():
+                raise ClientDisconnect
+            try:
+                result = await anyio.to_thread.run_sync(work, limiter=self._limiter)
+            finally:
+                work_s = time.monotonic() - started_s
+                if work_s > _NEGLIGIBLE_S:
+                    cooldown_s = work_s * max(1, count_other_busy_tenants())
+                    self._cooldown_ends_s = time.monotonic() + cooldown_s
+        return result, work_s
+
+    @asynccontextmanager
+    async def _turn(self, tenant: str) -> AsyncIterator[None]:
+        """Wait until the thread is this caller's, and charge it for the time that it is held."""
+        waiter = _Waiter(tenant, anyio.Event())
+        self._waiters.append(waiter)
+        self._wake_next_waiter()
+        started_s = time.monotonic()
+        try:
+            await waiter.turn.wait()
+            started_s = time.monotonic()
+            yield
+        finally:
+            if waiter.turn.is_set():
+                self._used_s[tenant] += time.monotonic() - started_s
+                self._is_busy = False
+            else:
+                self._waiters.remove(waiter)
+            self._wake_next_waiter()
+
+    def _wake_next_waiter(self) -> None:
+        if self._is_busy:
+            return
+        # Past usage counts only while callers compete for the thread.
+        if not self._waiters or len(self._used_s) > _MAX_TRACKED_CALLERS:
+            self._used_s.clear()
+        if self._waiters:
+            waiter = min(self._waiters, key=lambda waiter: self._used_s[waiter.tenant])
+            self._waiters.remove(waiter)
+            self._is_busy = True
+            waiter.turn.set()

@@ -1,0 +1,92 @@
+"""Defines the interface between `app.py` and the dialects, which are the APIs that clients speak.
+
+A `Dialect` lists its `Endpoint`s. An endpoint's handler takes a `RequestContext`, and returns
+either a finished response or a `PreparedRequest`, which has work for the model and a
+`ResponseFormatter` for the result. No code outside `dialects/` knows any one dialect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+
+from iq_console.api.access.credential_headers import CredentialReader
+from iq_console.api.errors import ApiError
+from iq_console.api.http.json_encoding import EVENT_STREAM
+from iq_console.api.submit_and_receive import Generation, GenerationRequest
+from scheduler.serving.service import Service
+from scheduler.task import Caller
+
+
+class ResponseFormatter:
+    """Formats the model's output for one request, in the response format of one endpoint."""
+
+    stream_content_type = EVENT_STREAM
+
+    async def full_response(self) -> Any:
+        """Return the JSON body for a request that does not stream."""
+        raise NotImplementedError
+
+    def stream(self) -> AsyncIterator[bytes]:
+        """Yield the chunks of a streamed response. A failure is reported in the last chunk."""
+        raise NotImplementedError
+
+    def keep_alive_chunk(self) -> bytes:
+        """Return a chunk that keeps the client from timing out while a stream has no tokens."""
+        return b": waiting\n\n"
+
+
+@dataclass(frozen=True)
+class RequestContext:
+    """An authenticated HTTP request, with the parts of the server that a handler may need."""
+
+    request: Request
+    body: bytearray
+    caller: Caller
+    service: Service
+    active_generations: Mapping[str, Generation]  # These are all tenants', by request id.
+
+
+class PreparedRequest(NamedTuple):
+    """A handler's result when the model must run: what to generate, and how to format it."""
+
+    generation_request: GenerationRequest
+    make_formatter: Callable[[Generation], ResponseFormatter]
+
+
+Handler = Callable[[RequestContext], PreparedRequest | Response]
+
+
+class Endpoint(NamedTuple):
+    """One route of a dialect.
+
+    The handler normally runs on one of the tenant's worker threads, under the key's rate limits.
+    A `lightweight` handler reads no body and returns at once, so it runs on the event loop and is
+    not rate limited.
+    """
+
+    method: str
+    path: str
+    handler: Handler
+    lightweight: bool = False
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One API that the server speaks, such as OpenAI's or Ollama's."""
+
+    # Says whether a request with this path and these headers belongs to the dialect.
+    matches: Callable[[str, Headers], bool]
+    # Is called once for each server, since some endpoints keep state.
+    make_endpoints: Callable[[], Sequence[Endpoint]]
+    # Read the headers in which the dialect's clients send an API key.
+    credential_readers: Sequence[CredentialReader]
+    # Formats an error, given the request's headers.
+    error_response: Callable[[ApiError, Headers], Response]
+    # Is added to a 404, to name the routes that do exist.
+    unknown_route_hint: str

@@ -1,0 +1,141 @@
+"""Sends a request's response, whole or as a stream, and cancels it if the client disconnects."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from iq_console.api.dialect_interface import ResponseFormatter
+from iq_console.api.errors import ApiError, release_frames
+from iq_console.api.http.chunked_json import chunked_json_response
+from iq_console.api.http.json_encoding import json_response
+from iq_console.api.submit_and_receive import Generation
+
+# A stream is never silent for longer than this, even while its request waits in the queue.
+KEEP_ALIVE_S = 2.0
+# A whole response of this size is formatted on a worker thread, and not on the event loop.
+_LARGE_RESPONSE_BYTES = 256 << 10
+# A stream that has fallen behind lets the other streams run after sending this much.
+_MAX_BURST_BYTES = 16 << 10
+
+
+class ResponseSender:
+    """The ASGI application that sends the response for one submitted `Generation`.
+
+    While it runs, the generation is listed in `active_generations`, so its tenant can cancel it.
+    """
+
+    def __init__(
+        self,
+        generation: Generation,
+        formatter: ResponseFormatter,
+        error_response: Callable[[ApiError], ASGIApp],
+        run_on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
+        active_generations: dict[str, Generation],
+    ) -> None:
+        self._generation = generation
+        self._formatter = formatter
+        self._error_response = error_response
+        self._run_on_thread = run_on_thread
+        self._active_generations = active_generations
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = self._generation
+        self._active_generations[generation.id] = generation
+        try:
+            async with anyio.create_task_group() as task_group:
+                task_group.start_soon(_cancel_on_disconnect, receive, task_group.cancel_scope)
+                await self._respond(scope, receive, send)
+                task_group.cancel_scope.cancel()
+        finally:
+            generation.close()
+            del self._active_generations[generation.id]
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send the response. A stream waits until it is queued, so a rejection is still a 429."""
+        response: ASGIApp | None = None
+        try:
+            await self._generation.wait_until_accepted()
+            if not self._generation.tasks[0].streams:
+                response = await self._build_full_response()
+        except ApiError as error:
+            release_frames(error)
+            error.headers |= self._headers()
+            response = self._error_response(error)
+        except ClientDisconnect:
+            return
+        if response is None:
+            await self._send_stream(send)
+        else:
+            await response(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        """Send the formatter's chunks as they come, and a keep-alive chunk during each silence."""
+        formatter = self._formatter
+        headers = self._headers() | {
+            "content-type": formatter.stream_content_type,
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # Otherwise nginx would hold the chunks back.
+        }
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        is_silent = True
+
+        async def send_keep_alives() -> None:
+            nonlocal is_silent
+            while True:
+                is_silent = True
+                await anyio.sleep(KEEP_ALIVE_S / 2)
+                if is_silent:
+                    ping = formatter.keep_alive_chunk()
+                    await send({"type": "http.response.body", "body": ping, "more_body": True})
+
+        # A task group would leave this frame, and so the request, in a reference cycle.
+        keep_alive_task = asyncio.create_task(send_keep_alives())
+        burst_bytes = 0
+        try:
+            async for chunk in formatter.stream():
+                is_silent = False
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                burst_bytes += len(chunk)
+                if burst_bytes > _MAX_BURST_BYTES:
+                    burst_bytes = 0
+                    await asyncio.sleep(0)
+        finally:
+            keep_alive_task.cancel()
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _build_full_response(self) -> ASGIApp:
+        """Wait for every answer to finish, and return the response of a request with no stream."""
+        generation = self._generation
+        formatter = self._formatter
+        await generation.wait_until_finished()
+        timing = generation.queue_timing()
+        timing_headers = {
+            "x-wait-seconds": str(timing["wait_s"]),
+            "x-service-seconds": str(timing["service_s"]),
+        }
+        if generation.unsent_bytes.size < _LARGE_RESPONSE_BYTES:
+            body = await formatter.full_response()
+            return json_response(body, headers=self._headers() | timing_headers)
+        body, _ = await self._run_on_thread(lambda: asyncio.run(formatter.full_response()))
+        return chunked_json_response(body, self._headers() | timing_headers)
+
+    def _headers(self) -> dict[str, str]:
+        generation = self._generation
+        return generation.reservation.rate_limiter.response_headers() | {
+            "x-request-id": generation.id,  # OpenAI's clients read this header.
+            "request-id": generation.id,  # Anthropic's clients read this header.
+            "x-inferqueue-class": generation.tasks[0].caller.service_class,
+        }
+
+
+async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    cancel_scope.cancel()

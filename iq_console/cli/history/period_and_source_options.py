@@ -1,0 +1,92 @@
+"""Reads the flags that choose past runs: a period of time, and recordings or a database."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from iq_console.cli import shared_options as opt
+from iq_console.cli.output import print_message
+from scheduler.errors import InferQueueError
+
+if TYPE_CHECKING:
+    from scheduler.telemetry.recordings.search_past_runs import Period, RunArchive
+
+Since = Annotated[
+    str | None,
+    Option(
+        metavar="WHEN",
+        help="Start here: how long ago, as 90m, 12h, 1d or 2w, or a local date and time.",
+    ),
+]
+Until = Annotated[
+    str | None, Option(metavar="WHEN", help="End here, written as for --since. [default: now]")
+]
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def parse_period(since: str | None, until: str | None) -> "Period":
+    """Turn `--since` and `--until` into Unix times. An end that is not given stays open."""
+    from scheduler.telemetry.recordings.search_past_runs import Period
+
+    period = Period()
+    if since is not None:
+        period = period._replace(since=_parse_time("--since", since))
+    if until is not None:
+        period = period._replace(until=_parse_time("--until", until))
+    if period.since >= period.until:
+        raise InferQueueError("--since must be earlier than --until.")
+    return period
+
+
+def _parse_time(flag: str, text: str) -> float:
+    if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
+        return time.time() - float(ago[1]) * _SECONDS_PER_UNIT[ago[2]]
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise InferQueueError(
+            f"{flag} is {text[:60]!r}. Write how long ago, as 90m, 12h, 1d or 2w, or a time "
+            "like '2026-01-31 15:00'."
+        ) from None
+
+
+def should_read_files(path: Path | None, db: str | None) -> bool:
+    """Say whether to read files rather than the database.
+
+    A path on the command line wins over a database that is named only by the environment.
+    """
+    return not db or (path is not None and db == os.environ.get("INFERQUEUE_DB"))
+
+
+@contextmanager
+def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
+    """Open the past runs in the database, or those at `path` or in the state directory."""
+    if db and not should_read_files(path, db):
+        from scheduler.telemetry.postgres.connection import connect
+        from scheduler.telemetry.postgres.run_reader import PostgresArchive
+
+        with connect(db) as connection:
+            yield PostgresArchive(connection)
+        return
+
+    from scheduler.telemetry.recordings.search_past_runs import FolderArchive
+    from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
+
+    path = opt.resolve_state_dir(path)
+    run_periods = None
+    # The usage record only adds when deleted runs took place, so its errors can be ignored.
+    with suppress(InferQueueError), open_usage_for_reading(path) as store:
+        run_periods = store.periods() if store else None
+    archive = FolderArchive(path, print_message, run_periods)
+    if archive.is_empty:
+        raise InferQueueError(
+            f"{path} holds no recordings. Give the --state-dir that the server had."
+        )
+    yield archive

@@ -1,0 +1,271 @@
+"""`iq-console plan` sizes a server: what fits on a GPU, and what traffic meets a latency goal."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Option
+
+from iq_console.cli import shared_options as opt
+from iq_console.cli.output import print_json, print_line, print_table
+from iq_console.cli.simulate.simulation_options import (
+    UNLIMITED_KV_TOKENS,
+    SimulationSetup,
+    progress_bar,
+    simulation_setup,
+)
+from iq_console.reports.formatting import byte_size, number
+from scheduler.core.settings import OffloadSize, Settings
+from scheduler.errors import InferQueueError
+
+if TYPE_CHECKING:
+    from scheduler.core.events import MemoryFootprint
+    from scheduler.models.sizing.fit_to_memory import ModelShape
+    from workloads.simulate.capacity_planning import CapacityPlan, ExtraGpu, GpuMemoryFit
+    from workloads.simulate.capacity_search import LatencyObjective, PolicyCapacity
+    from workloads.traffic.send_schedule import TrafficSpec
+
+# A plan runs dozens of simulations, so a workload far from this size is resampled to it.
+_REQUESTS_PER_RUN = 1000
+
+
+@opt.with_options_of(simulation_setup)
+def plan(
+    build: Callable[[], SimulationSetup],
+    model: opt.Model,
+    gpu_memory: Annotated[str, Option(help="The memory of one GPU, in GiB.")],
+    objective: Annotated[
+        str,
+        Option(help="The latency goal: the mean, max or a percentile of ttft, latency or wait."),
+    ] = "p95 ttft < 2s",
+    kv_type: opt.KvType = "f16",
+    gpu_price: Annotated[float | None, opt.positive_option("What one GPU costs an hour.")] = None,
+    rate: Annotated[
+        float | None,
+        opt.positive_option(
+            "Count the GPUs that this many requests a second need. [default: the file's own rate]"
+        ),
+    ] = None,
+    agents: Annotated[
+        int | None,
+        Option(min=1, max=1_000_000, help="Count the GPUs that this many agents at once need."),
+    ] = None,
+    host_memory: opt.HostMemoryGib = None,
+    json: opt.AsJson = False,
+) -> None:
+    """Size a server for a latency goal: its KV cache and its GPUs."""
+    from scheduler.models.sources.pull import pull
+    from workloads.simulate.capacity_planning import CapacityPlanner
+    from workloads.simulate.capacity_search import CapacitySearch, LatencyObjective
+    from workloads.simulate.multi_model_settings import describe_models
+
+    goal = LatencyObjective.parse(objective)
+    gpu_bytes = _parse_gpu_memory(gpu_memory)
+    path = pull(str(model))
+    setup = build().with_scalable_arrivals()
+    traffic = _choose_traffic(setup, agents, rate)
+    settings = setup.settings
+    kv_tokens = None if settings.kv_tokens == UNLIMITED_KV_TOKENS else settings.kv_tokens
+    gpu_bytes //= _models_on_one_gpu(settings)
+
+    with _fit_on_gpu(path, gpu_bytes, kv_type, settings) as fit, progress_bar(1) as progress:
+        if traffic.agents is not None and settings.host_tokens is None:
+            settings = _with_host_memory(settings, fit.shape, host_memory)
+
+        def show_progress(runs: int, max_runs: int) -> None:
+            progress.total = max_runs
+            progress.update(runs - progress.n)
+
+        def show_result(policy: str, capacity: "PolicyCapacity") -> None:
+            progress.set_postfix_str(f"{policy} carries {_traffic_text(capacity)}", refresh=False)
+
+        scenario = setup.scenario.without_unused_cache()
+        search = CapacitySearch(scenario, traffic, setup.cost, goal, setup.seed, show_progress)
+        capacity_plan = CapacityPlanner(search, fit, gpu_price, show_result).plan(
+            settings, setup.policies, kv_tokens, rate
+        )
+
+    leading = [f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."]
+    if models := describe_models(settings):
+        leading.append(
+            f"{models}. Each chat model is as large as --model, and has an equal part of the GPU."
+        )
+    capacity_plan.assumptions[:0] = leading
+    if json:
+        print_json(capacity_plan)
+        return
+    print_line(f"SIMULATED plan for {capacity_plan.objective}", "bold")
+    _print_memory(capacity_plan)
+    _print_policies(capacity_plan, of_agents=traffic.agents is not None)
+    print_line()
+    print_line(_suggestion(capacity_plan, goal, settings.auto_slots), "bold")
+    print_line(_extra_gpu_text(capacity_plan, goal))
+    print_line("Assumptions:")
+    for assumption in capacity_plan.assumptions:
+        print_line(f"- {assumption}")
+
+
+def _parse_gpu_memory(text: str) -> int:
+    """Turn a size such as "24", "24GiB" or "8192MB" into bytes."""
+    size = re.fullmatch(r"(\d*\.?\d+)\s*([gm])?(?:i?b)?", text.strip().lower())
+    if size is None:
+        raise InferQueueError(f"Cannot read --gpu-memory {text!r}. Write GiB, like 24 or 24GiB.")
+    return int(float(size[1]) * (2**20 if size[2] == "m" else 2**30))
+
+
+def _choose_traffic(
+    setup: SimulationSetup, agents: int | None, rate: float | None
+) -> "TrafficSpec":
+    """Decide whether to search for a number of agents or for a rate of requests.
+
+    A workload that is mostly follow-up turns is taken to be agents, unless --rate is given. Then
+    `agents` is 0 if the user named no number of them to provide for.
+    """
+    if agents and rate:
+        raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
+    rows = setup.scenario.rows
+    follow_ups = [row for row in rows if row.is_follow_up and row.think_s is not None]
+    if agents or (not rate and len(follow_ups) > len(rows) / 2):
+        return replace(setup.traffic, agents=agents or 0)
+    if setup.traffic.requests or _REQUESTS_PER_RUN / 2 <= len(rows) <= _REQUESTS_PER_RUN:
+        return setup.traffic
+    return replace(setup.traffic, requests=_REQUESTS_PER_RUN)
+
+
+def _models_on_one_gpu(settings: Settings) -> int:
+    """Return how many chat models are loaded at once, and so share the GPU's memory."""
+    chat_models = [model for model in settings.models if model.kind == "generates"]
+    return max(1, int(min(settings.max_loaded or math.inf, len(chat_models))))
+
+
+@contextmanager
+def _fit_on_gpu(
+    path: Path, gpu_bytes: int, kv_type: str, settings: Settings
+) -> Iterator["GpuMemoryFit"]:
+    """Ask llama.cpp how many slots and KV tokens fit beside the model's weights on such a GPU."""
+    from scheduler.backends.llama import devices
+    from scheduler.backends.llama.loading import device_layout
+    from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
+    from scheduler.models.sizing.fit_to_memory import KV_TOKENS_MULTIPLE, LoadOptions, usable_bytes
+    from workloads.simulate.capacity_planning import GpuMemoryFit
+
+    usable = usable_bytes(gpu_bytes, gpu_bytes)
+    with closing(MemoryProfiler(path, devices.gpus()[:1], kv_type)) as profiler:
+        options = LoadOptions(slots=settings.slots, auto_slots=settings.auto_slots)
+        slots = device_layout.max_slots_within(profiler, options, usable, on_gpu=True)
+        options = replace(options, slots=slots)
+        max_kv_tokens = device_layout.max_kv_tokens_within(profiler, options, usable)
+
+        def footprint(kv_tokens: int) -> "MemoryFootprint":
+            return device_layout.single_gpu_footprint(profiler, options, kv_tokens)
+
+        budget = f"{byte_size(usable)} of the GPU's {byte_size(gpu_bytes)}"
+        if not max_kv_tokens:
+            needed = byte_size(footprint(KV_TOKENS_MULTIPLE).total_bytes)
+            raise InferQueueError(
+                f"The weights and buffers take {needed}, which leaves no room for a KV cache in "
+                f"{budget}. Choose a smaller quantization, fewer slots or a larger GPU."
+            )
+        assumption = (
+            f"The whole model is on the GPU, with its KV cache in {kv_type}, within {budget}. "
+            "Sizes are llama.cpp's own, as it lays the model out on "
+            f"{devices.describe_devices(profiler.devices)}."
+        )
+        yield GpuMemoryFit(profiler.shape, slots, max_kv_tokens, footprint, assumption)
+
+
+def _with_host_memory(settings: Settings, shape: "ModelShape", gib: float | None) -> Settings:
+    """Give the simulation as much host memory as a server would have for this model's cache."""
+    from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
+
+    token_bytes = shape.kv_bytes_per_token
+    state_bytes = shape.state_bytes + shape.window_bytes
+    # A purely recurrent model has no bytes per token, so its unit is a 1024th of its state.
+    unit_bytes = max(1, token_bytes or state_bytes // 1024)
+    offload = OffloadSize(
+        unit_bytes=unit_bytes,
+        cell_bytes=token_bytes,
+        state_bytes=state_bytes,
+        checkpoints=bool(state_bytes),
+    )
+    budget = HostMemoryBudget(None if gib is None else gib * 2**30)
+    host_tokens = int(budget.cache_bytes() / unit_bytes)
+    return msgspec.structs.replace(settings, host_tokens=host_tokens, pause=offload)
+
+
+def _print_memory(plan: "CapacityPlan") -> None:
+    rows = [
+        ["KV bytes a token", f"{plan.kv_bytes_per_token:,}"],
+        ["weights", byte_size(plan.memory.weights_bytes)],
+        ["suggested KV cache", byte_size(plan.memory.pool_bytes)],
+        ["buffers", byte_size(plan.memory.buffer_bytes)],
+        ["KV cache that fits, in tokens", f"{plan.pool_tokens_that_fit:,}"],
+        ["requests at once, of the mean size", f"{plan.max_concurrent:,}"],
+        ["requests at once, of the largest size", f"{plan.max_concurrent_at_largest:,}"],
+    ]
+    print_table("Memory", ("", "value"), rows)
+
+
+def _print_policies(plan: "CapacityPlan", of_agents: bool) -> None:
+    rows = []
+    for name, capacity in plan.policies.items():
+        row = [name, str(capacity.agents)] if of_agents else [name]
+        row += [
+            f"{capacity.rate_per_s:.3g}" if capacity.rate_per_s else "out of reach",
+            number(capacity.load),
+            number(capacity.gpus, 0),
+            number(capacity.gpus_saved, 0),
+            number(capacity.monthly_cost, 0),
+            number(capacity.monthly_saving, 0),
+        ]
+        rows.append(row)
+    columns = ("requests/s", "load", "GPUs", "saved", "a month", "saved")
+    if of_agents:
+        title = "The most agents that meet the objective  SIMULATED"
+        print_table(title, ("", "agents", *columns), rows)
+    else:
+        print_table("The highest rate that meets the objective  SIMULATED", ("", *columns), rows)
+
+
+def _suggestion(plan: "CapacityPlan", goal: "LatencyObjective", auto_slots: bool) -> str:
+    """Return the flags to serve with, or why no policy can meet the objective."""
+    from workloads.simulate.capacity_search import is_due_to_rejections
+
+    if any(capacity.rate_per_s for capacity in plan.policies.values()):
+        flags = f"--slots {'auto' if auto_slots else plan.slots} --kv-tokens {plan.kv_tokens}"
+        if plan.replicas > 1:
+            flags += f" --replicas {plan.replicas}"
+        return f"Suggested: {flags}"
+    best_s = min(capacity.best_s or 0.0 for capacity in plan.policies.values())
+    if is_due_to_rejections(best_s):
+        return "The objective is out of reach: too many requests do not fit in the KV cache."
+    return (
+        f"The objective is out of reach, even almost idle: the best is {goal.statistic} "
+        f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU."
+    )
+
+
+def _extra_gpu_text(plan: "CapacityPlan", goal: "LatencyObjective") -> str:
+    extra = plan.one_more_gpu
+    subject = f"One more GPU (--replicas {extra.replicas}, under {extra.policy})"
+    if not extra.rate_per_s:
+        return f"{subject} would not bring the objective within reach."
+    text = f"{subject} would carry {_traffic_text(extra)}"
+    text += f", {extra.times:.2f} times as many." if extra.times else "."
+    if extra.figure_s is not None and extra.figure_without_s is not None:
+        text += (
+            f" At {plan.demand_per_s:.3g} a second, the {goal.statistic} {goal.measure} "
+            f"would go from {extra.figure_without_s:.3g} s to {extra.figure_s:.3g} s."
+        )
+    return text
+
+
+def _traffic_text(capacity: "PolicyCapacity | ExtraGpu") -> str:
+    if capacity.agents:
+        return f"{capacity.agents} agents"
+    return f"{capacity.rate_per_s:.3g} requests a second"

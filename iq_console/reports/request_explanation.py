@@ -1,0 +1,121 @@
+"""Writes the paragraphs that `iq-console explain` prints about one request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from iq_console.reports import reason_code_text
+from iq_console.reports.formatting import seconds
+from workloads.analysis.explain_request import PredictedLength, RequestExplanation
+
+# A paragraph names at most this many tenants or preemptions.
+_MAX_LISTED = 5
+# A wait shorter than this is not worth a sentence.
+_MIN_NOTABLE_S = 0.05
+
+
+def explanation_paragraphs(request: RequestExplanation) -> Iterator[str]:
+    """Yield a paragraph for each stage that the request went through, from arrival to outcome."""
+    when = f"{request.arrived_at:%A %Y-%m-%d at %H:%M:%S %Z}"
+    if request.number is None:
+        who = request.tenant or "someone without a valid key"
+        yield f"The request came from {who} on {when}, and was declined with {request.reason}."
+        yield "It never reached the queue. The error in its response said why."
+        return
+    yield _arrival(request, when)
+    if request.predicted is not None:
+        yield _prediction(request.predicted)
+    if request.outcome != "rejected" or request.wait_reasons:
+        yield " ".join(_wait_sentences(request))
+    if request.replicas:
+        yield reason_code_text.replicas_sentence(request.replicas)
+    if request.pauses:
+        yield " ".join(_preemption_sentences(request))
+    if request.started_after_s is not None:
+        yield _prefix_cache(request)
+    yield " ".join(_outcome_sentences(request))
+    if request.other_answers:
+        others = ", ".join(f"#{number}" for number in request.other_answers)
+        yield f"The same HTTP request had other answers, which can each be explained: {others}."
+
+
+def _arrival(request: RequestExplanation, when: str) -> str:
+    prompt = ""
+    if request.prompt_tokens:
+        prompt = f", with {request.prompt_tokens:,} prompt tokens for {request.model}"
+    return (
+        f"The request came from {request.tenant} on {when}{prompt}, in class "
+        f"{request.service_class}. It found {request.found_running} running and "
+        f"{request.found_waiting} waiting, under the {request.policy} policy."
+    )
+
+
+def _prediction(length: PredictedLength) -> str:
+    interval = ""
+    if length.low < length.high:
+        interval = f", with an 80% interval of {length.low:,} to {length.high:,}"
+    return f"Its answer was predicted at {length.median:,} tokens{interval} ({length.by})."
+
+
+def _wait_sentences(request: RequestExplanation) -> Iterator[str]:
+    if request.wait_s < _MIN_NOTABLE_S:
+        yield "It did not have to wait."
+        return
+    yield f"It waited {seconds(request.wait_s)} in all."
+    if request.before_s >= _MIN_NOTABLE_S:
+        yield f"Reading and tokenizing its body took {seconds(request.before_s)} of that."
+    for reason, waited_s in request.wait_reasons.items():
+        if waited_s >= _MIN_NOTABLE_S:
+            label = reason_code_text.wait_label(reason)
+            yield f"For {seconds(waited_s)}: {label} ({reason_code_text.wait_explanation(reason)})."
+    if total_s := sum(request.waited_for.values()):
+        shares = [f"{name} {ran_s / total_s:.0%}" for name, ran_s in request.waited_for.items()]
+        yield f"Meanwhile the slots went to {', '.join(shares[:_MAX_LISTED])}."
+        blockers = (f"#{b.number} ({b.tenant}, {seconds(b.ran_s)})" for b in request.blockers)
+        yield f"It waited longest for {', '.join(blockers)}."
+
+
+def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
+    for pause in request.pauses[:_MAX_LISTED]:
+        if pause.for_tenant:
+            why = reason_code_text.preemption_label(
+                f"{pause.for_tenant}'s #{pause.for_request}", True
+            )
+        else:
+            why = reason_code_text.preemption_label(pause.reason, False)
+        recomputed = "" if pause.kept == "host" else ", and its KV cache was recomputed"
+        yield (
+            f"At token {pause.tokens:,} it was preempted ({why}) for "
+            f"{seconds(pause.lasted_s)}{recomputed}."
+        )
+    if len(request.pauses) > _MAX_LISTED:
+        yield f"It was preempted {len(request.pauses) - _MAX_LISTED} more times."
+
+
+def _prefix_cache(request: RequestExplanation) -> str:
+    hit = f"{request.cached_tokens:,} of its {request.prompt_tokens:,} prompt tokens were cached"
+    if request.restored_tokens:
+        hit += f", {request.restored_tokens:,} of them in host memory"
+    match request.miss:
+        case "new":
+            return f"{hit}. It was its conversation's first turn."
+        case "changed":
+            change = reason_code_text.cache_miss_label(request.miss, request.changed_at)
+            return f"{hit}. Its prompt had {change}."
+        case "evicted" if request.replicas:
+            return f"{hit}. More had been cached, and was evicted or is on another replica."
+        case "evicted":
+            return f"{hit}. More had been cached, and was evicted before the request came."
+    return f"{hit}."
+
+
+def _outcome_sentences(request: RequestExplanation) -> Iterator[str]:
+    if request.ttft_s is not None:
+        yield f"Its time to first token was {seconds(request.ttft_s)}."
+    if request.service_s:
+        yield f"It ran for {seconds(request.service_s)}, and got {request.output_tokens:,} tokens."
+    if request.outcome == "unfinished":
+        yield "It has no end on record: it is still in flight, or the server was killed."
+    else:
+        why = reason_code_text.END_REASONS.get(request.reason, request.reason)
+        yield f"Outcome: {request.outcome.replace('_', ' ')}, since {why}."

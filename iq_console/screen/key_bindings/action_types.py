@@ -1,0 +1,69 @@
+"""Defines an action, which is a group of related keys, and what its handlers may ask of the app."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from iq_console.screen.dialogs import Dialog
+from iq_console.screen.state.ui_state import VIEWS, UiState
+from iq_console.server.operator_commands import Command
+
+# Why the console closed: the operator detached or quit, or the server has gone.
+ExitReason = Literal["detach", "gone", "quit"]
+# A read-only screen has only the actions that are available "always".
+Availability = Literal["always", "not_read_only", "live", "replay"]
+
+
+class ActionContext(Protocol):
+    """The part of the console's app that a key's handler may use."""
+
+    ui: UiState
+    dialog: Dialog | None  # Setting this opens a dialog.
+
+    def send(self, command: Command) -> None:
+        """Send a command to the live server. A read-only screen sends nothing."""
+
+    def run_key(self, key: str) -> None:
+        """Do what a key would do if no dialog were open."""
+
+    def open_help(self) -> None: ...
+
+    def open_palette(self) -> None:
+        """Open the menu in which any available action can be found by its description."""
+
+    def close(self, reason: ExitReason) -> None: ...
+
+
+class Key(NamedTuple):
+    """One key of an action, with its description for the help page and the palette."""
+
+    name: str  # A typed character, or Textual's name for the key.
+    description: str
+    handler: Callable[[ActionContext], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Action:
+    """Related keys that share one entry in the footer, such as "-/+ speed"."""
+
+    key_hint: str  # The keys, as the footer writes them.
+    label: str
+    keys: list[Key]
+    availability: Availability = "always"
+    views: tuple[str, ...] = VIEWS
+    drop_order: int = 2  # A narrow footer drops the action with the highest number first.
+
+    def is_available(self, ui: UiState) -> bool:
+        if ui.view not in self.views:
+            return False
+        match self.availability:
+            case "always":
+                return True
+            case "not_read_only":
+                return not ui.read_only
+            case "live":
+                return ui.can_control_server
+            case "replay":
+                return ui.replay is not None and not ui.read_only

@@ -1,0 +1,88 @@
+"""Keeps a server's lock and control socket in its state directory, even if that is deleted."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from iq_console.server.control_socket import ControlSocket
+from iq_console.server.operator_commands import Command
+from iq_console.server.state_dir_lock import StateLock
+from scheduler.errors import InferQueueError
+from scheduler.file_utils import describe_os_error
+from scheduler.telemetry.event_bus import EventBus
+
+_RECREATED_WARNING_S = 60.0  # The header warns for this long that the directory was made again.
+
+
+class StateDirectory:
+    """A running server's claim on its `--state-dir`.
+
+    Creating it raises `InferQueueError` if another server has the directory. A directory that
+    cannot be written is only reported, and the server runs without it.
+    """
+
+    def __init__(self, path: Path, on_command: Callable[[Command], None]) -> None:
+        self._path = path
+        self._on_command = on_command
+        self._lock: StateLock | None = None
+        self._socket: ControlSocket | None = None
+        self._bus: EventBus | None = None
+        self._warning = ""
+        self._warning_expires_at = math.inf
+        self._open()
+
+    @property
+    def writable(self) -> bool:
+        return self._lock is not None
+
+    def attach_bus(self, bus: EventBus) -> None:
+        """Start sending events to the socket's clients, and publish any problem with the folder."""
+        self._bus = bus
+        if self._lock is not None:
+            address = bus.header.address or "no port"
+            self._lock.set_description(f"{bus.header.model.name} on {address}")
+        if self._socket is not None:
+            self._socket.bus = bus
+        if self._warning:
+            bus.set_status("state", False, self._warning)
+
+    def recreate_if_removed(self) -> None:
+        """Make the lock and the socket again if either is gone. Call this after `attach_bus`."""
+        assert self._bus is not None
+        if (
+            self._lock
+            and self._socket
+            and not (self._lock.is_in_place and self._socket.is_in_place)
+        ):
+            self.close()
+            removed = f"{self._path} was removed, with its recordings, and is made again."
+            self._set_warning(removed, for_s=_RECREATED_WARNING_S)
+            try:
+                self._open()
+            except InferQueueError:
+                self._set_warning(f"Another server has taken {self._path}, so attach will find it.")
+            self.attach_bus(self._bus)
+        elif time.monotonic() > self._warning_expires_at:
+            self._set_warning("")
+            self._bus.set_status("state", True, "made again")
+
+    def close(self) -> None:
+        for part in (self._socket, self._lock):
+            if part is not None:
+                part.close()
+        self._socket = self._lock = None
+
+    def _open(self) -> None:
+        try:
+            self._lock = StateLock(self._path)
+            self._socket = ControlSocket(self._path, self._on_command)
+        except OSError as error:
+            cause = f"{describe_os_error(error)}: cannot use {self._path}"
+            self._set_warning(f"{cause}, so attach and stop will not work.")
+
+    def _set_warning(self, text: str, for_s: float = math.inf) -> None:
+        self._warning = text
+        self._warning_expires_at = time.monotonic() + for_s

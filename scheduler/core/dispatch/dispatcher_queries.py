@@ -1,0 +1,131 @@
+"""The questions that callers can ask the dispatcher about its queue, models and replicas."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+from scheduler.core.cost_model import CostModel
+from scheduler.core.estimate.remaining_work import Estimates
+from scheduler.core.queueing.policy import Policy, QueueView
+from scheduler.core.replicas.model_instance import ModelInstance
+from scheduler.core.replicas.replica_table import ReplicaTable
+from scheduler.core.request import Account, DispatcherRequest, Request
+from scheduler.core.settings import ModelSettings, Settings
+
+
+class DispatcherStatus:
+    """The read-only half of `Dispatcher`. Callers must not write to anything that it returns."""
+
+    def __init__(self, view: QueueView, replicas: ReplicaTable) -> None:
+        self._view = view
+        self._replicas = replicas
+        self._requests: dict[int, DispatcherRequest] = {}
+
+    # Requests.
+
+    @property
+    def requests(self) -> Mapping[int, DispatcherRequest]:
+        """Every request that has been admitted and has not ended, by id, oldest first."""
+        return self._requests
+
+    @property
+    def running(self) -> Mapping[int, Request]:
+        return self._view.running
+
+    @property
+    def queue_length(self) -> int:
+        """How many requests are waiting or paused, not counting those of held tenants."""
+        return len(self._view.queue)
+
+    @property
+    def waiting_count(self) -> int:
+        """How many requests are waiting or paused, counting those of held tenants."""
+        return len(self._requests) - len(self._view.running)
+
+    def waiting_in_order(self) -> Iterator[Request]:
+        """Yields the queued requests in the order in which they would start."""
+        return self._view.queue.in_order()
+
+    def held_request_ids(self) -> list[int]:
+        """Returns the requests that cannot start because the operator holds their tenant."""
+        return list(self._view.queue.held)
+
+    def in_flight_by_account(self) -> Counter[Account]:
+        """Returns how many requests each tenant has, whether waiting, running or paused."""
+        return self._view.queue.shares.in_flight.copy()
+
+    def has_work(self, model: str) -> bool:
+        """Returns whether any request is queued or running for a model. Held ones do not count."""
+        is_running = any(instance.running for instance in self.instances_of(model))
+        return is_running or bool(self._view.queue.for_model(model))
+
+    def has_backlog(self) -> bool:
+        """Returns whether more requests are queued than could start generating at once."""
+        usable_slots = sum(
+            instance.free_slots
+            for instance in self.instances()
+            if instance.generates_now and not instance.obstacle
+        )
+        return len(self._view.queue) > usable_slots
+
+    # Settings and controls.
+
+    @property
+    def settings(self) -> Settings:
+        return self._view.settings
+
+    @property
+    def policy(self) -> Policy:
+        return self._view.policy
+
+    @property
+    def held(self) -> bool:
+        """Whether the operator lets no request start."""
+        return self._view.held
+
+    @property
+    def draining(self) -> bool:
+        """Whether new requests are rejected, while those in flight finish."""
+        return self._view.draining
+
+    @property
+    def estimates(self) -> Estimates:
+        """The traffic estimates that the first model's requests are ranked by."""
+        return self._view.estimates
+
+    # Models and replicas.
+
+    @property
+    def models(self) -> Mapping[str, ModelSettings]:
+        """The configured models, and those that were removed but still have requests."""
+        return self._replicas.models
+
+    def cost_of(self, model: str) -> CostModel:
+        """Returns the cost model that a model's requests are ranked and charged by."""
+        return self._replicas.cost_of(model)
+
+    @property
+    def replica_names(self) -> Collection[str]:
+        return self._replicas.replica_names
+
+    def instances(self) -> list[ModelInstance]:
+        """Returns every model instance on every replica. Any thread may call this."""
+        return self._replicas.instances()
+
+    def instances_of(self, model: str) -> list[ModelInstance]:
+        return self._replicas.instances_of(model)
+
+    def instances_on(self, replica: str) -> list[ModelInstance]:
+        return self._replicas.instances_on(replica)
+
+    def find_instance(self, name: str) -> ModelInstance | None:
+        """Returns the instance with this `instance_name`, if its replica and model still exist."""
+        return self._replicas.find(name)
+
+    def is_replica_draining(self, name: str) -> bool:
+        return any(instance.draining for instance in self.instances_on(name))
+
+    def is_replica_idle(self, name: str) -> bool:
+        """Returns whether a replica holds no request and loads no model, so that it can stop."""
+        return all(instance.is_idle for instance in self.instances_on(name))

@@ -1,0 +1,66 @@
+"""Decides when to recompute the traffic estimates, since new ones mean sorting the whole queue."""
+
+from __future__ import annotations
+
+from scheduler.core.estimate.remaining_work import Estimates, TrafficHistory
+from scheduler.core.events import Arrived
+from scheduler.core.queueing.policy import QueueView
+from scheduler.core.replicas.replica_table import ReplicaTable
+from scheduler.core.request import DispatcherRequest
+
+# The estimates go stale after an eighth more answers than were seen before, or after this many.
+_MAX_ANSWERS_BETWEEN_REFRESHES = 64
+# Between two sorts, the replicas take at least one step for each this many queued requests.
+_REQUESTS_SORTED_PER_STEP = 16
+# For each queued request beyond this many, they take two steps.
+_LONG_QUEUE = 256
+
+
+class EstimateRefresher:
+    """Owns the history of completed requests, from which the policies' `Estimates` are computed."""
+
+    def __init__(self, replicas: ReplicaTable) -> None:
+        self._replicas = replicas
+        self._history = TrafficHistory()
+        self._is_stale = False
+        self._steps_since_sort = 0
+
+    def compute(self, dial: float) -> dict[str, Estimates]:
+        """Returns fresh estimates for each model."""
+        replicas = self._replicas
+        models = [(settings, replicas.cost_of(name)) for name, settings in replicas.models.items()]
+        return self._history.estimates(models, dial, max(1, replicas.serving_count))
+
+    def refresh_if_due(self, view: QueueView, dial: float) -> dict[str, Estimates] | None:
+        """Returns new estimates if they are due and differ enough to sort by, or else None."""
+        if not self._is_stale:
+            return None
+        queued = len(view.queue)
+        rest_steps = max(queued // _REQUESTS_SORTED_PER_STEP, 2 * (queued - _LONG_QUEUE))
+        if self._steps_since_sort < rest_steps:
+            return None
+        self._is_stale = False
+        estimates = self.compute(dial)
+        if all(new.is_close_to(view.estimates_of(model)) for model, new in estimates.items()):
+            return None
+        return estimates
+
+    def usual_token_cost(self, arrival: Arrived, model: str) -> float:
+        """Returns what a token has lately cost an arrival's tenant, where 1 is without drafts."""
+        return self._history.draft_savings.expected_token_cost(arrival, model)
+
+    def note_completed(self, request: DispatcherRequest) -> None:
+        self._history.add(request)
+        completed = self._history.completed
+        if completed % min(_MAX_ANSWERS_BETWEEN_REFRESHES, 1 + completed // 8) == 0:
+            self._is_stale = True
+
+    def note_capacity_changed(self) -> None:
+        """Makes the estimates stale, because the number of replicas or their speed has changed."""
+        self._is_stale = True
+
+    def note_steps(self, steps: int) -> None:
+        self._steps_since_sort += steps
+
+    def note_sorted(self) -> None:
+        self._steps_since_sort = 0

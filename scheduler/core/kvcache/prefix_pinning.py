@@ -1,0 +1,154 @@
+"""Pins each running request's path in the prefix tree, and unpins it when the request stops.
+
+A running request pins every node of its cache hit by a reference count, and writes its new cells to
+a leaf of its own. A pinned node is never evicted.
+"""
+
+from __future__ import annotations
+
+from scheduler.core.kvcache.prefix_lookup import PrefixClaims
+from scheduler.core.kvcache.prefix_tree import SHARED, PrefixMatch, PrefixNode
+from scheduler.core.kvcache.tiered_store import TieredStore
+from scheduler.core.request import ReplicaRequest
+from scheduler.core.step_plan import BindRequest
+
+# A node keeps its first checkpoint, and this many of its newest.
+_NEWEST_CHECKPOINTS = 5
+# A branch that its conversation has left counts as abandoned only if it is at most this share of
+# the common prefix. A longer branch is more likely a second conversation under the same key.
+_ABANDONED_BRANCH_SHARE = 0.25
+
+
+class PinnedPrefixes:
+    """Owns the reference counts of the prefix tree, and so the count of cells that are in use."""
+
+    def __init__(self, store: TieredStore, claims: PrefixClaims) -> None:
+        self.cells = 0  # The cells of all pinned nodes. A shared cell counts once.
+        self._store = store
+        self._claims = claims
+
+    def pin(self, match: PrefixMatch) -> PrefixNode:
+        """Protect a cache hit's nodes from eviction, and return the last of those nodes."""
+        node = match.node
+        while node.parent is not None and match.cells <= node.start:
+            node = node.parent
+        if match.page_end < node.end:
+            node = self._split(node, match.page_end)
+        for pinned in node.path():
+            self._add_ref(pinned)
+        return node
+
+    def restore(self, last: PrefixNode, cells: int) -> PrefixNode:
+        """Restore a pinned cache hit from host memory, and return the node ending at `cells`.
+
+        The rest of the path's last page is unpinned again.
+        """
+        for node in reversed(last.path()):
+            if node.pages:
+                self._store.restore(node)
+        if cells == last.end:
+            return last
+        upper = self._split(last, cells)
+        self._remove_ref(last)
+        return upper
+
+    def add_leaf(self, request: ReplicaRequest, parent: PrefixNode, spare_cells: int) -> PrefixNode:
+        """Give a request a new leaf of the prefix tree, for the tokens after its cache hit.
+
+        The caller has set `spare_cells` aside. They are freed once the request has its own cells.
+        """
+        _mark_abandoned_branches(parent, request.spec.conversation)
+        start = parent.end
+        leaf = PrefixNode(
+            parent, start, resident=start, end=request.tokens, writer=request, ref_count=1
+        )
+        leaf.conversation = request.spec.conversation
+        leaf.tenant = request.account.tenant
+        if request.token_ids is not None:
+            leaf.tokens = request.token_ids[start:]
+        self._store.take_cells(leaf.end - start, leaf.tenant)
+        self._store.return_cells(spare_cells)
+        self.cells += leaf.end - start
+        self._store.open_sequence(leaf)
+        parent.add_child(leaf)
+        self._store.add_op(BindRequest(request.id, leaf.seq_id))
+        return leaf
+
+    def grow(self, leaf: PrefixNode, end: int) -> None:
+        """Give a running request KV cells up to position `end`, evicting idle ones if need be."""
+        self._store.take_cells(end - leaf.end, leaf.tenant)
+        self.cells += end - leaf.end
+        leaf.end = end
+
+    def unpin(
+        self, leaf: PrefixNode, conversation: int, now: float, turn_kind: int | None, compact: bool
+    ) -> None:
+        """Turn a running request's cells into an idle prefix, and free those it never filled.
+
+        The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
+        """
+        path = leaf.path()
+        for node in path:
+            self._remove_ref(node)
+            node.last_used_s = now
+            node.is_abandoned = False
+            if turn_kind is not None:
+                node.turn_kind = turn_kind
+            if node.conversation != conversation:
+                node.conversation = SHARED
+        self._store.return_cells(leaf.end - leaf.resident)
+        leaf.writer = None
+        leaf.end = leaf.resident
+        self._store.truncate(leaf, leaf.resident)
+        if compact:
+            self._compact([node for node in path if node.end > node.start])
+
+    def _compact(self, path: list[PrefixNode]) -> None:
+        """Merge a cached prefix's nodes where it no longer branches, and drop old checkpoints."""
+        kept = path[:1]
+        for parent in path[1:]:
+            child = kept[-1]
+            if _can_merge(parent, child):
+                self._store.merge_with_parent(child)
+                self._claims.track_inherited(child)
+            else:
+                kept.append(parent)
+        for node in kept:
+            for position in sorted(node.checkpoints)[1:-_NEWEST_CHECKPOINTS]:
+                self._store.drop_checkpoint(node, position)
+
+    def _split(self, node: PrefixNode, at: int) -> PrefixNode:
+        upper = self._store.split(node, at)
+        self._claims.track_inherited(upper)
+        return upper
+
+    def _add_ref(self, node: PrefixNode) -> None:
+        if not node.ref_count:
+            self.cells += node.end - node.start
+        node.ref_count += 1
+
+    def _remove_ref(self, node: PrefixNode) -> None:
+        node.ref_count -= 1
+        if not node.ref_count:
+            self.cells -= node.end - node.start
+
+
+def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
+    """Mark the short cached branches that a conversation leaves as it continues from `parent`."""
+    for child in parent.resident_children:
+        if child.conversation == conversation and not child.ref_count:
+            branch = list(child.subtree())
+            if max(node.end for node in branch) <= (1 + _ABANDONED_BRANCH_SHARE) * parent.end:
+                for node in branch:
+                    node.is_abandoned = True
+
+
+def _can_merge(parent: PrefixNode, child: PrefixNode) -> bool:
+    """Return whether a prefix-tree node has only this child, and the same users as the child."""
+    return (
+        parent.ref_count == child.ref_count
+        and parent.conversation == child.conversation
+        and parent.tenant == child.tenant
+        and len(parent.children) == 1
+        and len(parent.children[child.first_token]) == 1
+    )

@@ -1,0 +1,191 @@
+"""The commands that the dispatcher sends to a replica's scheduler, and the stats that come back.
+
+All of them are plain data, so a replica can be a thread, a process or a Ray actor. A replica
+carries out commands in the order sent, between two steps. It may have started or finished a
+request by then, and ignores a command that no longer applies.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from scheduler.core.batch_size import BatchSize
+from scheduler.core.estimate.remaining_work import Estimates
+from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
+from scheduler.core.kvcache.reuse_prediction import ReuseForecast
+from scheduler.core.length_distribution import interned_distribution
+from scheduler.core.queueing.fair_shares import ShareUsage
+from scheduler.core.request import Prompt, ReplicaRequest, Request, RequestSpec, State
+from scheduler.core.step_plan import KVLayout
+
+
+class UpdateRequest(Struct, frozen=True, tag=True):
+    """Tells a replica the current prediction and priority of a request that it holds."""
+
+    id: int
+    # These two are the predicted `LengthDistribution`.
+    survival: tuple[float, ...]
+    cap: int
+    promoted: bool = False
+    at_front: bool = False
+    weight: float = 1.0
+    standby: bool = False  # The request keeps its cached prefix there, but may not start yet.
+
+    @classmethod
+    def from_request(cls, request: Request, standby: bool = False) -> UpdateRequest:
+        return cls(
+            id=request.id,
+            survival=request.predicted_length.survival,
+            cap=request.predicted_length.cap,
+            promoted=request.promoted,
+            at_front=request.at_front,
+            weight=request.weight,
+            standby=standby,
+        )
+
+    def apply_to(self, request: ReplicaRequest) -> None:
+        """Updates the replica's copy of the request, which must be out of the queue meanwhile."""
+        request.predicted_length = interned_distribution(self.survival, self.cap)
+        request.promoted = self.promoted
+        request.at_front = self.at_front
+        request.weight = self.weight
+        request.standby = self.standby
+
+
+class ResumeState(NamedTuple):
+    """How far a paused request got on the replica that it is migrating from."""
+
+    generated: int
+    draft_savings: float
+    paused_at_s: float
+    kv_layout: KVLayout | None  # Without one, its KV state is recomputed from its tokens.
+
+
+class AddRequest(Struct, frozen=True, tag=True):
+    """Gives a replica a request, which the replica starts when the request's turn comes."""
+
+    spec: RequestSpec
+    update: UpdateRequest
+    resume: ResumeState | None = None
+
+    def build_request(self, prompt: Prompt | None) -> ReplicaRequest:
+        """Returns the replica's own copy of the request."""
+        predicted_length = interned_distribution(self.update.survival, self.update.cap)
+        request = ReplicaRequest.from_spec(self.spec, predicted_length)
+        self.update.apply_to(request)
+        if prompt is not None:
+            request.token_ids = prompt.tokens
+            request.cache_scope = prompt.cache_scope
+            request.last_message_end = prompt.last_message_end
+        if self.resume is not None:
+            request.state = State.PAUSED
+            request.state_since_s = self.resume.paused_at_s
+            request.generated = self.resume.generated
+            request.draft_savings = self.resume.draft_savings
+            request.first_token_s = request.last_token_s = self.resume.paused_at_s
+        return request
+
+
+class RevokeRequest(Struct, frozen=True, tag=True):
+    """Asks a replica to give a waiting request back, unless the request has started by then."""
+
+    id: int
+
+
+class MigrateRequest(Struct, frozen=True, tag=True):
+    """Asks a replica to give a paused request back, unless the request has resumed by then."""
+
+    id: int
+    with_kv: bool  # The replica exports the request's KV state, for the next one to import.
+
+
+class AbortRequest(Struct, frozen=True, tag=True):
+    """Tells a replica to end a request now, as when it is cancelled or times out."""
+
+    id: int
+    outcome: Outcome
+    reason: str
+
+
+class SetControls(Struct, frozen=True, tag=True):
+    """Tells a replica the policy, estimates, holds and limits that it should schedule by."""
+
+    policy: str
+    estimates: Estimates
+    held: bool
+    draining: bool
+    held_tenants: frozenset[str]
+    max_stall_s: float | None
+    token_gap_s: float
+
+
+class SetBatchSize(Struct, frozen=True, tag=True):
+    """Tells a replica how many requests it may run at once, under `--slots auto`."""
+
+    batch_size: BatchSize
+
+
+class SetFairShares(Struct, frozen=True, tag=True):
+    """Tells a replica how much work each active tenant has had, on all the replicas together."""
+
+    usage: list[ShareUsage]
+
+
+class SetReuseForecast(Struct, frozen=True, tag=True):
+    """Tells a replica how soon conversations tend to come back, which guides cache eviction."""
+
+    forecast: ReuseForecast
+
+
+class LoadModel(Struct, frozen=True, tag=True):
+    """Tells a replica to load a model, after it has unloaded the models in `replaces`."""
+
+    replaces: tuple[str, ...] = ()
+
+
+class UnloadModel(Struct, frozen=True, tag=True):
+    """Tells a replica to unload a model. Its cache stays in host memory, unless `drop_cache`."""
+
+    drop_cache: bool = False
+
+
+# Each command is addressed to one model on one replica.
+Command = (
+    AddRequest
+    | UpdateRequest
+    | RevokeRequest
+    | MigrateRequest
+    | AbortRequest
+    | SetControls
+    | SetBatchSize
+    | SetFairShares
+    | SetReuseForecast
+    | LoadModel
+    | UnloadModel
+)
+
+
+class RequestProgress(NamedTuple):
+    """How far a running request has got, and the work done for it since the last stats."""
+
+    id: int
+    computed: int
+    generated: int
+    work_s: float
+    draft_savings: float = 0.0
+
+
+class SchedulerStats(Struct):
+    """Tells the dispatcher what a replica's scheduler has done since its last stats."""
+
+    free_cells: int  # The part of the KV cache that no running request uses.
+    steps: int = 0
+    progress: list[RequestProgress] = []
+    events: list[Started | Prefilled | Paused | Ended] = []
+    # By id, the tokens that a queued request would find cached, and how many are offloaded.
+    cache_matches: dict[int, tuple[int, int]] = {}
+    returned: list[int] = []  # The requests that the replica has given back.
+    kv_layouts: dict[int, KVLayout] = {}  # For the returned requests whose KV state was exported.
+    obstacle: str = ""  # What keeps the next request from a free slot: "memory" or "prefix".

@@ -1,0 +1,70 @@
+"""Decides for how many decode steps a replica may keep its batch before it schedules again.
+
+The worker runs those steps in a tight loop, and the simulator takes them in one jump. A review is
+the scheduler's decision of which requests run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from scheduler.core.length_distribution import tokens_to_next_edge
+from scheduler.core.queueing.policy import FOREVER, ReplicaView
+from scheduler.core.schedule import preempted_time_limit
+from scheduler.core.schedule.start_conditions import fits
+from scheduler.core.step_plan import BatchItem
+
+# A running request's rank is refreshed no more often than once in this many steps.
+_MIN_RERANK_STEPS = 8
+# While another tenant waits, the fair shares are checked at least once in this many steps.
+_FAIR_SHARE_REVIEW_STEPS = 16
+
+
+def steps_until_reschedule(view: ReplicaView) -> int:
+    """Return how many steps may pass before a waiting request could deserve to start."""
+    if not view.queue:
+        return FOREVER
+    steps = view.policy.steady_steps(view)
+    queues = view.queue.by_account
+    several_tenants_wait = len(queues) > 1
+    if several_tenants_wait and not view.held:
+        heads = (queue.by_rank[0] for queue in queues.values())
+        if any(fits(head, view) for head in heads):
+            return 1  # The next token may tip the fair shares towards a request that fits.
+    if view.policy.pauses:
+        for request in view.running.values():
+            steps = min(steps, max(_MIN_RERANK_STEPS, tokens_to_next_edge(request.generated)))
+            if several_tenants_wait or request.account not in queues:
+                steps = min(steps, _FAIR_SHARE_REVIEW_STEPS)
+    return steps
+
+
+def next_reschedule_s(view: ReplicaView) -> float:
+    """Return the next time at which a stalled answer's time slice begins or ends."""
+    next_slice_s, _ = preempted_time_limit.next_due(view)
+    times_s = [next_slice_s]
+    if view.queue:
+        times_s += [
+            request.slice_ends_s for request in view.running.values() if request.slice_ends_s
+        ]
+    return min((time_s for time_s in times_s if time_s > view.now), default=math.inf)
+
+
+def repeats(
+    view: ReplicaView, decodes: Sequence[BatchItem], steps_to_review: int, steps_in_time: float
+) -> int:
+    """Return how many times a decode-only batch may run before the scheduler is asked again.
+
+    It stops at the next review, whether that is due by steps or by the clock, and before any
+    request passes its `max_tokens` or the free cells run out.
+    """
+    steps_to_cap = min(request.max_tokens - request.generated for request in view.running.values())
+    steps = min(steps_to_review, steps_to_cap, view.kv_cache.free // len(decodes) + 1)
+    if len(decodes) < len(view.running):
+        # A prefill is waiting for these answers to end, and that choice is made again soon.
+        steps = min(steps, _MIN_RERANK_STEPS)
+    if steps_in_time < math.inf:
+        # The step time is an estimate, so the plan stops a little short of a review by the clock.
+        steps = max(1, min(steps, int(0.9 * steps_in_time)))
+    return steps

@@ -1,0 +1,91 @@
+"""Sums the gauges of running requests and cache memory, over models and over replicas.
+
+The console and the reports read a `Sample`'s gauges as the whole server's. So a worker sums them
+over its models, and on a cluster the service sums them again over the replicas.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from scheduler.core import events as ev
+from scheduler.core.kvcache.usage_by_conversation import MAX_LISTED_CONVERSATIONS
+
+
+class Gauges(NamedTuple):
+    """The fields of `ev.Sample` that can be added up. That class says what each one means."""
+
+    running: int = 0
+    kv_running: int = 0
+    kv_idle: int = 0
+    kv_paused: int = 0
+    kv_tokens: int = 0
+    host_tokens: int = 0
+    host_limit_tokens: int = 0
+    host_bytes: int = 0
+    host_limit_bytes: int = 0
+
+
+def with_summed_gauges(sample: ev.Sample, parts: Collection[Gauges | ev.Sample]) -> ev.Sample:
+    """Returns a copy of `sample` in which each gauge is the sum over `parts`."""
+    sums = {name: sum(getattr(part, name) for part in parts) for name in Gauges._fields}
+    return replace(sample, **sums)
+
+
+class ClusterTotals:
+    """Keeps each replica's latest sample, so that any sample can be given the cluster's totals."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, ev.Sample] = {}
+        self._cache_usage: dict[str, dict[str, ev.CacheUsage]] = {}  # By model, then by replica.
+
+    def remove_replica(self, replica: str) -> None:
+        self._latest.pop(replica, None)
+        for by_replica in self._cache_usage.values():
+            by_replica.pop(replica, None)
+
+    def add(self, sample: ev.Sample, replica_count: int) -> ev.Sample:
+        """Records a replica's sample, and returns it with the gauges of the whole cluster.
+
+        The replica's own gauges move to the field `own`. Its steps, tokens and costs are unchanged.
+        """
+        self._latest[sample.replica] = sample
+        cache = None
+        if sample.cache is not None:
+            by_replica = self._cache_usage.setdefault(sample.model, {})
+            by_replica[sample.replica] = sample.cache
+            cache = _sum_cache_usage(by_replica.values())
+        samples = self._latest.values()
+        return replace(
+            with_summed_gauges(sample, samples),
+            oldest_reservation_s=max(one.oldest_reservation_s for one in samples),
+            gpu=_sum_gpu_usage([one.gpu for one in samples if one.gpu]),
+            cache=cache,
+            own=ev.ReplicaGauges(
+                sample.running, sample.kv_running, sample.kv_idle, sample.kv_tokens, sample.gpu
+            ),
+            replicas=replica_count,
+        )
+
+
+def _sum_gpu_usage(gpus: Collection[tuple[int, int, int]]) -> tuple[int, int, int] | None:
+    """Returns the bytes used, the bytes in all, and the mean percentage busy."""
+    if not gpus:
+        return None
+    used_bytes, total_bytes, busy_percents = zip(*gpus, strict=True)
+    return sum(used_bytes), sum(total_bytes), sum(busy_percents) // len(gpus)
+
+
+def _sum_cache_usage(caches: Collection[ev.CacheUsage]) -> ev.CacheUsage:
+    conversations = [conversation for cache in caches for conversation in cache.largest]
+    conversations.sort(key=lambda one: one.pool + one.host, reverse=True)
+    return ev.CacheUsage(
+        largest=tuple(conversations[:MAX_LISTED_CONVERSATIONS]),
+        conversations=sum(cache.conversations for cache in caches),
+        shared_pool=sum(cache.shared_pool for cache in caches),
+        shared_host=sum(cache.shared_host for cache in caches),
+        host=sum(cache.host for cache in caches),
+    )

@@ -1,0 +1,184 @@
+"""The commands that other threads put in the service's inbox.
+
+Only the service's thread may touch the dispatcher. So a public method of `Service` that changes
+anything queues one of these, and `Service._handle` carries it out. A command that has an answer
+carries a future for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from scheduler.core import events as ev
+from scheduler.core.settings import Settings
+from scheduler.predictors.subprocess_messages import PredictorReply
+from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
+from scheduler.serving.replica_messages import FromReplica
+from scheduler.serving.requests.request_state import Listener
+from scheduler.task import Task
+
+# Requests
+
+
+class SubmitRequests(NamedTuple):
+    """Queues tasks that arrived together. `arrivals` has one event for each task."""
+
+    arrivals: Sequence[ev.Arrived]
+    tasks: Sequence[Task]
+    listener: Listener
+
+
+class RecordRejection(NamedTuple):
+    """Counts a request that was rejected before it reached the queue."""
+
+    arrival: ev.Arrived
+    reason: str
+
+
+class CancelRequest(NamedTuple):
+    """Cancels one request, whether it is waiting or running."""
+
+    id: int
+    reason: str
+
+
+class CancelTenant(NamedTuple):
+    """Cancels every request of a tenant, and of the people behind its key."""
+
+    tenant: str
+    reason: str
+
+
+class CancelKey(NamedTuple):
+    """Cancels every request of a revoked API key, and answers with how many there were."""
+
+    key_id: str
+    cancelled: Future[int]
+
+
+class MoveToFront(NamedTuple):
+    """Ranks one request ahead of the whole queue."""
+
+    id: int
+
+
+# The operator's settings
+
+
+class SetControls(NamedTuple):
+    """Applies the operator's controls: the policy, the dial, the holds and the drain."""
+
+    controls: ev.Controls
+
+
+class UpdateSettings(NamedTuple):
+    """Applies the queue limits, the classes and the API keys' weights of a reloaded config."""
+
+    settings: Settings
+    key_limits: Sequence[ev.KeyLimits]
+
+
+class ShutDown(NamedTuple):
+    """Cancels every request and stops the replicas, after which the service's thread ends."""
+
+
+# Models
+
+
+class SetModels(NamedTuple):
+    """Replaces the list of models. The new catalog comes back later, as `SwitchCatalog`."""
+
+    model_specs: Sequence[ModelSpec]
+    max_loaded: int | None
+
+
+class SwitchCatalog(NamedTuple):
+    """Switches to a catalog that the registry has built in the background."""
+
+    catalog: ModelCatalog
+
+
+class OperatorLoadModel(NamedTuple):
+    """Loads a model at the operator's request."""
+
+    model: str
+
+
+class OperatorUnloadModel(NamedTuple):
+    """Unpins a model at the operator's request, and unloads it once it has no work."""
+
+    model: str
+
+
+class SetPinned(NamedTuple):
+    """Pins a model in memory or unpins it, whatever the config says."""
+
+    model: str
+    pinned: bool
+
+
+class ClientUnloadModel(NamedTuple):
+    """Asks for an unload on a client's behalf, and answers with the reason if that is refused."""
+
+    model: str
+    tenant: str
+    refusal: Future[str]
+
+
+# Replicas
+
+
+class AddReplica(NamedTuple):
+    """Starts one more replica on the cluster."""
+
+
+class DrainReplica(NamedTuple):
+    """Starts no more requests on a replica, and stops it once its requests have ended or moved."""
+
+    replica: str
+
+
+class ResumeReplica(NamedTuple):
+    """Puts a replica that is draining, drained or lost back to work."""
+
+    replica: str
+
+
+class UpdateClusterStatus(NamedTuple):
+    """Reports how many replicas the cluster has room for, and any problem with the cluster."""
+
+    replica_count: int | None  # None if the number of replicas does not follow the nodes.
+    problem: str
+
+
+class FromPredictor(NamedTuple):
+    """Delivers a reply from the length predictor's process."""
+
+    reply: PredictorReply
+
+
+ServiceCommand = (
+    SubmitRequests
+    | RecordRejection
+    | CancelRequest
+    | CancelTenant
+    | CancelKey
+    | MoveToFront
+    | SetControls
+    | UpdateSettings
+    | ShutDown
+    | SetModels
+    | SwitchCatalog
+    | OperatorLoadModel
+    | OperatorUnloadModel
+    | SetPinned
+    | ClientUnloadModel
+    | AddReplica
+    | DrainReplica
+    | ResumeReplica
+    | UpdateClusterStatus
+    | FromPredictor
+    | FromReplica
+)

@@ -1,0 +1,71 @@
+"""Derives from a task what the dispatcher needs in order to admit it.
+
+The dispatcher never sees a task's tokens. It gets an arrival event, a first prediction of the
+answer's length, and hashes of the prompt for routing by prefix cache.
+"""
+
+from __future__ import annotations
+
+from scheduler.core import events as ev
+from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
+from scheduler.core.routing.prefix_affinity import PromptFingerprint, block_hashes
+from scheduler.serving.registry.catalog import ServedModel
+from scheduler.task import Task
+
+
+def arrival_event(
+    task: Task, id: int, now: float, model: str, max_tokens: int, before_s: float, prepared_s: float
+) -> ev.Arrived:
+    """Returns the event that opens a request's record. `Service.submit` explains the times."""
+    caller = task.caller
+    return ev.Arrived(
+        t=now,
+        id=id,
+        model=model,
+        prompt_tokens=len(task.tokens),
+        max_tokens=max_tokens,
+        tenant=caller.tenant,
+        service_class=caller.service_class,
+        key_class=caller.key_class,
+        weight=caller.weight,
+        crowd=caller.max_people,
+        origin=caller.origin,
+        forced=not task.has_natural_length,
+        streams=task.streams,
+        text=task.prompt_summary.text,
+        private=caller.origin == "api",
+        request_id=task.request_id,
+        image_tokens=task.image_tokens,
+        inputs=len(task.input_ends),
+        has_prediction=bool(task.predicted_output),
+        before_s=round(before_s, 6),
+        prepared_s=round(prepared_s, 6),
+    )
+
+
+def initial_length(task: Task, max_tokens: int) -> tuple[LengthDistribution, str]:
+    """Returns the predicted length that a request is first queued with, and where it came from.
+
+    The length is "declared" if nothing can end the answer before `max_tokens`. Otherwise the
+    "prior" stands in until the predictor replies.
+    """
+    sampling = task.sampling
+    may_stop_early = sampling.grammar or sampling.stop or sampling.stop_tokens
+    if task.input_ends or (sampling.ignore_eos and not may_stop_early):
+        return LengthDistribution.exactly(max_tokens), "declared"
+    return PRIOR_LENGTHS, "prior"
+
+
+def cache_hint(task: Task, model: ServedModel) -> PromptFingerprint | int:
+    """Returns the prompt's fingerprint, or 0 cached tokens if it cannot use the prefix cache."""
+    scope = task.caller.cache_scope
+    if scope is None or not model.options.reuse_prefixes or task.input_ends:
+        return 0
+    hints = task.conversation
+    return PromptFingerprint(
+        f"{model.version} {scope}",
+        block_hashes(task.tokens),
+        hints.key,
+        hints.opening,
+        hints.continues,
+    )

@@ -1,0 +1,57 @@
+"""Waits for the first replica to load its model, and builds the event that opens the run."""
+
+from __future__ import annotations
+
+import queue
+import secrets
+import time
+
+from scheduler.core import events as ev
+from scheduler.core.settings import Settings
+from scheduler.errors import InferQueueError
+from scheduler.serving.inbox_commands import ServiceCommand
+from scheduler.serving.replica_messages import FromReplica, ModelLoaded, ReplicaStopped
+from scheduler.serving.replicas.supervisor import ReplicaSupervisor
+
+# When every replica that found a node has failed, the others get this long to find one.
+_PLACEMENT_WAIT_S = 10.0
+
+
+def wait_for_first_model(
+    supervisor: ReplicaSupervisor, inbox: queue.SimpleQueue[ServiceCommand]
+) -> tuple[ModelLoaded, list[FromReplica]]:
+    """Returns the first `ModelLoaded`, and all that was taken from the inbox, that one included.
+
+    If no replica can load its model, this stops them all and raises the first one's error.
+    """
+    taken: list[FromReplica] = []
+    failures: dict[str, str] = {}
+    while len(failures) < len(supervisor.replicas):
+        all_senders_failed = failures and failures.keys() == {one.name for one in taken}
+        try:
+            received = inbox.get(timeout=_PLACEMENT_WAIT_S if all_senders_failed else None)
+        except queue.Empty:
+            break
+        assert isinstance(received, FromReplica)
+        taken.append(received)
+        if isinstance(received.message, ModelLoaded):
+            return received.message, taken
+        if isinstance(received.message, ReplicaStopped):
+            failures.setdefault(received.name, received.message.cause)
+    supervisor.close(0.0)
+    raise InferQueueError(next(iter(failures.values())))
+
+
+def run_started_event(first: ModelLoaded, settings: Settings, address: str) -> ev.RunStarted:
+    """Returns the header of the run's event stream, with a new run id."""
+    return ev.RunStarted(
+        t=0.0,
+        run=f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}",
+        format=ev.FORMAT,
+        source=first.source,
+        started_at=time.time(),
+        model=first.info,
+        settings=settings,
+        cost=first.cost,
+        address=address,
+    )

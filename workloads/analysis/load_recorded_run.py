@@ -1,0 +1,121 @@
+"""Reads one recorded run into memory, and fits a cost model to the steps that it measured."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from scheduler.core import events as ev
+from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel, embedding_cost
+from scheduler.core.estimate.cost_fitting import fit_cost
+from scheduler.core.settings import Settings
+from scheduler.errors import InferQueueError
+from scheduler.telemetry.recordings.search_past_runs import ReportInput
+from scheduler.telemetry.recordings.sequential_reader import Warn, read_recording
+from scheduler.telemetry.request_log import RequestLog
+
+# A damaged recording may hold any time, and `datetime` ends with the year 9999.
+_LATEST_UNIX_TIME = 2e11
+
+
+def wall_clock_time(header: ev.RunStarted, t: float) -> datetime:
+    """Turn seconds since a run began into a date and time, in UTC."""
+    return datetime.fromtimestamp(min(header.started_at + t, _LATEST_UNIX_TIME), UTC)
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    """One run of a server, held whole in memory: its requests, samples and changes of controls."""
+
+    header: ev.RunStarted
+    request_log: RequestLog
+    records: list[ev.RequestRecord]
+    samples: list[ev.Sample]
+    controls: list[ev.Controls]
+    model_events: list[ev.ModelStateChanged]
+    begins_s: float  # This is above 0 if the first parts of the recording have been deleted.
+
+    @classmethod
+    def read(cls, path: Path, warn: Warn = lambda _: None) -> RecordedRun:
+        return cls.from_events(read_recording(path, warn))
+
+    @classmethod
+    def from_events(cls, events: Iterable[ev.AnyEvent]) -> RecordedRun:
+        request_log = RequestLog()
+        samples = []
+        controls = []
+        model_events = []
+        begins_s = 0.0
+        for position, event in enumerate(events):
+            request_log.apply(event)
+            # Every part of a recording but the first has a snapshot straight after its header.
+            if position == 1 and isinstance(event, ev.Snapshot):
+                begins_s = event.t
+            if isinstance(event, ev.Sample):
+                samples.append(event)
+            elif isinstance(event, ev.ModelStateChanged):
+                model_events.append(event)
+            elif isinstance(event, ev.Controls | ev.Snapshot):
+                controls.append(request_log.controls)
+            elif isinstance(event, ev.Ended) and request_log.ended:
+                request_log.ended[-1].answer = ""  # A month of answers would not fit in memory.
+        if request_log.header is None:
+            raise InferQueueError("That run has lost its first event. Import its recording again.")
+        records = request_log.records()
+        return cls(
+            request_log.header, request_log, records, samples, controls, model_events, begins_s
+        )
+
+    @property
+    def begins_at(self) -> float:
+        """The Unix time from which this run's events are complete."""
+        return self.header.started_at + self.begins_s
+
+    def report_inputs(self) -> Iterator[ReportInput]:
+        """Yield the run in the form that `ReportBuilder` takes.
+
+        Requests come in order of arrival, each after the controls that it started under.
+        """
+        yield self.header
+        yield ev.RunEnded(t=self.request_log.now)
+        yield from self.samples
+        yield from self.model_events
+        controls = deque(self.controls)
+        for record in sorted(self.records, key=lambda record: record.arrival.id):
+            while controls and controls[0].t <= (record.started_s or 0.0):
+                yield controls.popleft()
+            yield record
+        yield from controls
+
+    def fitted_cost(self, model: str | None = None) -> CostModel:
+        """Fit a cost model to every measured step of one model, by default the run's first."""
+        header = self.header
+        name = model or header.model.name
+        model_settings = next((m for m in header.settings.models if m.name == name), None)
+        initial = header.cost
+        if name != header.model.name and model_settings and model_settings.cost:
+            initial = model_settings.cost
+        samples = [sample for sample in self.samples if sample.model in ("", name)]
+        steps = [step for sample in samples for step in sample.steps if step.steps and step.seconds]
+        if not steps:
+            return initial
+
+        on_cpu = header.source == "real" and not header.model.gpu_layers
+        prior = CPU_PRIOR if on_cpu else GPU_PRIOR
+        if model_settings and model_settings.kind != "generates":
+            prior = embedding_cost(prior)
+        fitted = fit_cost(steps, prior.with_backend_terms_of(initial))
+        # Steps say nothing about copies and images, so those costs are the server's latest.
+        latest = next((sample.cost for sample in reversed(samples) if sample.cost), initial)
+        return replace(fitted, copy_s=latest.copy_s, image_s=latest.image_s)
+
+    def fitted_settings(self) -> Settings:
+        """Return the run's settings, with a fitted cost model for each of its models."""
+        settings = self.header.settings
+        models = (replace(model, cost=self.fitted_cost(model.name)) for model in settings.models)
+        return replace(settings, models=tuple(models))

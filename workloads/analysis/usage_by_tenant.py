@@ -1,0 +1,174 @@
+"""Totals what each tenant and model used in a period, for `iq-console usage`.
+
+The usage record is a SQLite file of totals for each quarter hour, and it outlives the recordings.
+Recordings or a database have every request, so they can be cut at any time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+from msgspec import Struct
+
+from scheduler.core import events as ev
+from scheduler.telemetry.recordings.search_past_runs import (
+    BULK_EVENT_TYPES,
+    FolderArchive,
+    Period,
+    RunArchive,
+    report_inputs,
+)
+from scheduler.telemetry.recordings.sequential_reader import iso_time
+from scheduler.telemetry.stats.percentiles import Percentiles, weighted_percentiles
+from scheduler.telemetry.usage.sqlite_store import UsageStore, uncounted_usage
+from scheduler.telemetry.usage.totals import COUNTER_NAMES, QUARTER_S, UsageCounts, UsageKey
+
+_UsageRow = tuple[UsageKey, UsageCounts]
+
+
+class UsageTotals(Struct, frozen=True, kw_only=True):
+    """What one tenant or model used. Tokens and service time count however a request ended."""
+
+    requests: int  # Those that ended, with any of the five outcomes.
+    completed: int
+    rejected: int
+    cancelled: int
+    timed_out: int
+    failed: int
+    unfinished: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    service_s: float
+    wait: Percentiles  # The queue waits of the completed requests.
+    refusals: dict[str, int]  # The rejected requests, by reason.
+
+
+class UsageReport(Struct, frozen=True):
+    """Everything that `usage` prints. The fields are the keys of its JSON."""
+
+    source: ev.Source  # This is "mock" if any of the runs was.
+    runs: int
+    data_since: str  # Nothing is known of any earlier time.
+    tenants: dict[str, UsageTotals]  # The tenant with the most service time comes first.
+    models: dict[str, UsageTotals]
+    total: UsageTotals
+
+
+def usage_from_events(archive: RunArchive, period: Period) -> UsageReport:
+    """Total the usage in a database, or in recordings that have no usage record beside them."""
+    source_by_run: dict[str, ev.Source] = {}
+    rows = _rows_from_events(archive, period, source_by_run)
+    return _build_report(rows, source_by_run, archive.data_since(period))
+
+
+def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Period) -> UsageReport:
+    """Total a period's whole quarter hours from the usage record, and its ends from recordings."""
+    whole_since = min(_next_quarter(period.since), period.until)
+    whole = Period(whole_since, max(whole_since, _previous_quarter(period.until)))
+    counted_runs = store.runs()
+    starts = [run.counted_from for run in counted_runs.values()]
+    starts += [span.begins_at for span in recordings.spans(Period())]
+
+    source_by_run = {span.header.run: span.header.source for span in recordings.spans(period)}
+    for run in counted_runs.values():
+        if run.counted_from < period.until and run.counted_until >= period.since:
+            source_by_run[run.run] = run.source
+
+    # A server that was killed leaves requests in its recording that the usage record lacks.
+    uncounted = (
+        (key, counts)
+        for counter, _ in uncounted_usage(recordings, counted_runs, whole)
+        for key, counts in counter.changes().items()
+        if whole.since <= key.quarter < whole.until
+    )
+    ends = [
+        _rows_from_events(recordings, end, source_by_run)
+        for end in (Period(period.since, whole.since), Period(whole.until, period.until))
+        if end.since < end.until
+    ]
+    return _build_report(chain(store.rows(whole), uncounted, *ends), source_by_run, min(starts))
+
+
+def widen_to_quarter_hours(period: Period, recordings: FolderArchive) -> Period:
+    """Move an end of the period out to a whole quarter hour if the recordings there are gone."""
+    first = Period(_previous_quarter(period.since), _next_quarter(period.since))
+    last = Period(_previous_quarter(period.until), _next_quarter(period.until))
+    return Period(
+        first.since if recordings.gaps(first) else period.since,
+        last.until if recordings.gaps(last) else period.until,
+    )
+
+
+def _previous_quarter(unix_s: float) -> float:
+    return math.floor(unix_s / QUARTER_S) * QUARTER_S if math.isfinite(unix_s) else unix_s
+
+
+def _next_quarter(unix_s: float) -> float:
+    return math.ceil(unix_s / QUARTER_S) * QUARTER_S if math.isfinite(unix_s) else unix_s
+
+
+def _rows_from_events(
+    archive: RunArchive, period: Period, source_by_run: dict[str, ev.Source]
+) -> Iterator[_UsageRow]:
+    """Yield a row for each request in the period, and add each run to `source_by_run`."""
+    for item in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
+        if isinstance(item, ev.RunStarted):
+            header = item
+            source_by_run[header.run] = header.source
+        elif isinstance(item, ev.RequestRecord):
+            counts = UsageCounts()
+            counts.add_request(item)
+            yield UsageKey.for_request(item.arrival, header), counts
+
+
+def _build_report(
+    rows: Iterable[_UsageRow], source_by_run: dict[str, ev.Source], data_since: float
+) -> UsageReport:
+    """Sum the rows. `source_by_run` is complete only once they have all been read."""
+    tenants = defaultdict[str, UsageCounts](UsageCounts)
+    models = defaultdict[str, UsageCounts](UsageCounts)
+    for key, counts in rows:
+        tenants[f"{key.tenant}/{key.person}" if key.person else key.tenant].add(counts)
+        models[key.model].add(counts)
+    total = UsageCounts()
+    for counts in models.values():
+        total.add(counts)
+    return UsageReport(
+        source="mock" if "mock" in source_by_run.values() else "real",
+        runs=len(source_by_run),
+        data_since=iso_time(data_since),
+        tenants=_heaviest_first(tenants),
+        models=_heaviest_first(models),
+        total=_totals(total),
+    )
+
+
+def _heaviest_first(groups: dict[str, UsageCounts]) -> dict[str, UsageTotals]:
+    names = sorted(groups, key=lambda name: (-groups[name].service_s, name))
+    return {name: _totals(groups[name]) for name in names}
+
+
+def _totals(counts: UsageCounts) -> UsageTotals:
+    return UsageTotals(
+        requests=sum(counts.totals[outcome] for outcome in ev.OUTCOMES),
+        **{name: counts.totals[name] for name in COUNTER_NAMES},
+        service_s=counts.service_s,
+        wait=_wait_percentiles(counts),
+        refusals=dict(counts.refusals),
+    )
+
+
+def _wait_percentiles(counts: UsageCounts) -> Percentiles:
+    """Read percentiles from the histogram of waits. The mean and the maximum are exact."""
+    completed = counts.totals["completed"]
+    if not completed:
+        return Percentiles()
+    waits_s, frequencies = np.array(sorted(counts.waits.items()), dtype=float).T
+    waits_s = np.minimum(waits_s, counts.max_wait_s)
+    p50, p95, p99 = weighted_percentiles(waits_s, frequencies, (50, 95, 99))
+    return Percentiles(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)
