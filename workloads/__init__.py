@@ -16,7 +16,7 @@ __all__ = ["report_recording"]
 
 
 def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
-    """Return what `iq-console report --json` prints for a recording, as a dict.
+    """Returns what `iq-console report --json` prints for a recording, as a dict.
 
     Damage in the recording is reported through the `warnings` module.
     """

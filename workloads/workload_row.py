@@ -91,7 +91,7 @@ class WorkloadRow:
         )
 
     def scaled(self, factor: float) -> WorkloadRow:
-        """Return this row with a prompt that is `factor` times as long."""
+        """Returns this row with a prompt that is `factor` times as long."""
         return replace(
             self,
             prompt_tokens=max(1, round(self.prompt_length * factor)),
@@ -105,5 +105,5 @@ def estimate_tokens(text: str) -> int:
 
 
 def user_turn(text: str) -> list[Message]:
-    """Return a chat that holds one message from the user."""
+    """Returns a chat that holds one message from the user."""
     return [{"role": "user", "content": text}]

@@ -45,7 +45,7 @@ from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 
 
 def make_app(service: Service, authenticator: Authenticator, metrics: PrometheusMetrics) -> ASGIApp:
-    """Build the ASGI application that serves every dialect's routes and the status routes."""
+    """Builds the ASGI application that serves every dialect's routes and the status routes."""
     api = _Api(service, authenticator)
     shared_routes = status_routes(service, authenticator, metrics, api.active_generations)
     dialect_apps = {dialect: _make_dialect_app(dialect, api, shared_routes) for dialect in DIALECTS}
@@ -69,7 +69,7 @@ def make_app(service: Service, authenticator: Authenticator, metrics: Prometheus
 
 
 def _make_dialect_app(dialect: Dialect, api: _Api, shared_routes: list[Route]) -> ASGIApp:
-    """Build one dialect's router. Every exception becomes an error in that dialect's format."""
+    """Builds one dialect's router. Every exception becomes an error in that dialect's format."""
     routes = []
     for endpoint in dialect.make_endpoints():
         handle = api.handle_lightweight_request if endpoint.lightweight else api.handle_request
@@ -99,7 +99,7 @@ class _Api:
     async def handle_request(
         self, dialect: Dialect, endpoint: Endpoint, request: Request
     ) -> ASGIApp:
-        """Admit a request, submit it to the scheduler, and return the `Reply` that will answer it.
+        """Admits a request, submit it to the scheduler, and returns the `Reply` that will answer it.
 
         If the request is rejected, or needs no model, a plain response is returned instead.
         """
@@ -170,7 +170,7 @@ class _Api:
     async def handle_lightweight_request(
         self, dialect: Dialect, endpoint: Endpoint, request: Request
     ) -> ASGIApp:
-        """Answer a request that has no body and needs no model, such as a list of the models."""
+        """Answers a request that has no body and needs no model, such as a list of the models."""
         caller, _ = self._authenticate(dialect, request.headers)
         ctx = RequestContext(request, bytearray(), caller, self._service, self.active_generations)
         response = endpoint.handler(ctx)
@@ -180,7 +180,7 @@ class _Api:
     async def run_within_connection_share(
         self, dialect: Dialect, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Run `app`, or send 429 if the tenant already uses its fair share of the connections."""
+        """Runs `app`, or sends 429 if the tenant already uses its fair share of the connections."""
         headers = Headers(scope=scope)
         key_state = None
         if not scope["path"].endswith(("/health", "/metrics")):
@@ -214,7 +214,7 @@ class _Api:
     def _run_handler(
         self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
     ) -> PreparedRequest | Response:
-        """Call an endpoint's handler. This method runs on one of the tenant's worker threads."""
+        """Calls an endpoint's handler. This method runs on one of the tenant's worker threads."""
         ctx = RequestContext(request, body, caller, self._service, self.active_generations)
         prepared = endpoint.handler(ctx)
         if isinstance(prepared, PreparedRequest):
@@ -224,7 +224,7 @@ class _Api:
     def _label_tasks(
         self, request: GenerationRequest, id_suffix: str, headers: Headers
     ) -> list[Task]:
-        """Return a request's tasks with their request id, conversation key and class filled in."""
+        """Returns a request's tasks with their request id, conversation key and class filled in."""
         default_key = conversation_key_from_headers(headers)
         # Several answers to one prompt are one conversation.
         if not default_key and request.answers_per_prompt == len(request.tasks) > 1:
@@ -243,7 +243,7 @@ class _Api:
     def _error_response(
         self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
     ) -> ASGIApp:
-        """Return the response for an error. A 429 is delayed if its key is retrying in a loop.
+        """Returns the response for an error. A 429 is delayed if its key is retrying in a loop.
 
         The response refers to neither the request nor the error, so a delay holds no body.
         """
@@ -259,12 +259,12 @@ class _Api:
 
 
 def _placeholder_task(caller: Caller, id_suffix: str) -> Task:
-    """Return a task with no prompt, which names a request that is rejected before it is parsed."""
+    """Returns a task with no prompt, which names a request that is rejected before it is parsed."""
     return Task(tokens=[], caller=caller, request_id=f"req_{id_suffix}")
 
 
 def _with_cleanup(cleanup: ExitStack, app: ASGIApp) -> ASGIApp:
-    """Wrap a response so that `cleanup` runs once the response has been sent, or has failed."""
+    """Wraps a response so that `cleanup` runs once the response has been sent, or has failed."""
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with cleanup:
@@ -298,12 +298,12 @@ class StartupGuard:
 
 
 def error_response_for_path(path: str, headers: Headers, error: ApiError) -> Response:
-    """Format an error for a request that was never routed, in the dialect that its path implies."""
+    """Formats an error for a request that was never routed, in the dialect that its path implies."""
     return find_dialect(_normalize_path(path), headers).error_response(error, headers)
 
 
 def _normalize_path(path: str) -> str:
-    """Remove the extra slashes and the extra /v1 that clients add when they join a base URL.
+    """Removes the extra slashes and the extra /v1 that clients add when they join a base URL.
 
     The path is rewritten in place, because a redirect would lose a reverse proxy's https.
     """

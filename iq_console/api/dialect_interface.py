@@ -29,15 +29,15 @@ class ResponseFormatter:
     stream_content_type = EVENT_STREAM
 
     async def full_response(self) -> Any:
-        """Return the JSON body for a request that does not stream."""
+        """Returns the JSON body for a request that does not stream."""
         raise NotImplementedError
 
     def stream(self) -> AsyncIterator[bytes]:
-        """Yield the chunks of a streamed response. A failure is reported in the last chunk."""
+        """Yields the chunks of a streamed response. A failure is reported in the last chunk."""
         raise NotImplementedError
 
     def keep_alive_chunk(self) -> bytes:
-        """Return a chunk that keeps the client from timing out while a stream has no tokens."""
+        """Returns a chunk that keeps the client from timing out while a stream has no tokens."""
         return b": waiting\n\n"
 
 

@@ -50,27 +50,27 @@ class ApiError(Exception):
 
 
 def retry_after_header(seconds: float) -> dict[str, str]:
-    """Return a Retry-After header, rounded up to a whole number of seconds and at least 1."""
+    """Returns a Retry-After header, rounded up to a whole number of seconds and at least 1."""
     return {"retry-after": str(max(1, math.ceil(seconds)))}
 
 
 def invalid_value(param: str, problem: str) -> ApiError:
-    """Return the 400 error for a request field whose value is wrong."""
+    """Returns the 400 error for a request field whose value is wrong."""
     return ApiError(400, f"Invalid `{param}`: {problem}.", "invalid_value", param)
 
 
 def unsupported_parameter(param: str, advice: str) -> ApiError:
-    """Return the 400 error for a request field that asks for a feature which this server lacks."""
+    """Returns the 400 error for a request field that asks for a feature which this server lacks."""
     return ApiError(400, f"`{param}` is not supported: {advice}", "unsupported_parameter", param)
 
 
 def invalid_grammar(param: str, error: RequestError) -> ApiError:
-    """Return the 400 error for a schema or grammar that could not be compiled."""
+    """Returns the 400 error for a schema or grammar that could not be compiled."""
     return ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param)
 
 
 def error_from_result(result: RequestResult, model: str) -> ApiError:
-    """Return the HTTP error for a request that the scheduler ended without completing it."""
+    """Returns the HTTP error for a request that the scheduler ended without completing it."""
     if result.reason in ("draining", "shutdown"):
         headers = retry_after_header(10)
         return ApiError(503, "The server is stopping.", "shutting_down", headers=headers)
@@ -98,7 +98,7 @@ def error_from_result(result: RequestResult, model: str) -> ApiError:
 
 
 def error_from_exception(error: Exception, unknown_route_hint: str) -> ApiError:
-    """Return the HTTP error for any exception that was raised while a request was handled.
+    """Returns the HTTP error for any exception that was raised while a request was handled.
 
     An unexpected exception becomes a 500 with a fixed message, so no internals reach the client.
     """
@@ -121,7 +121,7 @@ def error_from_exception(error: Exception, unknown_route_hint: str) -> ApiError:
 
 
 def release_frames(error: BaseException | None) -> None:
-    """Free the local variables in the tracebacks of an exception and of its causes.
+    """Frees the local variables in the tracebacks of an exception and of its causes.
 
     An exception that came from a thread is in a reference cycle with its future. Its frames hold
     the request's body, which would otherwise stay in memory until a full garbage collection.

@@ -77,7 +77,7 @@ class HttpServer:
 
 
 def _raise_open_file_limit() -> int:
-    """Raise the process's soft limit on open files as far as is useful, and return the limit."""
+    """Raises the process's soft limit on open files as far as is useful, and returns the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
     with suppress(ValueError, OSError):
@@ -86,7 +86,7 @@ def _raise_open_file_limit() -> int:
 
 
 def bind_socket(host: str, port: int) -> socket.socket:
-    """Return a listening socket, or raise an error that tells the operator what to change."""
+    """Returns a listening socket, or raises an error that tells the operator what to change."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, socket_type, protocol, _, address = addresses[0]
@@ -108,7 +108,7 @@ def bind_socket(host: str, port: int) -> socket.socket:
 
 
 def _port_in_use_message(host: str, port: int) -> str:
-    """Say whether InferQueue or another program holds a port, going by its Server header."""
+    """Says whether InferQueue or another program holds a port, going by its Server header."""
     is_inferqueue = False
     local_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     with suppress(OSError), socket.create_connection((local_host, port), timeout=1) as connection:
@@ -123,7 +123,7 @@ def _port_in_use_message(host: str, port: int) -> str:
 
 
 def socket_address(listener: socket.socket) -> str:
-    """Return a socket's "host:port" as it is written in a URL, with IPv6 hosts in brackets."""
+    """Returns a socket's "host:port" as it is written in a URL, with IPv6 hosts in brackets."""
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -165,7 +165,7 @@ class _GuardedHttpProtocol(HttpToolsProtocol):
             self._reject_large_head()
 
     def _parse(self, data: bytes) -> None:
-        """Feed bytes to the HTTP parser, and decline any offer to upgrade the protocol.
+        """Feeds bytes to the HTTP parser, and decline any offer to upgrade the protocol.
 
         Java's client offers HTTP/2 in every request, and httptools drops the body of a request
         with such an offer. So the request is parsed again, without its Upgrade header.
@@ -221,7 +221,7 @@ class _GuardedHttpProtocol(HttpToolsProtocol):
         return not (self.parser.should_upgrade() or self.transport.is_closing())
 
     def _reject_large_head(self) -> None:
-        """Send a 431 in the request's dialect, and close the connection."""
+        """Sends a 431 in the request's dialect, and closes the connection."""
         if self.transport.is_closing():
             return
         if self.cycle is not None and not self.cycle.response_complete:

@@ -57,7 +57,7 @@ class ResponseSender:
             del self._active_generations[generation.id]
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Send the response. A stream waits until it is queued, so a rejection is still a 429."""
+        """Sends the response. A stream waits until it is queued, so a rejection is still a 429."""
         response: ASGIApp | None = None
         try:
             await self._generation.wait_until_accepted()
@@ -75,7 +75,7 @@ class ResponseSender:
             await response(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
-        """Send the formatter's chunks as they come, and a keep-alive chunk during each silence."""
+        """Sends the formatter's chunks as they come, and a keep-alive chunk during each silence."""
         formatter = self._formatter
         headers = self._headers() | {
             "content-type": formatter.stream_content_type,
@@ -111,7 +111,7 @@ class ResponseSender:
         await send({"type": "http.response.body", "body": b""})
 
     async def _build_full_response(self) -> ASGIApp:
-        """Wait for every answer to finish, and return the response of a request with no stream."""
+        """Waits for every answer to finish, and returns the response of a request with no stream."""
         generation = self._generation
         formatter = self._formatter
         await generation.wait_until_finished()

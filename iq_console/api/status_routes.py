@@ -28,7 +28,7 @@ def status_routes(
     metrics: PrometheusMetrics,
     active_generations: Mapping[str, Generation],
 ) -> list[Route]:
-    """Return the routes by which clients check the server, and see or cancel their own requests."""
+    """Returns the routes by which clients check the server, and see or cancel their own requests."""
 
     async def root(request: Request) -> Response:
         # Ollama's clients look for the last three words, to find out whether a server is up.
@@ -83,7 +83,7 @@ def status_routes(
 def _request_status(
     record: RequestRecord, ranked: tuple[int, QueuePosition] | None, now: float
 ) -> Json:
-    """Describe one request for /v1/queue. A waiting one also gets its position, reason and ETA."""
+    """Describes one request for /v1/queue. A waiting one also gets its position, reason and ETA."""
     state = record.phases[-1][1]
     status: Json = {
         "state": state,

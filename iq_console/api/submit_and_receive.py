@@ -142,7 +142,7 @@ class Generation:
         self._is_over_quota = False
 
     def submit(self, elapsed_s: float, prepared_s: float) -> None:
-        """Put the tasks in the scheduler's queue.
+        """Puts the tasks in the scheduler's queue.
 
         `elapsed_s` has passed since the request's first byte, and `prepared_s` of that was work.
         """
@@ -151,11 +151,11 @@ class Generation:
         )
 
     def _on_service_update(self, index: int, update: RequestUpdate) -> None:
-        """Hand an update to the event loop. The service's thread calls this method."""
+        """Hands an update to the event loop. The service's thread calls this method."""
         self._mailbox.post(self._receive_update, index, update)
 
     def _receive_update(self, index: int, update: RequestUpdate) -> None:
-        """Charge an answer's new tokens to the rate limit, and queue the update for `deltas`."""
+        """Charges an answer's new tokens to the rate limit, and queues the update for `deltas`."""
         if index in self.results:
             return
         result = update.result
@@ -178,13 +178,13 @@ class Generation:
         self._update_arrived.set()
 
     async def wait_until_accepted(self) -> None:
-        """Wait until the scheduler has queued every answer, and raise if it rejected any."""
+        """Waits until the scheduler has queued every answer, and raises if it rejected any."""
         while len({index for index, _ in self._updates}) < len(self.tasks):
             await self._wait_for_update()
         self._raise_if_failed()
 
     async def wait_until_finished(self) -> None:
-        """Wait until every answer has ended, and raise as soon as one fails.
+        """Waits until every answer has ended, and raises as soon as one fails.
 
         Afterwards `deltas` and `full_answers` never wait, so any thread may call them.
         """
@@ -194,7 +194,7 @@ class Generation:
             self._raise_if_failed()
 
     async def deltas(self) -> AsyncIterator[AnswerDelta]:
-        """Yield the parsed output of all answers as it arrives, and raise if any answer fails."""
+        """Yields the parsed output of all answers as it arrives, and raises if any answer fails."""
         while self._updates or len(self.results) < len(self.tasks):
             self._raise_if_over_quota()
             if not self._updates:
@@ -226,7 +226,7 @@ class Generation:
                 )
 
     async def full_answers(self) -> list[AnswerDelta]:
-        """Read all output, and return each answer as a single delta."""
+        """Reads all output, and returns each answer as a single delta."""
         deltas_by_answer: list[list[AnswerDelta]] = [[] for _ in self.tasks]
         async for delta in self.deltas():
             deltas_by_answer[delta.index].append(delta)
@@ -242,13 +242,13 @@ class Generation:
         ]
 
     def cancel(self, cancelled_by: str) -> None:
-        """Cancel the answers that have not ended. `cancelled_by` is "client" or "server"."""
+        """Cancels the answers that have not ended. `cancelled_by` is "client" or "server"."""
         for index, scheduler_id in enumerate(self.scheduler_ids):
             if index not in self.results:
                 self._service.cancel(scheduler_id, cancelled_by)
 
     def close(self) -> None:
-        """Cancel any unfinished answers and release their memory, once the response has ended."""
+        """Cancels any unfinished answers and release their memory, once the response has ended."""
         self.cancel("client")
         self._is_closed = True
         self.unsent_bytes.release()
@@ -258,7 +258,7 @@ class Generation:
         return sum(parser.reasoning_tokens for parser in self._parsers)
 
     def token_counts(self) -> TokenCounts:
-        """Return the usage of a finished request. A prompt with several answers counts once."""
+        """Returns the usage of a finished request. A prompt with several answers counts once."""
         per_prompt = self._request.answers_per_prompt
         first_results = [result for i, result in self.results.items() if i % per_prompt == 0]
         return TokenCounts(
@@ -268,7 +268,7 @@ class Generation:
         )
 
     def queue_timing(self) -> dict[str, Any]:
-        """Return a response's `inferqueue` field: the slowest answer's wait and service times."""
+        """Returns a response's `inferqueue` field: the slowest answer's wait and service times."""
         result = max(self.results.values(), key=lambda result: result.wait_s + result.service_s)
         return {
             "request_id": self.id,
@@ -309,7 +309,7 @@ def _estimate_bytes(update: RequestUpdate) -> int:
 def find_own_generation(
     active_generations: Mapping[str, Generation], request_id: str, tenant: str
 ) -> Generation:
-    """Return one of a tenant's requests in flight, or raise a 404, also if it is another's."""
+    """Returns one of a tenant's requests in flight, or raises a 404, also if it is another's."""
     generation = active_generations.get(request_id)
     if generation is None or generation.tenant != tenant:
         raise ApiError(404, "You have no request with that id in flight.", "not_found")

@@ -134,7 +134,7 @@ def _configured_state_dir(config_path: Path, config: "Config") -> Path | None:
 
 
 def _reload_server(revoked: list["ApiKey"], config_path: Path, state_dir: Path) -> list[str]:
-    """Have the server reload its config now, and return what it says about each revoked key.
+    """Has the server reload its config now, and returns what it says about each revoked key.
 
     The list is empty if no server at `state_dir` uses this config, or if it does not reply.
     """
@@ -180,7 +180,7 @@ def keys(
 
 
 def _public_fields(api_key: "ApiKey") -> dict[str, Any]:
-    """Return a key's id, and its fields under their names in the config, without its hash."""
+    """Returns a key's id, and its fields under their names in the config, without its hash."""
     from msgspec.structs import asdict
 
     fields = asdict(api_key)

@@ -21,18 +21,18 @@ _GIB_PER_UNIT = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10}
 
 
 def command_line_flags(context: Context) -> frozenset[str]:
-    """Return the parameter names of the flags that the user typed on the command line."""
+    """Returns the parameter names of the flags that the user typed on the command line."""
     return frozenset(name for name in context.params if _source(context, name) == "COMMANDLINE")
 
 
 def _source(context: Context, name: str) -> str | None:
-    """Return where a flag's value came from, or None if this command has no such flag."""
+    """Returns where a flag's value came from, or None if this command has no such flag."""
     source = context.get_parameter_source(name)
     return None if source is None else source.name
 
 
 def flags_from_config(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
-    """Return the config's values for the flags of this command that are still at their defaults.
+    """Returns the config's values for the flags of this command that are still at their defaults.
 
     Every entry of `[server]` is checked, whether it is used or not. `path` is the config's file.
     """
@@ -55,7 +55,7 @@ def flags_from_config(config: Config, path: Path | None, context: Context) -> di
 
 
 def _serving_options(context: Context) -> dict[str, Any]:
-    """Return Typer's option for each flag that the config may set, by its parameter name."""
+    """Returns Typer's option for each flag that the config may set, by its parameter name."""
     root: Any = context.find_root().command
     options = {option.name: option for option in (*root.params, *root.commands["serve"].params)}
     del options["config_file"]
@@ -64,7 +64,7 @@ def _serving_options(context: Context) -> dict[str, Any]:
 
 
 def _parse(option: Any, value: object, context: Context, where: str) -> Any:
-    """Pass a TOML value through the flag's own parser, as if the user had typed it."""
+    """Passes a TOML value through the flag's own parser, as if the user had typed it."""
     items = value if option.multiple and isinstance(value, list) else [value]
     if not all(isinstance(item, str | int | float) and "\0" not in str(item) for item in items):
         raise InferQueueError(f"{where} must be one text, number, or true or false.")
@@ -77,7 +77,7 @@ def _parse(option: Any, value: object, context: Context, where: str) -> Any:
 
 
 def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
-    """Make a relative path in the value start at the config's folder."""
+    """Makes a relative path in the value start at the config's folder."""
     from iq_console.server.models_to_serve import (
         relative_to_config,
         source_relative_to_config,
@@ -98,7 +98,7 @@ def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
 
 
 def _without_unit(name: str, value: object) -> object:
-    """Turn a count such as "8k" into tokens, and a size such as "4GB" into GiB. A GB is a GiB."""
+    """Turns a count such as "8k" into tokens, and a size such as "4GB" into GiB. A GB is a GiB."""
     from iq_console.config.config_file import parse_token_count
     from iq_console.config.error_messages import FLAGS_IN_GIB
 
@@ -111,7 +111,7 @@ def _without_unit(name: str, value: object) -> object:
 
 
 def _value_problem(option: Any, value: object, error: BadParameter) -> str:
-    """Say in plain words what the flag takes. Typer's own message has a notation like `x>=1`."""
+    """Says in plain words what the flag takes. Typer's own message has a notation like `x>=1`."""
     from iq_console.config.error_messages import (
         describe_number_range,
         format_toml_value,
@@ -133,7 +133,7 @@ def _value_problem(option: Any, value: object, error: BadParameter) -> str:
 
 
 def _unknown_flag_fix(name: str, options: dict[str, Any]) -> str:
-    """Suggest where a misplaced setting belongs, or which flag a misspelled one may be."""
+    """Suggests where a misplaced setting belongs, or which flag a misspelled one may be."""
     from iq_console.config.config_file import ModelEntry
     from iq_console.config.error_messages import closest_setting_name
 

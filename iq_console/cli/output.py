@@ -25,7 +25,7 @@ _CHART_HEIGHT = 16
 
 
 def print_message(text: str) -> None:
-    """Print a warning or a progress message on standard error."""
+    """Prints a warning or a progress message on standard error."""
     with suppress(OSError):  # A closed terminal or pipe must not end a server.
         print(formatting.sanitize(text), file=sys.stderr, flush=True)
 
@@ -37,7 +37,7 @@ def print_json(value: object) -> None:
 
 
 def print_line(line: str | Text = "", style: str = "") -> None:
-    """Print a line in a Rich style, or in plain ASCII if standard output is not UTF-8."""
+    """Prints a line in a Rich style, or in plain ASCII if standard output is not UTF-8."""
     text = Text(formatting.sanitize(line), style) if isinstance(line, str) else line
     if (sys.stdout.encoding or "").lower() != "utf-8":
         from iq_console.screen.widgets.ascii_filter import to_ascii
@@ -47,12 +47,12 @@ def print_line(line: str | Text = "", style: str = "") -> None:
 
 
 def text_width() -> int:
-    """Return the width for paragraphs and charts: the terminal's, up to a readable limit."""
+    """Returns the width for paragraphs and charts: the terminal's, up to a readable limit."""
     return min(_MAX_TEXT_WIDTH, shutil.get_terminal_size().columns)
 
 
 def print_table(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print a table with its first column aligned left, and the others right.
+    """Prints a table with its first column aligned left, and the others right.
 
     The table is never cut to the terminal's width, since a missing figure would mislead.
     """
@@ -83,7 +83,7 @@ def print_chart(
     log_y: bool = False,
     joined: bool = True,
 ) -> None:
-    """Plot named curves of x and y values. Each is marked by a digit, which a legend explains."""
+    """Plots named curves of x and y values. Each is marked by a digit, which a legend explains."""
     series = tuple(
         Series(tuple(x), tuple(y), str((i + 1) % 10), COLOURS[i % len(COLOURS)], joined)
         for i, (x, y) in enumerate(curves.values())

@@ -38,26 +38,26 @@ def check_slots(value: str | None) -> str | None:
 
 
 def positive_option(help_text: str) -> Any:
-    """Declare a flag that takes a number above 0."""
+    """Declares a flag that takes a number above 0."""
     return Option(help=help_text, callback=check_positive)
 
 
 def parse_slots(value: str) -> tuple[int, bool]:
-    """Turn `--slots` into the largest batch size, and whether the scheduler chooses within it."""
+    """Turns `--slots` into the largest batch size, and whether the scheduler chooses within it."""
     if value == "auto":
         return MAX_SLOTS, True
     return int(value), False
 
 
 def resolve_state_dir(given: Path | None) -> Path:
-    """Return `--state-dir` as an absolute path, or the default state directory."""
+    """Returns `--state-dir` as an absolute path, or the default state directory."""
     return (given or default_state_dir()).expanduser().absolute()
 
 
 def with_options_of(
     group: Callable[..., Any],
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Decorate a command so that it also takes every parameter of `group` as a flag.
+    """Decorates a command so that it also takes every parameter of `group` as a flag.
 
     Typer has no groups of options, so this joins the two signatures. The command's first parameter
     is not a flag. It receives a function that calls `group` with the values of the group's flags,

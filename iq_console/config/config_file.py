@@ -117,7 +117,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
         return [key for key in self.keys if not key.metrics]
 
     def service_classes(self) -> dict[str, ServiceClass]:
-        """Return the built-in classes, with the config's overrides applied."""
+        """Returns the built-in classes, with the config's overrides applied."""
         classes = dict(CLASSES)
         for name, override in self.classes.items():
             default = classes[name]
@@ -128,14 +128,14 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def load_config(path: Path | None) -> Config:
-    """Read and parse a config file, or return the defaults if there is no path."""
+    """Reads and parse a config file, or returns the defaults if there is no path."""
     if path is None:
         return Config()
     return parse_config(read_config_text(path), path)
 
 
 def read_config_text(path: Path) -> str:
-    """Return a config file's text. Non-ASCII text outside comments must be in UTF-8 or UTF-16.
+    """Returns a config file's text. Non-ASCII text outside comments must be in UTF-8 or UTF-16.
 
     A legacy code page is often guessed wrongly from one name, which would rename a tenant.
     """
@@ -151,7 +151,7 @@ def read_config_text(path: Path) -> str:
 
 
 def parse_config(text: str, path: Path) -> Config:
-    """Parse a config, or raise an error that names `path` and says how to fix the first mistake."""
+    """Parses a config, or raises an error that names `path` and says how to fix the first mistake."""
     try:
         table = tomllib.loads(text)
         models = table.get("models")
@@ -179,12 +179,12 @@ def parse_config(text: str, path: Path) -> Config:
 
 
 def hash_api_key(secret: str) -> str:
-    """Return the hash that the config stores. A key has 256 random bits, so SHA-256 is enough."""
+    """Returns the hash that the config stores. A key has 256 random bits, so SHA-256 is enough."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def parse_token_count(value: object) -> object:
-    """Convert a count such as "8k" to 8192, in powers of two. Any other value is returned as is."""
+    """Converts a count such as "8k" to 8192, in powers of two. Any other value is returned as is."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d{1,9}) ?([km])", value.lower())
@@ -194,7 +194,7 @@ def parse_token_count(value: object) -> object:
 
 
 def _flatten_model_tables(tables: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    """Return the name and the settings of each model, joining the names that TOML split at dots.
+    """Returns the name and the settings of each model, joining the names that TOML split at dots.
 
     TOML reads `[models.qwen2.5]` as a table `5` inside a table `qwen2`. The file's first model
     stays first, because it is the default model.
@@ -218,7 +218,7 @@ def _flatten_model_tables(tables: dict[str, Any], prefix: str = "") -> list[tupl
 
 
 def _check_each_part(table: dict[str, Any]) -> Iterator[str | None]:
-    """Check each part of an invalid config in turn, and yield its problem, or None if it has none.
+    """Checks each part of an invalid config in turn, and yields its problem, or None if it has none.
 
     A check relies on those before it having passed, so the caller must stop at the first problem.
     """

@@ -51,7 +51,7 @@ _SYNONYMS = {
 def find_entry_problem(
     entry: Mapping[str, Any], struct: type[Struct], where: str, right_places: Mapping[str, str]
 ) -> str | None:
-    """Describe the first unknown, invalid or missing setting in one TOML table, if there is one.
+    """Describes the first unknown, invalid or missing setting in one TOML table, if there is one.
 
     `where` locates the table, as in "under [server]". `right_places` says, for the settings of
     other tables, where each belongs.
@@ -87,7 +87,7 @@ def _advice_for_unknown_setting(
 
 
 def closest_setting_name(name: str, known: Collection[str]) -> str | None:
-    """Return the known setting that a misspelled name, or another server's name, probably means."""
+    """Returns the known setting that a misspelled name, or another server's name, probably means."""
     normalized = name[:_MAX_QUOTED_CHARS].lower().replace("-", "_")
     if _SYNONYMS.get(normalized) in known:
         return _SYNONYMS[normalized]
@@ -96,7 +96,7 @@ def closest_setting_name(name: str, known: Collection[str]) -> str | None:
 
 
 def _describe_type(type_info: inspect.Type) -> str:
-    """Describe the values that a setting accepts, to follow the words "must be"."""
+    """Describes the values that a setting accepts, to follow the words "must be"."""
     match type_info:
         case inspect.Metadata(extra_json_schema={"description": str(description)}):
             return description
@@ -116,7 +116,7 @@ def _describe_type(type_info: inspect.Type) -> str:
 
 
 def describe_number_range(is_integer: bool, minimum: float | None, maximum: float | None) -> str:
-    """Describe a numeric setting's range. A maximum that nobody would reach is not mentioned."""
+    """Describes a numeric setting's range. A maximum that nobody would reach is not mentioned."""
     noun = "a whole number" if is_integer else "a number"
     if minimum is None:
         return noun
@@ -126,7 +126,7 @@ def describe_number_range(is_integer: bool, minimum: float | None, maximum: floa
 
 
 def number_format_hint(name: str, value: object) -> str:
-    """Return a sentence on how to type a number that was given as text, such as "5m", or else "".
+    """Returns a sentence on how to type a number that was given as text, such as "5m", or else "".
 
     The hint never says just to drop the unit, which would turn "5m" into five seconds.
     """
@@ -146,7 +146,7 @@ def number_format_hint(name: str, value: object) -> str:
 
 
 def format_toml_value(value: object) -> str:
-    """Return a value as it is written in TOML, shortened to fit in an error message."""
+    """Returns a value as it is written in TOML, shortened to fit in an error message."""
     if isinstance(value, dict):
         return "a table"
     if isinstance(value, list):
@@ -155,12 +155,12 @@ def format_toml_value(value: object) -> str:
 
 
 def model_header(name: str) -> str:
-    """Return the [models.NAME] heading of a model, with its name in quotes if TOML needs them."""
+    """Returns the [models.NAME] heading of a model, with its name in quotes if TOML needs them."""
     return f"[models.{tomlkit.key(name[: 2 * _MAX_QUOTED_CHARS]).as_string()}]"
 
 
 def explain_syntax_error(text: str, error: Exception) -> str:
-    """Turn a TOML parser's error into advice about the line at fault.
+    """Turns a TOML parser's error into advice about the line at fault.
 
     The advice does not quote the line's value, because that may be a secret.
     """

@@ -13,7 +13,7 @@ from scheduler.file_utils import atomic_write, describe_os_error
 
 @contextmanager
 def open_export(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Open `path` for writing. A regular file is replaced atomically; a pipe is written as is."""
+    """Opens `path` for writing. A regular file is replaced atomically; a pipe is written as is."""
     try:
         if path.exists() and not path.is_file():
             with path.open("w", encoding=encoding, newline="") as file:

@@ -46,7 +46,7 @@ _REQUEST_COLUMNS = (
 
 
 def write_requests_csv(inputs: Iterable[ReportInput], path: Path) -> Iterator[ReportInput]:
-    """Write a row for each request in `inputs`, and yield all the inputs on to the report."""
+    """Writes a row for each request in `inputs`, and yields all the inputs on to the report."""
     with open_export(path, _ENCODING) as file:
         write_row = _start_csv(file, _REQUEST_COLUMNS)
         for item in inputs:
@@ -58,7 +58,7 @@ def write_requests_csv(inputs: Iterable[ReportInput], path: Path) -> Iterator[Re
 
 
 def write_usage_csv(usage: UsageReport, target: Path | IO[str]) -> None:
-    """Write a row of totals for each tenant, to a path or to an open file."""
+    """Writes a row of totals for each tenant, to a path or to an open file."""
     counts = [name for name in UsageTotals.__struct_fields__ if name not in ("wait", "refusals")]
     opened = open_export(target, _ENCODING) if isinstance(target, Path) else nullcontext(target)
     with opened as file:
@@ -69,14 +69,14 @@ def write_usage_csv(usage: UsageReport, target: Path | IO[str]) -> None:
 
 
 def _start_csv(file: IO[str], columns: Sequence[str]) -> Callable[[Iterable[object]], object]:
-    """Write the header row, and return a function that writes one more row."""
+    """Writes the header row, and returns a function that writes one more row."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
     return lambda row: writer.writerow(map(_safe_cell, row))
 
 
 def _safe_cell(value: object) -> object:
-    """Round a float, and put a quote before text that a spreadsheet would run as a formula."""
+    """Rounds a float, and puts a quote before text that a spreadsheet would run as a formula."""
     if isinstance(value, str):
         text = sanitize(value)
         return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

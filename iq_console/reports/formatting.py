@@ -14,7 +14,7 @@ _LINE_BREAKS_AND_TABS = re.compile(r"[\t\n\r\u2028\u2029]+")
 
 
 def sanitize(text: str) -> str:
-    """Return the text on one line, with a dot for each character that a terminal would obey.
+    """Returns the text on one line, with a dot for each character that a terminal would obey.
 
     Clients choose their own names and prompts, so escape codes and changes of writing direction
     must never reach the operator's terminal.
@@ -33,7 +33,7 @@ def _printable(char: str) -> str:
 
 
 def seconds(value: float | None) -> str:
-    """Format a duration in at most five characters or so: "0.25s", "7.5s", "90s", "20m", "2.5h"."""
+    """Formats a duration in at most five characters or so: "0.25s", "7.5s", "90s", "20m", "2.5h"."""
     if value is None:
         return "-"
     if value < 0.995:
@@ -48,7 +48,7 @@ def seconds(value: float | None) -> str:
 
 
 def seconds_range(low: float, high: float) -> str:
-    """Format a range of durations in one unit, rounded outwards: "3-8s" or "2-5m"."""
+    """Formats a range of durations in one unit, rounded outwards: "3-8s" or "2-5m"."""
     if high < 1:
         return "<1s"
     low = max(0.0, low)
@@ -64,7 +64,7 @@ def _ceiling(value: float) -> float:
 
 
 def short_count(value: float) -> str:
-    """Format a count in at most four characters or so: "950", "1.2k", "48k", "3.5M"."""
+    """Formats a count in at most four characters or so: "950", "1.2k", "48k", "3.5M"."""
     if value < 1000:
         return f"{value:.0f}"
     if value < 9950:
@@ -77,7 +77,7 @@ def short_count(value: float) -> str:
 
 
 def byte_size(value: float) -> str:
-    """Format a number of bytes in B, KiB, MiB or GiB."""
+    """Formats a number of bytes in B, KiB, MiB or GiB."""
     for unit in ("B", "KiB", "MiB"):
         if value < 1024:
             return f"{value:.0f} {unit}"
@@ -90,7 +90,7 @@ def percent(value: float | None) -> str:
 
 
 def percent_of(part: float, whole: float) -> str:
-    """Format `part` as a percentage of `whole`, or as "-" if `whole` is 0."""
+    """Formats `part` as a percentage of `whole`, or as "-" if `whole` is 0."""
     return percent(part / whole if whole else None)
 
 
@@ -99,18 +99,18 @@ def number(value: float | None, digits: int = 2) -> str:
 
 
 def slots(count: int, auto: bool) -> str:
-    """Word the limit on running requests: "4 slots", or "up to 64 slots" under `--slots auto`."""
+    """Words the limit on running requests: "4 slots", or "up to 64 slots" under `--slots auto`."""
     text = "1 slot" if count == 1 else f"{count} slots"
     return f"up to {text}" if auto else text
 
 
 def time_of_day(unix_s: float) -> str:
-    """Format a Unix time as local HH:MM:SS. A damaged recording's absurd time is clamped."""
+    """Formats a Unix time as local HH:MM:SS. A damaged recording's absurd time is clamped."""
     return time.strftime("%H:%M:%S", time.localtime(min(unix_s, 2e11)))
 
 
 def stopwatch(elapsed_s: float) -> str:
-    """Format elapsed time as M:SS, or as H:MM:SS from an hour on."""
+    """Formats elapsed time as M:SS, or as H:MM:SS from an hour on."""
     minutes, rest_s = divmod(int(max(0.0, elapsed_s)), 60)
     if minutes < 60:
         return f"{minutes}:{rest_s:02}"

@@ -39,7 +39,7 @@ class TimeSeries:
         self._bucket_s = 0.01
 
     def collect(self, inputs: Iterable[ReportInput]) -> Iterator[ReportInput]:
-        """Add the samples and requests of `inputs` to the curves, and yield all the inputs on."""
+        """Adds the samples and requests of `inputs` to the curves, and yields all the inputs on."""
         first_started_at = None
         for item in inputs:
             if isinstance(item, RunStarted):
@@ -55,7 +55,7 @@ class TimeSeries:
             yield item
 
     def curves(self, *names: str) -> dict[str, Points]:
-        """Return the named curves in time order, under the labels that their legend shows."""
+        """Returns the named curves in time order, under the labels that their legend shows."""
         return {name.removeprefix("kv_"): sorted(self._peaks[name].values()) for name in names}
 
     def _add(self, name: str, t: float, value: float) -> None:
@@ -83,7 +83,7 @@ class _Plot(NamedTuple):
 
 
 def write_html(report: Report, builder: ReportBuilder, series: TimeSeries, path: Path) -> None:
-    """Write the page. The `builder` that made the report supplies the latency percentiles."""
+    """Writes the page. The `builder` that made the report supplies the latency percentiles."""
     label = report.source.upper()
     latency_curves: dict[str, Points] = {}
     for policy, summary_builder in builder.policies.items():
@@ -111,5 +111,5 @@ def _plot(title: str, curves: dict[str, Points]) -> _Plot:
 
 
 def _axis_end(values: Iterable[float]) -> float:
-    """Return a round number a little above the largest value."""
+    """Returns a round number a little above the largest value."""
     return float(f"{1.05 * max(values, default=0):.2g}") or 1.0

@@ -12,7 +12,7 @@ from scheduler.telemetry.stats.request_summary import ttft_s
 
 
 def request_log_line(record: ev.RequestRecord) -> str:
-    """Sum up a finished request on one line."""
+    """Sums up a finished request on one line."""
     arrival = record.arrival
     end = record.end
     assert end is not None
@@ -32,7 +32,7 @@ def request_log_line(record: ev.RequestRecord) -> str:
 def describe_event(
     event: ev.AnyEvent, tenant: str = "", clustered: bool = False
 ) -> tuple[str, str]:
-    """Return a one-word kind for the event, and a line that says what happened.
+    """Returns a one-word kind for the event, and a line that says what happened.
 
     Most events of a request do not carry its tenant, so the caller gives it. On a cluster, the
     line also names the replica.

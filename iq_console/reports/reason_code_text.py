@@ -63,19 +63,19 @@ MAX_REPLICAS_NAMED = 8
 
 
 def wait_label(reason: str) -> str:
-    """Return the short label of a wait reason. An unknown reason is its own label."""
+    """Returns the short label of a wait reason. An unknown reason is its own label."""
     label, _ = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
     return label
 
 
 def wait_explanation(reason: str) -> str:
-    """Return the sentence that explains a wait reason. An unknown reason is returned as is."""
+    """Returns the sentence that explains a wait reason. An unknown reason is returned as is."""
     _, explanation = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
     return explanation
 
 
 def preemption_label(cause: str, is_tenant: bool) -> str:
-    """Say why a request was preempted. `cause` is the tenant that took its place, or a reason."""
+    """Says why a request was preempted. `cause` is the tenant that took its place, or a reason."""
     if is_tenant:
         return f"paused for {cause}"
     return _PREEMPTION_LABELS.get(cause, "paused")
@@ -86,7 +86,7 @@ def replicas_sentence(replicas: Sequence[str]) -> str:
 
 
 def cache_miss_label(miss: str | None, changed_at: int | None) -> str:
-    """Say why a prompt missed the prefix cache: "new", "evicted" or "changed at token N"."""
+    """Says why a prompt missed the prefix cache: "new", "evicted" or "changed at token N"."""
     if miss == "changed":
         return f"changed at token {changed_at or 0:,}"
     return miss or ""

@@ -30,12 +30,12 @@ class ReportTable(NamedTuple):
 
 
 def format_figure(value: float | None) -> str:
-    """Format a figure with two decimals, or with none from 100 on."""
+    """Formats a figure with two decimals, or with none from 100 on."""
     return formatting.number(value, 2 if value is None or value < 100 else 0)
 
 
 def headline_lines(report: Report) -> list[str]:
-    """Return the lines above a report's tables: what ran, how many requests, and the diagnosis."""
+    """Returns the lines above a report's tables: what ran, how many requests, and the diagnosis."""
     diagnosis = report.diagnosis
     lines = [
         _run_line(report),
@@ -74,7 +74,7 @@ def _requests_line(report: Report) -> str:
 
 
 def build_tables(report: Report) -> list[ReportTable]:
-    """Return every table of `iq-console report`, in the order in which they are printed."""
+    """Returns every table of `iq-console report`, in the order in which they are printed."""
     tables = summary_tables(report.source.upper(), {**report.policies, "total": report.total})
     tables += _group_tables("class", report.classes)
     tables += _group_tables("tenant", report.tenants)
@@ -86,7 +86,7 @@ def build_tables(report: Report) -> list[ReportTable]:
 
 
 def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[ReportTable]:
-    """Return the tables with a row for each policy. `label` is REAL, SIMULATED or MOCK."""
+    """Returns the tables with a row for each policy. `label` is REAL, SIMULATED or MOCK."""
     tables = [
         _outcomes_table(f"Outcomes  {label}", summaries),
         _latency_table(label, summaries),
@@ -154,7 +154,7 @@ def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> ReportT
 
 
 def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportTable]:
-    """Return the outcomes and the times of each tenant, class, model or replica."""
+    """Returns the outcomes and the times of each tenant, class, model or replica."""
     by_kind = f"by {kind}"
     if len(groups) > _MAX_GROUPS:
         by_kind += f", the {_MAX_GROUPS} busiest of {len(groups):,}"

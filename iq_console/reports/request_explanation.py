@@ -15,7 +15,7 @@ _MIN_NOTABLE_S = 0.05
 
 
 def explanation_paragraphs(request: RequestExplanation) -> Iterator[str]:
-    """Yield a paragraph for each stage that the request went through, from arrival to outcome."""
+    """Yields a paragraph for each stage that the request went through, from arrival to outcome."""
     when = f"{request.arrived_at:%A %Y-%m-%d at %H:%M:%S %Z}"
     if request.number is None:
         who = request.tenant or "someone without a valid key"

@@ -28,7 +28,7 @@ class Series(NamedTuple):
 def plot(
     series: tuple[Series, ...], width: int, height: int, log_x: bool = False, log_y: bool = False
 ) -> list[Text]:
-    """Return the lines of a plot, or no lines if there are no points or too little space."""
+    """Returns the lines of a plot, or no lines if there are no points or too little space."""
     import plotext
 
     curves = [
@@ -72,7 +72,7 @@ def _on_axis(values: tuple[float, ...], log: bool) -> tuple[float, ...]:
 
 
 def _set_axis(figure: Any, axis: str, values: Sequence[float], log: bool, ticks: int) -> None:
-    """Fit an axis to its values, and label it with two to five evenly spaced ticks."""
+    """Fits an axis to its values, and label it with two to five evenly spaced ticks."""
     ticks = max(2, min(5, ticks))
     low = min(values)
     high = max(values)

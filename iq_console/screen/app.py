@@ -89,7 +89,7 @@ class ConsoleApp(App[ExitReason]):
         self.call_later(self.repaint)
 
     async def on_event(self, event: events.Event) -> None:
-        """Take all keys and pastes here, in order, instead of letting Textual route them."""
+        """Takes all keys and pastes here, in order, instead of letting Textual route them."""
         if isinstance(event, events.Key):
             text = event.character if event.is_printable else None
             self._handle_input(event.key, text or "")
@@ -102,7 +102,7 @@ class ConsoleApp(App[ExitReason]):
     # Events and painting
 
     def tick(self) -> None:
-        """Apply new events, keep the simulations going, and repaint if anything has changed."""
+        """Applies new events, keep the simulations going, and repaints if anything has changed."""
         ui = self.ui
         self._tick_scheduled = False
         self._last_tick_at = time.monotonic()
@@ -133,7 +133,7 @@ class ConsoleApp(App[ExitReason]):
             self.repaint()
 
     def _visible_state(self) -> tuple[object, ...]:
-        """Return a value that differs whenever events or time have changed what is to be shown."""
+        """Returns a value that differs whenever events or time have changed what is to be shown."""
         ui = self.ui
         dashboard = ui.dashboard
         # With nothing in flight, only the time of day changes, and it changes once a second.
@@ -149,7 +149,7 @@ class ConsoleApp(App[ExitReason]):
         )
 
     def _should_spare_cpu(self) -> bool:
-        """Return whether an unattended screen would be taking CPU time from the model."""
+        """Returns whether an unattended screen would be taking CPU time from the model."""
         run = self.ui.dashboard.request_log.header
         if run is None or self.ui.replay is not None:
             return False
@@ -195,7 +195,7 @@ class ConsoleApp(App[ExitReason]):
         self._dialog_canvas.show(content, centred)
 
     def _repaint_after_input(self) -> None:
-        """Schedule one repaint, to run after all of the input that has already arrived."""
+        """Schedules one repaint, to run after all of the input that has already arrived."""
         self._last_input_at = time.monotonic()
         if not self._repaint_scheduled:
             self._repaint_scheduled = True
@@ -214,7 +214,7 @@ class ConsoleApp(App[ExitReason]):
     # Keyboard and mouse
 
     def _handle_input(self, key: str, text: str = "") -> None:
-        """Give a key to the open dialog, or else run its action. `text` is what it typed."""
+        """Gives a key to the open dialog, or else run its action. `text` is what it typed."""
         dialog = self.dialog
         try:
             if dialog is None:

@@ -31,7 +31,7 @@ class Dialog(Protocol):
     width: int  # The preferred width, including the border.
 
     def handle_key(self, key: str, text: str) -> bool:
-        """Handle a key, and return whether to stay open. `text` is what was typed or pasted."""
+        """Handles a key, and returns whether to stay open. `text` is what was typed or pasted."""
 
     def draw(self, ui: UiState, width: int, height: int) -> PaneContent: ...
 
@@ -75,7 +75,7 @@ class _TextInput:
         self._cursor = len(before_cursor)
 
     def draw(self, width: int, focused: bool) -> Text:
-        """Draw the text, scrolled sideways so that the cursor is in view."""
+        """Draws the text, scrolled sideways so that the cursor is in view."""
         before = self.text[: self._cursor][-width:]
         while before and cell_len(before) >= width:
             before = before[1:]
@@ -159,7 +159,7 @@ class Menu:
 
     @classmethod
     def confirm(cls, title: str, question: str, run: Callable[[], object]) -> Menu:
-        """Return a yes-or-no menu. No is highlighted, so a stray Enter does nothing."""
+        """Returns a yes-or-no menu. No is highlighted, so a stray Enter does nothing."""
         return cls(title, [Choice("n", "No", lambda: None), Choice("y", "Yes", run)], question)
 
     def _matching_choices(self) -> list[Choice]:

@@ -14,7 +14,7 @@ _GAP = "  "
 
 
 def draw_footer(ui: UiState, width: int) -> PaneContent:
-    """List as many of the available actions as fit. The help and the palette have all of them."""
+    """Lists as many of the available actions as fit. The help and the palette have all of them."""
     labels = {action: _label(action, ui) for action in available_actions(ui)}
     widths = {action: len(f"{action.key_hint} {label}{_GAP}") for action, label in labels.items()}
     while len(widths) > 1 and sum(widths.values()) - len(_GAP) > width:
@@ -38,7 +38,7 @@ def _label(action: Action, ui: UiState) -> str:
 
 
 def _add_click_targets(content: PaneContent, action: Action, left: int, right: int) -> None:
-    """Make a click on a footer entry press its key. In "-/+ speed", each sign presses its own."""
+    """Makes a click on a footer entry press its key. In "-/+ speed", each sign presses its own."""
     hint = action.key_hint
     if hint == POLICY_KEY_RANGE:
         return

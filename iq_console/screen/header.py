@@ -64,7 +64,7 @@ def draw_header(ui: UiState, width: int, screen_height: int) -> PaneContent:
 
 
 def _justify(left: Sequence[_Item], right: Sequence[_Item], width: int) -> Text:
-    """Set items against a line's left and right edges, dropping the lesser ones until they fit."""
+    """Sets items against a line's left and right edges, dropping the lesser ones until they fit."""
     kept = [item for item in (*left, *right) if item.text]
     while sum(item.text.cell_len + 2 for item in kept) - 2 > width:
         least_needed = max(reversed(kept), key=lambda item: item.drop_order)
@@ -82,7 +82,7 @@ def _justify(left: Sequence[_Item], right: Sequence[_Item], width: int) -> Text:
 
 
 def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
-    """Draw the first line: the source, models and device, then the policy and the time of day."""
+    """Draws the first line: the source, models and device, then the policy and the time of day."""
     dashboard = ui.dashboard
     request_log = dashboard.request_log
     source = dashboard.source_label
@@ -123,7 +123,7 @@ def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
 
 
 def _model_names(dashboard: DashboardState, width: int) -> Text:
-    """Name the models, each with a symbol for its load state, or count them if they do not fit."""
+    """Names the models, each with a symbol for its load state, or counts them if they do not fit."""
     models = dashboard.models()
     if len(models) == 1 and models[0].state == "loaded":
         name = Text(fmt.sanitize(models[0].name), "bold")
@@ -144,7 +144,7 @@ def _model_names(dashboard: DashboardState, width: int) -> Text:
 
 
 def _storage_indicators(dashboard: DashboardState) -> Text:
-    """Show whether the recording and the database are being written."""
+    """Shows whether the recording and the database are being written."""
     indicators = []
     for part, label in (("recording", "rec"), ("database", "db")):
         status = dashboard.request_log.statuses.get(part)
@@ -156,7 +156,7 @@ def _storage_indicators(dashboard: DashboardState) -> Text:
 
 
 def _message_or_gauges(ui: UiState, width: int) -> list[Text]:
-    """Return the gauges, unless a notice or a server error has their place for a few seconds."""
+    """Returns the gauges, unless a notice or a server error has their place for a few seconds."""
     dashboard = ui.dashboard
     error = dashboard.last_error
     if ui.notice:
@@ -167,7 +167,7 @@ def _message_or_gauges(ui: UiState, width: int) -> list[Text]:
 
 
 def gauges_line(dashboard: DashboardState, width: int) -> Text:
-    """Draw the throughput, backlog, KV cache use and hardware use, and the outcomes so far."""
+    """Draws the throughput, backlog, KV cache use and hardware use, and the outcomes so far."""
     sample = dashboard.last_sample
     items = _throughput_items(dashboard)
     kv_used = 0.0
@@ -188,7 +188,7 @@ def gauges_line(dashboard: DashboardState, width: int) -> Text:
 
 
 def _throughput_items(dashboard: DashboardState) -> list[_Item]:
-    """Return tokens a second and, under speculative decoding, a request's tokens in each step."""
+    """Returns tokens a second and, under speculative decoding, a request's tokens in each step."""
     run = dashboard.request_log.header
     assert run is not None
     samples_by_replica = dashboard.recent_samples().values()
@@ -205,7 +205,7 @@ def _throughput_items(dashboard: DashboardState) -> list[_Item]:
 
 
 def _last_eta(dashboard: DashboardState) -> tuple[float, float] | None:
-    """Return the estimated start of the last request in the queue that has an estimate."""
+    """Returns the estimated start of the last request in the queue that has an estimate."""
     for record in reversed(dashboard.queue()):
         position = dashboard.queue_positions.get(record.arrival.id)
         eta = position.starts_in_s(dashboard.now) if position else None
@@ -243,7 +243,7 @@ def _outcome_items(dashboard: DashboardState, width: int) -> list[_Item]:
 
 
 def _reminder_line(ui: UiState) -> list[Text]:
-    """Return a line that reminds the operator of any stop, hold, injected traffic or filter."""
+    """Returns a line that reminds the operator of any stop, hold, injected traffic or filter."""
     controls = ui.dashboard.request_log.controls
     flags = []
     if controls.draining:
@@ -263,7 +263,7 @@ def _reminder_line(ui: UiState) -> list[Text]:
 
 
 def _caption_and_alerts(ui: UiState, run: RunStarted, width: int, screen_height: int) -> list[Text]:
-    """Return a demo's latest caption, then everything that is wrong, then the model's notices."""
+    """Returns a demo's latest caption, then everything that is wrong, then the model's notices."""
     dashboard = ui.dashboard
     lines = []
     caption = next((mark for mark in reversed(dashboard.marks) if mark.kind == "caption"), None)
@@ -288,7 +288,7 @@ def _caption_and_alerts(ui: UiState, run: RunStarted, width: int, screen_height:
 
 
 def _add_seek_bar(content: PaneContent, replay: ReplaySource, width: int) -> None:
-    """Append a replay's progress bar, which has a tick at each mark and seeks on a click."""
+    """Appends a replay's progress bar, which has a tick at each mark and seeks on a click."""
     recording = replay.recording
     now = replay.dashboard.now
     state = "▶ play" if replay.playing else "paused"
@@ -311,7 +311,7 @@ def _add_seek_bar(content: PaneContent, replay: ReplaySource, width: int) -> Non
 
 
 def _add_tabs(content: PaneContent, ui: UiState, width: int) -> None:
-    """Append the views' tabs. A narrow screen gets them closer together, or abbreviated."""
+    """Appends the views' tabs. A narrow screen gets them closer together, or abbreviated."""
     views = ui.views
     abbreviated = width < 76
     tight = not abbreviated and width < sum(len(view) + 2 for view in views) + 2

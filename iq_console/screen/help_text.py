@@ -100,7 +100,7 @@ def help_lines(width: int) -> list[Text]:
 
 
 def _section(title: str, entries: Iterable[tuple[str, str]], width: int) -> list[Text]:
-    """Lay out pairs of a term and its explanation in two columns, under a title."""
+    """Lays out pairs of a term and its explanation in two columns, under a title."""
     lines = [Text(title, "bold underline")]
     for term, explanation in entries:
         for number, line in enumerate(paragraph(explanation, width - _TERM_WIDTH)):

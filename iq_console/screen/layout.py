@@ -47,7 +47,7 @@ Band = tuple[Pane, ...]
 
 
 def arrange(ui: UiState, area: Region) -> list[tuple[Pane, Region]]:
-    """Place the current view's panes in an area. A low screen leaves out the last of them."""
+    """Places the current view's panes in an area. A low screen leaves out the last of them."""
     bands = _bands(ui.view, area.width)
     heights = share_rows([_band_demand(band, ui) for band in bands], area.height)
     placed = []
@@ -65,13 +65,13 @@ def arrange(ui: UiState, area: Region) -> list[tuple[Pane, Region]]:
 
 
 def _band_demand(band: Band, ui: UiState) -> RowDemand:
-    """Return the greatest demand of a band's panes, field by field."""
+    """Returns the greatest demand of a band's panes, field by field."""
     demands = [pane.rows if isinstance(pane.rows, RowDemand) else pane.rows(ui) for pane in band]
     return RowDemand(*map(max, zip(*demands, strict=True)))
 
 
 def share_rows(demands: list[RowDemand], height: int) -> list[int]:
-    """Divide the screen's rows among bands of panes, and return their heights with borders.
+    """Divides the screen's rows among bands of panes, and returns their heights with borders.
 
     From the top, each band gets its minimum, and bands that do not fit are left out. Each then
     gets its preferred height in the same order. After that the lowest band grows a row at a time
@@ -97,7 +97,7 @@ def share_rows(demands: list[RowDemand], height: int) -> list[int]:
 
 
 def _bands(view: str, width: int) -> list[Band]:
-    """Return a view's panes, from the top of the screen down."""
+    """Returns a view's panes, from the top of the screen down."""
 
     def side_by_side(*panes: Pane, min_width: int = _TWO_PANES_WIDTH) -> list[Band]:
         return [panes] if width >= min_width else stacked(*panes)

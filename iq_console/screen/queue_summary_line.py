@@ -27,7 +27,7 @@ _MIN_NOTABLE_GAIN = 0.05  # A policy whose wait is within this fraction of FIFO'
 
 
 def summary_line(ui: UiState, width: int) -> str:
-    """Return a line such as "7 waiting (bob), 2 of 2 slots busy; boost saves 40% vs FIFO"."""
+    """Returns a line such as "7 waiting (bob), 2 of 2 slots busy; boost saves 40% vs FIFO"."""
     queue_wordings = _queue_wordings(ui.dashboard)
     remarks = _policy_wordings(ui)
     diagnosis = ui.diagnosis()
@@ -44,7 +44,7 @@ def summary_line(ui: UiState, width: int) -> str:
 
 
 def _queue_wordings(dashboard: DashboardState) -> list[str]:
-    """Say how many requests are waiting, whose they are, and how busy the slots are."""
+    """Says how many requests are waiting, whose they are, and how busy the slots are."""
     count = len(dashboard.queue())
     waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
@@ -68,7 +68,7 @@ def _queue_wordings(dashboard: DashboardState) -> list[str]:
 
 
 def _slots_phrase(dashboard: DashboardState) -> str:
-    """Say how many requests run, what limits the batch size, and whether a model is loading."""
+    """Says how many requests run, what limits the batch size, and whether a model is loading."""
     running = len(dashboard.running())
     slots = max(running, dashboard.slots)
     limit = dashboard.batch_limit
@@ -89,7 +89,7 @@ def _slots_phrase(dashboard: DashboardState) -> str:
 
 
 def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
-    """Describe the two largest groups of waiting requests.
+    """Describes the two largest groups of waiting requests.
 
     Requests that wait for their model are grouped by model, since no tenant is to blame for that.
     Of the others, only the sender with the most requests forms a group.
@@ -125,7 +125,7 @@ def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
 
 
 def _policy_wordings(ui: UiState) -> list[str]:
-    """Suggest a better policy from the what-if, or else compare the current policy with FIFO."""
+    """Suggests a better policy from the what-if, or else compare the current policy with FIFO."""
     result = ui.what_if
     policy = ui.dashboard.request_log.controls.policy
     if result is None or policy not in result.policies or not result.is_conclusive:

@@ -36,7 +36,7 @@ _BEFORE_KEY_HEADING = re.compile(r"^(?=[ \t]*\[\[)", re.MULTILINE)
 
 
 def add_key(path: Path, tenant: str, **fields: object) -> str:
-    """Create an API key for a tenant, and return its secret. The config gets only its hash.
+    """Creates an API key for a tenant, and returns its secret. The config gets only its hash.
 
     A field that is None is inherited from the tenant's other keys, and a limit of 0 means no limit.
     """
@@ -63,7 +63,7 @@ def add_key(path: Path, tenant: str, **fields: object) -> str:
 
 
 def _inherited_fields(config: Config, tenant: str, given: Mapping[str, object]) -> dict[str, Any]:
-    """Return the settings of a tenant's newest key, with the lowest limits of any of its keys."""
+    """Returns the settings of a tenant's newest key, with the lowest limits of any of its keys."""
     keys = [key for key in config.client_keys if key.tenant == tenant]
     if not keys:
         return {}
@@ -77,7 +77,7 @@ def _inherited_fields(config: Config, tenant: str, given: Mapping[str, object]) 
 
 
 def revoke_keys(path: Path, tenant: str, id_prefix: str = "") -> tuple[list[ApiKey], Config]:
-    """Remove a tenant's keys whose hash starts with a prefix. Return them, and the new config."""
+    """Removes a tenant's keys whose hash starts with a prefix. Return them, and the new config."""
     revoked: list[ApiKey] = []
 
     def without_revoked_keys(text: str, config: Config) -> str:
@@ -98,7 +98,7 @@ def revoke_keys(path: Path, tenant: str, id_prefix: str = "") -> tuple[list[ApiK
 
 
 def _remove_keys(text: str, hashes: set[str]) -> str:
-    """Remove keys from a part of the config that has at most one [[keys]] table.
+    """Removes keys from a part of the config that has at most one [[keys]] table.
 
     Comments on lines of their own stay, since they may be about the next entry.
     """
@@ -117,7 +117,7 @@ def _remove_keys(text: str, hashes: set[str]) -> str:
 
 
 def _edit_config(path: Path, edit: Callable[[str, Config], str]) -> Config:
-    """Replace the config's text with `edit(text, config)` atomically, if the result is valid."""
+    """Replaces the config's text with `edit(text, config)` atomically, if the result is valid."""
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -71,7 +71,7 @@ class ConfigReloader:
         self._apply_options(options)
 
     def poll(self) -> None:
-        """Reload the config if it has changed, and has then stayed the same for two polls."""
+        """Reloads the config if it has changed, and has then stayed the same for two polls."""
         path = self.options.config_file
         now = time.monotonic()
         if path is None or now - self._polled_at < _POLL_INTERVAL_S:
@@ -85,7 +85,7 @@ class ConfigReloader:
             self._reload(path, accept_shorter=now - self._changed_at >= _SHORTER_FILE_DELAY_S)
 
     def reload_now(self) -> None:
-        """Reload the config without waiting, because its writer has said that it is complete."""
+        """Reloads the config without waiting, because its writer has said that it is complete."""
         path = self.options.config_file
         if path is not None:
             self._seen_stamp = _file_stamp(path)
@@ -105,7 +105,7 @@ class ConfigReloader:
             self._apply_text(text, path)
 
     def _check_not_truncated(self, text: str, path: Path) -> None:
-        """Reject what an interrupted save leaves: an empty file, or the old text cut mid-line."""
+        """Rejects what an interrupted save leaves: an empty file, or the old text cut mid-line."""
         if not text.strip() and self.options.config != Config():
             raise InferQueueError(f"{path} is empty. If that is meant, write `version = 1` in it.")
         if not text or not self._good_text.startswith(text):
@@ -145,7 +145,7 @@ class ConfigReloader:
         self._service.publish_mark("config", f"{path.name} was edited: {changes}")
 
     def _model_specs(self, config: Config) -> list[ModelSpec]:
-        """Return the models under a new config. No edit adds or drops the default model."""
+        """Returns the models under a new config. No edit adds or drops the default model."""
         options = self._startup_options
         if not options.models and not options.engine.model:  # No flag named a model.
             if not options.config.models:
@@ -158,7 +158,7 @@ class ConfigReloader:
         return specs
 
     def _revoke_keys_missing_from(self, rejected: Config) -> bool:
-        """Revoke the API keys that a rejected config lacks, and return whether there were any.
+        """Revokes the API keys that a rejected config lacks, and returns whether there were any.
 
         Otherwise a typo elsewhere in the file would keep a revoked key alive.
         """
@@ -171,7 +171,7 @@ class ConfigReloader:
         return True
 
     def _apply_options(self, options: ServerOptions) -> None:
-        """Put a config's keys and limits in force, and cancel the requests of revoked keys."""
+        """Puts a config's keys and limits in force, and cancels the requests of revoked keys."""
         kept = {key.sha256 for key in options.config.keys}
         revoked = [key for key in self.options.config.keys if key.sha256 not in kept]
         self.options = options
@@ -195,13 +195,13 @@ class ConfigReloader:
                 self._choices_file.note_config_has_keys(options.config_file)
 
     def _report_revoked(self, key: ApiKey, cancelled: Future[int]) -> None:
-        """Publish a mark, which `iq-console key --revoke` finds by the key's id and prints."""
+        """Publishes a mark, which `iq-console key --revoke` finds by the key's id and prints."""
         requests = _counted(cancelled.result(), "request")
         text = f"Ended {requests} of {key.tenant}'s revoked key {key.id}."
         self._service.publish_mark("revoke", text)
 
     def _publish_status(self) -> None:
-        """Report the number of API keys, or that none is left, or that an edit needs a restart."""
+        """Reports the number of API keys, or that none is left, or that an edit needs a restart."""
         at_startup = _server_settings(self._startup_options.config)
         now = _server_settings(self.options.config)
         names = at_startup.keys() | now.keys()
@@ -220,7 +220,7 @@ class ConfigReloader:
 
 
 def _file_stamp(path: Path) -> object:
-    """Return a value that changes whenever the file does, or None if the file is missing."""
+    """Returns a value that changes whenever the file does, or None if the file is missing."""
     try:
         stat = path.stat()
     except OSError:
@@ -237,7 +237,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _describe_changes(old: Config, new: Config) -> str:
-    """Sum up an edit for the log, as in "added ann; revoked bob"."""
+    """Sums up an edit for the log, as in "added ann; revoked bob"."""
     before = {key.sha256: key for key in old.keys}
     after = {key.sha256: key for key in new.keys}
     keys_by_change = {

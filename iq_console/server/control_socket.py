@@ -37,7 +37,7 @@ _MAX_UNREAD_BATCHES = 50
 
 @contextmanager
 def _socket_address(state_dir: Path) -> Iterator[str]:
-    """Yield an address for the socket. One that is too long goes through a file descriptor."""
+    """Yields an address for the socket. One that is too long goes through a file descriptor."""
     path = state_dir / _SOCKET_NAME
     if len(os.fsencode(path)) < _MAX_SOCKET_PATH_BYTES:
         yield str(path)
@@ -111,7 +111,7 @@ class ControlSocket:
         return thread
 
     def _send_events(self, connection: socket.socket) -> None:
-        """Send events to a client in batches, until the client leaves or the socket closes."""
+        """Sends events to a client in batches, until the client leaves or the socket closes."""
         reader = self._start_client_thread(self._read_commands, connection)
         subscription = None
         with connection, suppress(OSError):
@@ -191,7 +191,7 @@ def _explain_failed_connection(error: OSError, state_dir: Path) -> str:
 
 
 def wait_until_unlocked(state_dir: Path, link: SocketLink) -> None:
-    """Wait for the server on a state directory to end, discarding the events that it sends."""
+    """Waits for the server on a state directory to end, discarding the events that it sends."""
     while lock_holder(state_dir) is not None:
         link.take_events()
         time.sleep(_POLL_INTERVAL_S)

@@ -67,7 +67,7 @@ class Server:
         self._postgres: PostgresMirror | None = None
 
     def start(self, report: ShowMessage = lambda _: None) -> bool:
-        """Load the models and start serving. Return False if a stop came during the load.
+        """Loads the models and start serving. Return False if a stop came during the load.
 
         A load cannot be interrupted, so in that case it goes on until the process ends.
         """
@@ -87,23 +87,23 @@ class Server:
         return True
 
     def send(self, command: Command) -> None:
-        """Queue a command. This is safe to call from any thread, and from a signal handler."""
+        """Queues a command. This is safe to call from any thread, and from a signal handler."""
         self._commands.put(command)
 
     def take_events(self) -> list[AnyEvent] | None:
-        """Return the events since the last call, or None once the server has stopped."""
+        """Returns the events since the last call, or None once the server has stopped."""
         stopped = self.stopped.is_set()  # This is read first, so that no last event is missed.
         events = self._subscription.take()
         return None if stopped and not events else events
 
     def unsubscribe(self) -> None:
-        """Stop collecting events for `take_events`, once this process's console has closed."""
+        """Stops collecting events for `take_events`, once this process's console has closed."""
         self._subscription.close()
 
     # Starting
 
     def _start_parts(self, parts: ExitStack, inputs: CheckedInputs, report: ShowMessage) -> bool:
-        """Start each part, and register it with `parts`, which will close them in reverse.
+        """Starts each part, and registers it with `parts`, which will close them in reverse.
 
         The lock and the port come before the load. So a second server is refused at once, and a
         client gets a 503 rather than no answer.
@@ -149,7 +149,7 @@ class Server:
     def _load_service(
         self, inputs: CheckedInputs, address: str, report: ShowMessage
     ) -> Service | None:
-        """Load the models on another thread. Return None if a stop comes first."""
+        """Loads the models on another thread. Return None if a stop comes first."""
         options = self.options
         serve = partial(serve_on_cluster, options.cluster) if options.cluster else serve_locally
         overrides = inputs.choices_file.overrides(options)
@@ -172,7 +172,7 @@ class Server:
         return loaded.result() if self._wait_unless_stopped(loaded, report) else None
 
     def _wait_unless_stopped(self, loaded: Future[Service], report: ShowMessage) -> bool:
-        """Wait for the load, or return False at a `Stop`. Other commands are kept for later."""
+        """Waits for the load, or returns False at a `Stop`. Other commands are kept for later."""
         postponed = []
         started_at = time.monotonic()
         minutes = 0
@@ -190,7 +190,7 @@ class Server:
         return True
 
     def _start_stores(self, stores: ExitStack, usage: UsageWriter) -> None:
-        """Have the usage record, the recording, PostgreSQL and the metrics follow the events."""
+        """Has the usage record, the recording, PostgreSQL and the metrics follow the events."""
         options = self.options
         bus = self.service.bus
         usage.start(bus)
@@ -216,7 +216,7 @@ class Server:
             stores.callback(abort_listeners.remove, self._record_abort)
 
     def _start_predictor(self) -> None:
-        """Start the length predictor. It saves what it learns only from a real model's answers."""
+        """Starts the length predictor. It saves what it learns only from a real model's answers."""
         service = self.service
         saves_learning = service.bus.header.source == "real" and self._state_dir.writable
         state_dir = self.options.state_dir if saves_learning else None
@@ -224,7 +224,7 @@ class Server:
         service.start_predictor(PredictorSetup(self.options.predictor, model_name, state_dir))
 
     def _restore_choices(self, choices_file: ChoicesFile, report: ShowMessage) -> None:
-        """Hold the tenants that the last run held, and say which saved choices are in force."""
+        """Holds the tenants that the last run held, and says which saved choices are in force."""
         overrides = choices_file.overrides(self.options)
         if overrides:
             kept = " and ".join(f"{name} {value}" for name, value in overrides.items())
@@ -239,14 +239,14 @@ class Server:
             self.service.bus.log("error", text)
 
     def _record_abort(self, cause: str) -> None:
-        """Get the cause of a llama.cpp abort into the recording, just before the process dies."""
+        """Gets the cause of a llama.cpp abort into the recording, just before the process dies."""
         self.service.bus.log("error", cause)
         self.recorder.flush()
 
     # Running
 
     def _run_control_loop(self) -> None:
-        """Carry out commands and housekeeping until it is time to stop, then close the parts."""
+        """Carries out commands and housekeeping until it is time to stop, then closes the parts."""
         try:
             while not self._should_stop():
                 self._handle_next_command()

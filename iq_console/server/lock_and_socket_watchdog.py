@@ -39,7 +39,7 @@ class StateDirectory:
         return self._lock is not None
 
     def attach_bus(self, bus: EventBus) -> None:
-        """Start sending events to the socket's clients, and publish any problem with the folder."""
+        """Starts sending events to the socket's clients, and publishes any problem with the folder."""
         self._bus = bus
         if self._lock is not None:
             address = bus.header.address or "no port"
@@ -50,7 +50,7 @@ class StateDirectory:
             bus.set_status("state", False, self._warning)
 
     def recreate_if_removed(self) -> None:
-        """Make the lock and the socket again if either is gone. Call this after `attach_bus`."""
+        """Makes the lock and the socket again if either is gone. Call this after `attach_bus`."""
         assert self._bus is not None
         if (
             self._lock

@@ -28,7 +28,7 @@ class _RequestedModel(NamedTuple):
 
 
 def split_model_name(argument: str) -> tuple[str, str]:
-    """Split `--model NAME=SOURCE` in two. The name is "" for a bare source or a file's path."""
+    """Splits `--model NAME=SOURCE` in two. The name is "" for a bare source or a file's path."""
     name, _, source = argument.partition("=")
     if source and re.match(MODEL_NAME_PATTERN, name) and not os.path.isfile(argument):  # noqa: PTH113
         return name, source
@@ -36,13 +36,13 @@ def split_model_name(argument: str) -> tuple[str, str]:
 
 
 def relative_to_config(config_file: Path, path: str) -> Path:
-    """Resolve a path that is written in the config file, starting from that file's folder."""
+    """Resolves a path that is written in the config file, starting from that file's folder."""
     # Unlike `Path.expanduser`, this does not raise for an unknown user.
     return config_file.parent / os.path.expanduser(path)  # noqa: PTH111
 
 
 def source_relative_to_config(config_file: Path, source: str) -> str:
-    """Resolve a model's source from the config's folder if it is a file, and not a repository."""
+    """Resolves a model's source from the config's folder if it is a file, and not a repository."""
     if source.lower().endswith(".gguf"):
         return str(relative_to_config(config_file, source))
     return source
@@ -55,7 +55,7 @@ def build_model_specs(
     config_file: Path | None,
     flags: Collection[str],
 ) -> list[ModelSpec]:
-    """Return a spec for each `--model` flag, and then for each other model in the config.
+    """Returns a spec for each `--model` flag, and then for each other model in the config.
 
     None in `model_flags` stands for the default model. A model's entry in the config overrides
     `engine`, except for the options in `flags`, which were given on the command line. The
@@ -85,7 +85,7 @@ def build_model_specs(
 
 
 def _requested_models(model_flags: Sequence[str | None], config: Config) -> list[_RequestedModel]:
-    """Pair each `--model` flag with the config's entry of that name, and add the other entries."""
+    """Pairs each `--model` flag with the config's entry of that name, and adds the other entries."""
     if not model_flags and not config.models:
         model_flags = [None]
     unclaimed = dict(config.models)
@@ -102,7 +102,7 @@ def _requested_models(model_flags: Sequence[str | None], config: Config) -> list
 
 
 def _entry_options(entry: ModelEntry, config_file: Path) -> dict[str, Any]:
-    """Translate a config entry into fields of `EngineOptions`. A field that it omits is falsy."""
+    """Translates a config entry into fields of `EngineOptions`. A field that it omits is falsy."""
     template = entry.chat_template
     return {
         "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,
@@ -116,7 +116,7 @@ def _entry_options(entry: ModelEntry, config_file: Path) -> dict[str, Any]:
 
 
 def _check_servable_together(specs: Sequence[ModelSpec]) -> None:
-    """Raise for too many models, for two that share a name, or for the mock beside a real one."""
+    """Raises for too many models, for two that share a name, or for the mock beside a real one."""
     if len(specs) > MAX_MODELS:
         raise InferQueueError(f"{len(specs)} models are listed. List at most {MAX_MODELS}.")
     index_by_name: dict[str, int] = {}

@@ -107,7 +107,7 @@ class OperatorCommandHandler:
         self._choices_file.save(held_tenants=service.controls.held_tenants)
 
     def _start_draining(self, drain_s: float) -> None:
-        """Reject new requests from now on. A second stop can bring the deadline only nearer."""
+        """Rejects new requests from now on. A second stop can bring the deadline only nearer."""
         deadline = time.monotonic() + drain_s
         if self.stop_deadline is None or deadline < self.stop_deadline:
             self.stop_deadline = deadline

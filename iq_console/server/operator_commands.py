@@ -148,7 +148,7 @@ class ServerLink(Protocol):
     """A console's connection to a server, which may be in the same process or in another."""
 
     def take_events(self) -> list[AnyEvent] | None:
-        """Return the events since the last call without waiting, or None if the server has gone."""
+        """Returns the events since the last call without waiting, or None if the server has gone."""
 
     def send(self, command: Command) -> None:
-        """Send a command without waiting. Its effect, or its error, comes back as events."""
+        """Sends a command without waiting. Its effect, or its error, comes back as events."""

@@ -57,7 +57,7 @@ class ChoicesFile:
         return msgspec.convert(fields, SavedChoices)
 
     def overrides(self, options: ServerOptions) -> dict[str, Any]:
-        """Return the saved policy and dial by name, less any that a flag or an edit overrides."""
+        """Returns the saved policy and dial by name, less any that a flag or an edit overrides."""
         saved = {
             "policy": self.choices.policy if self.choices.policy in LIVE else None,
             "dial": self.choices.dial,
@@ -74,23 +74,23 @@ class ChoicesFile:
         return options.config.server.get(name) != self.choices.overruled.get(name)
 
     def save_override(self, name: str, value: object, options: ServerOptions) -> None:
-        """Save the operator's choice of "policy" or "dial", with the config value it overrides."""
+        """Saves the operator's choice of "policy" or "dial", with the config value it overrides."""
         overruled = self.choices.overruled | {name: options.config.server.get(name)}
         self.save(overruled=overruled, **{name: value})
 
     def drop_stale_overrides(self, options: ServerOptions) -> None:
-        """Forget a saved policy or dial that the config has changed, even if it changes back."""
+        """Forgets a saved policy or dial that the config has changed, even if it changes back."""
         self.save(**{name: None for name in ("policy", "dial") if self._was_edited(name, options)})
 
     def config_has_had_keys(self, config_file: Path) -> bool:
-        """Return whether a server on this state directory has seen API keys in this config."""
+        """Returns whether a server on this state directory has seen API keys in this config."""
         return self.choices.keyed_config == str(config_file.resolve())
 
     def note_config_has_keys(self, config_file: Path) -> None:
         self.save(keyed_config=str(config_file.resolve()))
 
     def save(self, **changes: Any) -> None:
-        """Change fields of `choices`, and write the file. They hold even if the write fails."""
+        """Changes fields of `choices`, and writes the file. They hold even if the write fails."""
         choices = msgspec.structs.replace(self.choices, **changes)
         if choices == self.choices:
             return

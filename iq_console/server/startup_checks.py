@@ -28,7 +28,7 @@ class CheckedInputs(NamedTuple):
 
 
 def check_options(options: ServerOptions, warn: Callable[[str], None]) -> CheckedInputs:
-    """Raise an `InferQueueError` for options that cannot work, and `warn` of doubtful ones."""
+    """Raises an `InferQueueError` for options that cannot work, and `warn` of doubtful ones."""
     find_policy(options.settings.policy)
     if options.cluster:
         options.cluster.check()
@@ -71,7 +71,7 @@ def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Au
 def _check_access(
     options: ServerOptions, authenticator: Authenticator, warn: Callable[[str], None]
 ) -> None:
-    """Warn of a config without API keys, and refuse to serve the network without any."""
+    """Warns of a config without API keys, and refuse to serve the network without any."""
     if options.config_file and not options.config.client_keys:
         if authenticator.requires_key:
             effect = (

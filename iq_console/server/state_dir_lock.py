@@ -13,7 +13,7 @@ _LOCK_NAME = "lock"
 
 
 def lock_holder(state_dir: Path) -> str | None:
-    """Describe the server that has locked a state directory, as "pid 7, ...", if there is one."""
+    """Describes the server that has locked a state directory, as "pid 7, ...", if there is one."""
     with suppress(OSError), (state_dir / _LOCK_NAME).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,7 +53,7 @@ class StateLock:
             return False
 
     def set_description(self, text: str) -> None:
-        """Write this process's id and some text into the lock file, for `lock_holder` to read."""
+        """Writes this process's id and some text into the lock file, for `lock_holder` to read."""
         with suppress(OSError):
             self._file.truncate(0)
             self._file.write(f"pid {os.getpid()}, {text}\n".encode(errors="replace"))

@@ -22,7 +22,7 @@ _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQU
 
 
 def require_terminal(instead: str) -> None:
-    """Raise if there is no terminal for the console. `instead` tells the user what else to run."""
+    """Raises if there is no terminal for the console. `instead` tells the user what else to run."""
     if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb":
         raise InferQueueError(
             "The console needs a terminal, and there is none here (over SSH, use ssh -t). "
@@ -31,7 +31,7 @@ def require_terminal(instead: str) -> None:
 
 
 def fork_for_detach() -> Callable[[], None]:
-    """Fork, and return in the child a function that gives the shell its prompt back.
+    """Forks, and returns in the child a function that gives the shell its prompt back.
 
     A shell waits for the process that it started, so that process cannot be the one that stays.
     The parent only waits for the child, and exits early if the child detaches. Call this before
@@ -56,7 +56,7 @@ def fork_for_detach() -> Callable[[], None]:
 
 
 def _wait_for_child(child: int, detach_reader: int) -> NoReturn:
-    """Pass signals on to the child, and exit when it detaches, or with its status when it ends."""
+    """Passes signals on to the child, and exit when it detaches, or with its status when it ends."""
     for number in _FORWARDED_SIGNALS:
         signal.signal(number, lambda received, _: os.kill(child, received))
     if os.read(detach_reader, 1):
@@ -67,13 +67,13 @@ def _wait_for_child(child: int, detach_reader: int) -> NoReturn:
 
 
 def _set_parent_death_signal(number: int) -> None:
-    """Have Linux send this process a signal when its parent dies. Zero turns that off."""
+    """Has Linux send this process a signal when its parent dies. Zero turns that off."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def release_terminal() -> None:
-    """Point stdin at a pipe that never has data, and stdout and stderr at /dev/null."""
+    """Points stdin at a pipe that never has data, and stdout and stderr at /dev/null."""
     silent_input, _writer_kept_open = os.pipe()
     # A thread that the old stdin has just woken will read from this pipe, and must not hang.
     os.set_blocking(silent_input, False)

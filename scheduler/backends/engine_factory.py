@@ -38,7 +38,7 @@ _PROJECTOR_BUFFER_BYTES = 512 << 20
 
 
 def choose_model(model: str | None) -> str:
-    """Return `model`, or if it is None, a default model that suits the free GPU memory."""
+    """Returns `model`, or if it is None, a default model that suits the free GPU memory."""
     if model is not None:
         return model
     from scheduler.backends.llama.devices import gpus
@@ -47,7 +47,7 @@ def choose_model(model: str | None) -> str:
 
 
 def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Codec, EngineOptions]:
-    """Download a model if necessary, and open its tokenizer and chat template.
+    """Downloads a model if necessary, and opens its tokenizer and chat template.
 
     The options that are returned name local files, and reserve memory for the projector and the
     draft model.
@@ -88,7 +88,7 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
 
 
 def _resolve_draft_model(options: EngineOptions, path: Path, codec: LlamaCodec) -> EngineOptions:
-    """Download and check the draft model, if one will be used, and reserve memory for it."""
+    """Downloads and check the draft model, if one will be used, and reserve memory for it."""
     if options.draft is None or not options.speculates:
         return options
     from scheduler.backends.llama.draft_model import can_speculate, check_draft_model
@@ -101,7 +101,7 @@ def _resolve_draft_model(options: EngineOptions, path: Path, codec: LlamaCodec) 
 
 
 def _apply_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefaults) -> None:
-    """Override a GGUF's default sampling parameters with the Modelfile's, and then the config's."""
+    """Overrides a GGUF's default sampling parameters with the Modelfile's, and then the config's."""
     parameters = modelfile.parameters.as_dict() | configured.as_dict()
     max_tokens = parameters.pop("num_predict", 0)
     if "repeat_last_n" in parameters:
@@ -118,7 +118,7 @@ def _apply_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefa
 
 
 def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:
-    """Load a model, and return its engine and the size of its KV cache in tokens.
+    """Loads a model, and returns its engine and the size of its KV cache in tokens.
 
     A caller that passes `codec` must also pass the options that `open_codec` returned with it.
     """
@@ -141,19 +141,19 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
 
 
 def fingerprint(options: EngineOptions) -> str:
-    """Return a quick digest of the model and projector files that `open_codec` resolved."""
+    """Returns a quick digest of the model and projector files that `open_codec` resolved."""
     if options.model == "mock":
         return "mock"
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
 
 
 def model_files(options: EngineOptions) -> ModelFileWatcher:
-    """Return the model and projector files, since a change to either invalidates the KV cache."""
+    """Returns the model and projector files, since a change to either invalidates the KV cache."""
     return ModelFileWatcher(() if options.model == "mock" else (options.model, options.mmproj))
 
 
 def check_projector(options: EngineOptions) -> None:
-    """Raise if the projector was made for another model. The model's weights are not loaded."""
+    """Raises if the projector was made for another model. The model's weights are not loaded."""
     if options.mmproj is None or options.model == "mock":
         return
     from scheduler.backends.llama.bindings import llama
@@ -168,7 +168,7 @@ def check_projector(options: EngineOptions) -> None:
 
 
 def kv_compatibility_stamp(engine: Engine, files: str, kv_type: str) -> str:
-    """Return a string that is equal for two engines only if they can exchange KV cache contents.
+    """Returns a string that is equal for two engines only if they can exchange KV cache contents.
 
     `files` is the model's `fingerprint`.
     """
@@ -181,7 +181,7 @@ def kv_compatibility_stamp(engine: Engine, files: str, kv_type: str) -> str:
 
 
 def take_engine_logs(engine: Engine, now: float) -> list[Log]:
-    """Return the lines that llama.cpp has logged since the last call, as events."""
+    """Returns the lines that llama.cpp has logged since the last call, as events."""
     if engine.source != "real":
         return []
     from scheduler.backends.llama.bindings import log_messages

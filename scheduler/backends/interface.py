@@ -112,33 +112,33 @@ class Codec(Protocol):
     pair_affixes: Sequence[Sequence[int]]
 
     def encode(self, text: str) -> list[int]:
-        """Tokenize a raw prompt, adding BOS and parsing the special tokens that it spells."""
+        """Tokenizes a raw prompt, adding BOS and parsing the special tokens that it spells."""
 
     def encode_part(self, text: str, controls: bool) -> array[int]:
-        """Tokenize text without adding BOS. Special tokens are parsed only if `controls` is set."""
+        """Tokenizes text without adding BOS. Special tokens are parsed only if `controls` is set."""
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
-        """Tokenize a rendered chat, adding BOS. No token crosses from one span into the next.
+        """Tokenizes a rendered chat, adding BOS. No token crosses from one span into the next.
 
         Long passages are cached within a `scope`, so a conversation's history is tokenized once.
         """
 
     def encode_image(self, image: Image) -> array[int]:
-        """Return the tokens that stand for an image in a prompt. Its own cells are negative."""
+        """Returns the tokens that stand for an image in a prompt. Its own cells are negative."""
 
     def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
-        """Tokenize text that follows other text, so with no BOS and no added leading space."""
+        """Tokenizes text that follows other text, so with no BOS and no added leading space."""
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """Render messages with the chat template, and tokenize the result."""
+        """Renders messages with the chat template, and tokenizes the result."""
 
     def compile_grammar(self, lark: str) -> Compiled:
-        """Compile a grammar in llguidance's Lark syntax, or raise `RequestError`."""
+        """Compiles a grammar in llguidance's Lark syntax, or raises `RequestError`."""
 
     def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
-        """Compile a request's grammar and DRY sampler now, so that the worker thread need not."""
+        """Compiles a request's grammar and DRY sampler now, so that the worker thread need not."""
 
 
 class Engine(Protocol):
@@ -155,22 +155,22 @@ class Engine(Protocol):
     def codec(self) -> Codec: ...
 
     def add_request(self, id: int, task: Task) -> None:
-        """Register a request's tokens and sampling parameters, so that plans can name it."""
+        """Registers a request's tokens and sampling parameters, so that plans can name it."""
 
     def remove_request(self, id: int) -> None:
-        """Free a request's tokens and sampler. Its KV cells stay until a plan drops them."""
+        """Frees a request's tokens and sampler. Its KV cells stay until a plan drops them."""
 
     def execute(self, plan: StepPlan) -> StepResult:
-        """Apply a plan's KV cache operations in order, run its batch, and sample where it says."""
+        """Applies a plan's KV cache operations in order, run its batch, and samples where it says."""
 
     def gpu_usage(self) -> tuple[int, int, int] | None:
-        """Return used bytes, total bytes and percent busy for the model's GPUs. None on a CPU."""
+        """Returns used bytes, total bytes and percent busy for the model's GPUs. None on a CPU."""
 
     def unload(self) -> None:
-        """Free the weights and the KV cache, but keep the requests and the pages in host memory."""
+        """Frees the weights and the KV cache, but keeps the requests and the pages in host memory."""
 
     def reload(self) -> None:
-        """Load the model again after `unload`, with a KV cache of the same size."""
+        """Loads the model again after `unload`, with a KV cache of the same size."""
 
     def close(self) -> None: ...
 
@@ -181,20 +181,20 @@ class Drafter(Protocol):
     cost: CostModel
 
     def warm_up(self) -> None:
-        """Time a few steps of the draft model, to fit `cost`."""
+        """Times a few steps of the draft model, to fit `cost`."""
 
     def begin_step(self, requests: RequestTokens) -> dict[int, int]:
-        """Tell the draft model the current tokens of the requests in this step.
+        """Tells the draft model the current tokens of the requests in this step.
 
         The result holds each request that fits the draft model's KV cache, with the number of its
         tokens that the draft model has yet to prefill.
         """
 
     def prefill(self, id: int, max_tokens: int) -> None:
-        """Catch the draft model up on a request, by at most `max_tokens`."""
+        """Catches the draft model up on a request, by at most `max_tokens`."""
 
     def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
-        """Return the likeliest token after each request's draft so far, with its probability."""
+        """Returns the likeliest token after each request's draft so far, with its probability."""
 
 
 @runtime_checkable
@@ -207,10 +207,10 @@ class Speculating(Protocol):
     def drafter(self) -> Drafter | None: ...
 
     def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
-        """Return these requests' tokens for the draft model, leaving out requests with images."""
+        """Returns these requests' tokens for the draft model, leaving out requests with images."""
 
     def in_vocabulary(self, tokens: Sequence[int]) -> bool:
         """Whether a draft is not empty and has only tokens that the target model knows."""
 
     def truncate(self, id: int, cells: int) -> None:
-        """Remove a request's KV cells after the first `cells`."""
+        """Removes a request's KV cells after the first `cells`."""

@@ -94,7 +94,7 @@ class _MockRequest(NamedTuple):
 
 
 def _output_length(task: Task) -> int:
-    """Draw a log-normal answer length, seeded so that the same prompt gets the same length."""
+    """Draws a log-normal answer length, seeded so that the same prompt gets the same length."""
     sampling = task.sampling
     if sampling.forced_tokens:
         return sampling.forced_tokens
@@ -150,7 +150,7 @@ class MockEngine:
         return None
 
     def unload(self) -> None:
-        """Do nothing, since the mock holds no memory."""
+        """Does nothing, since the mock holds no memory."""
 
     def reload(self) -> None:
         time.sleep(_RELOAD_S)

@@ -50,7 +50,7 @@ def choose_batch_size(
     cap: int,
     fair_s: float = math.inf,
 ) -> BatchSize:
-    """Grow the batch one request at a time, and return the size at which it gained most.
+    """Grows the batch one request at a time, and returns the size at which it gained most.
 
     `order` is the first of the `in_flight` requests, in the order in which they would run. If all
     of them should run, the result is `cap`, so that newcomers can join. The batch includes each API
@@ -92,7 +92,7 @@ def choose_batch_size(
 
 
 def _readable_step_s(cost: CostModel, cells: float) -> float:
-    """Return the longest step that lets a stream keep up with a reader.
+    """Returns the longest step that lets a stream keep up with a reader.
 
     There is no limit for a stream that could not keep up even if it ran alone.
     """
@@ -101,7 +101,7 @@ def _readable_step_s(cost: CostModel, cells: float) -> float:
 
 
 def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
-    """Return the longest step that is fair to every API key in the batch.
+    """Returns the longest step that is fair to every API key in the batch.
 
     Other keys' rows may slow a key's steps as much as time-sharing by weight would, or by half of
     the inter-token budget `gap_s` if that is more.
@@ -117,7 +117,7 @@ def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> flo
 
 
 def max_throughput_batch_size(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
-    """Return the batch size with the most tokens a second, for requests of `cells` cells each."""
+    """Returns the batch size with the most tokens a second, for requests of `cells` cells each."""
     largest = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
     sizes = (largest, *(rows for rows in reversed(BATCH_SIZES) if rows < largest))
     return min(sizes, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)

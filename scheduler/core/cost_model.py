@@ -52,7 +52,7 @@ class MeasuredSteps(Struct, frozen=True, array_like=True):
 
 
 def table_index(decodes: int) -> int:
-    """Return the index of the smallest of `BATCH_SIZES` that holds a batch, or the last index."""
+    """Returns the index of the smallest of `BATCH_SIZES` that holds a batch, or the last index."""
     return min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
 
 
@@ -74,7 +74,7 @@ class CostModel(Struct, frozen=True):
     dense: bool = False  # Every row attends over all the cells in use, and masks other sequences'.
 
     def batch_s(self, decodes: int) -> float:
-        """Return the time of a decode step with no context, interpolated from the table."""
+        """Returns the time of a decode step with no context, interpolated from the table."""
         i = table_index(decodes)
         if i == 0:
             return self.decode_s[0]
@@ -82,7 +82,7 @@ class CostModel(Struct, frozen=True):
         return self.decode_s[i] - share * (self.decode_s[i] - self.decode_s[i - 1])
 
     def decode_step_s(self, decodes: int, context: float) -> float:
-        """Return the time of a decode step over `context` cells in all, with no idle prefixes."""
+        """Returns the time of a decode step over `context` cells in all, with no idle prefixes."""
         cell_s = self.context_s + self.pool_s
         if self.dense:
             cell_s += self.masked_s * max(0, decodes - 1)
@@ -90,7 +90,7 @@ class CostModel(Struct, frozen=True):
         return self.batch_s(decodes) + cell_s * context + upload_s
 
     def step_s(self, work: StepWork) -> float:
-        """Return the predicted time of an engine step that does these amounts of work."""
+        """Returns the predicted time of an engine step that does these amounts of work."""
         base_s = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
         prompts_s = self.prefill_s * work.prefill
         attention_s = self.context_s * work.context + self.pair_s * work.pairs
@@ -99,15 +99,15 @@ class CostModel(Struct, frozen=True):
         return base_s + prompts_s + attention_s + passes_s + self.reshape_s * work.reshapes
 
     def idle_cell_s(self, rows: int) -> float:
-        """Return the time that each cell of an idle prefix adds to a step of `rows` rows."""
+        """Returns the time that each cell of an idle prefix adds to a step of `rows` rows."""
         return self.pool_s + self.masked_s * rows if self.dense else self.pool_s
 
     def prompt_s(self, tokens: int, start: int = 0) -> float:
-        """Return the time to prefill `tokens` tokens that follow `start` cached ones."""
+        """Returns the time to prefill `tokens` tokens that follow `start` cached ones."""
         return tokens * (self.prefill_s + self.pair_s * (start + tokens / 2))
 
     def scaled(self, decode: float, prefill: float) -> CostModel:
-        """Return a copy with the costs of decode and of prefill multiplied by these factors."""
+        """Returns a copy with the costs of decode and of prefill multiplied by these factors."""
         return replace(
             self,
             decode_s=tuple(seconds * decode for seconds in self.decode_s),
@@ -122,14 +122,14 @@ class CostModel(Struct, frozen=True):
         )
 
     def with_backend_terms_of(self, other: CostModel) -> CostModel:
-        """Return a copy with the `BACKEND_TERMS` of `other`, scaled to this model's step time."""
+        """Returns a copy with the `BACKEND_TERMS` of `other`, scaled to this model's step time."""
         scale = self.batch_s(1) / max(other.batch_s(1), 1e-9)
         terms = {name: scale * getattr(other, name) for name in BACKEND_TERMS}
         return replace(self, dense=other.dense, **terms)
 
 
 def embedding_cost(cost: CostModel) -> CostModel:
-    """Derive the prior for an embedding or reranking model, which is small and keeps no cache."""
+    """Derives the prior for an embedding or reranking model, which is small and keeps no cache."""
     return CostModel(
         cost.decode_s, prefill_base_s=cost.prefill_base_s / 4, prefill_s=cost.prefill_s / 4
     )

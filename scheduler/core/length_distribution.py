@@ -47,7 +47,7 @@ class LengthDistribution:
 
     @classmethod
     def from_survival(cls, survival: Floats) -> LengthDistribution:
-        """Build a distribution from a raw survival function at every edge.
+        """Builds a distribution from a raw survival function at every edge.
 
         The values are made to fall, bounded in the tail, and rounded as a recording stores them.
         """
@@ -61,20 +61,20 @@ class LengthDistribution:
     @classmethod
     @lru_cache(1024)
     def with_median(cls, median: float, scale: float = 0.55) -> LengthDistribution:
-        """Return a log-logistic distribution, the heavy-tailed shape for when little is known."""
+        """Returns a log-logistic distribution, the heavy-tailed shape for when little is known."""
         return cls.from_survival(1 / (1 + np.exp((LOG_GRID - np.log(median)) / scale)))
 
     @classmethod
     def exactly(cls, tokens: int) -> LengthDistribution:
-        """Return the distribution of an answer whose length is known."""
+        """Returns the distribution of an answer whose length is known."""
         return cls((1.0,) * len(EDGES), max(1, tokens))
 
     def capped(self, cap: int) -> LengthDistribution:
-        """Return the distribution of the same answer if it is cut off at `cap` tokens."""
+        """Returns the distribution of the same answer if it is cut off at `cap` tokens."""
         return self if cap >= self.cap else interned_distribution(self.survival, cap)
 
     def expected_remaining(self, generated: int = 0) -> float:
-        """Return the expected number of tokens still to come, after `generated` tokens."""
+        """Returns the expected number of tokens still to come, after `generated` tokens."""
         if generated >= self.cap:
             return 1.0
         i = self._bucket(generated)
@@ -84,7 +84,7 @@ class LengthDistribution:
         return max(1.0, (area.item(-1) - area.item(i) - area_in_bucket) / survival)
 
     def quantiles(self, shares: Floats, generated: int = 0) -> Floats:
-        """Return quantiles of the answer's whole length, given that it exceeds `generated`."""
+        """Returns quantiles of the answer's whole length, given that it exceeds `generated`."""
         edges, survival, _ = self._curve
         levels = (1 - shares) * self._survival_at(generated)
         tokens = np.where(levels <= survival[-1], self.cap, np.interp(-levels, -survival, edges))
@@ -94,12 +94,12 @@ class LengthDistribution:
         return float(self.quantiles(np.array([share]), generated)[0])
 
     def interval(self, generated: int = 0) -> tuple[int, int, int]:
-        """Return the 10th, 50th and 90th percentiles of the answer's whole length."""
+        """Returns the 10th, 50th and 90th percentiles of the answer's whole length."""
         low, median, high = self.quantiles(np.array([0.1, 0.5, 0.9]), generated)
         return round(low), round(median), round(high)
 
     def gittins_index(self, generated: int = 0, upfront: float = 0.0) -> float:
-        """Return the answer's Gittins index in tokens. Serving the smallest minimizes mean latency.
+        """Returns the answer's Gittins index in tokens. Serving the smallest minimizes mean latency.
 
         For each length at which one might give up on the answer, divide the expected work until
         then by the chance of finishing by then. The index is the least of those ratios. `upfront`
@@ -129,7 +129,7 @@ class LengthDistribution:
         return edges, survival, area
 
     def _bucket(self, generated: int) -> int:
-        """Return the index of the last edge at or below `generated`, short of the final edge."""
+        """Returns the index of the last edge at or below `generated`, short of the final edge."""
         return min(bisect_right(EDGES, generated), len(self.survival) - 1) - 1
 
     def _survival_at(self, generated: int) -> float:
@@ -140,12 +140,12 @@ class LengthDistribution:
 
 @lru_cache(4096)
 def interned_distribution(survival: tuple[float, ...], cap: int) -> LengthDistribution:
-    """Return one shared object for equal distributions, so that they share their cached results."""
+    """Returns one shared object for equal distributions, so that they share their cached results."""
     return LengthDistribution(survival, cap)
 
 
 def tokens_to_next_edge(generated: int) -> int:
-    """Return how many more tokens an answer can generate before its Gittins index changes."""
+    """Returns how many more tokens an answer can generate before its Gittins index changes."""
     return EDGES[min(bisect_right(EDGES, generated), len(EDGES) - 1)] - generated
 
 

@@ -61,11 +61,11 @@ class OffloadSize(Struct, frozen=True, kw_only=True):
     checkpoints: bool = False  # The model can continue a prefix only from a saved state.
 
     def page_size(self, cells: int) -> int:
-        """Return the host memory that a page of this many KV cells takes, in units."""
+        """Returns the host memory that a page of this many KV cells takes, in units."""
         return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
 
     def checkpoint_size(self, cells: int) -> int:
-        """Return the host memory that the state after a prefix of this length takes, in units."""
+        """Returns the host memory that the state after a prefix of this length takes, in units."""
         window_bytes = min(cells, self.window_tokens) * self.window_bytes
         return -(-(self.state_bytes + window_bytes) // self.unit_bytes)
 
@@ -128,11 +128,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         )
 
     def for_model(self, model: ModelSettings) -> Settings:
-        """Return a copy with one model's slots and KV cache size, for that model's scheduler."""
+        """Returns a copy with one model's slots and KV cache size, for that model's scheduler."""
         return replace(
             self, slots=model.slots, auto_slots=model.auto_slots, kv_tokens=model.kv_tokens
         )
 
     def service_class(self, name: str) -> ServiceClass:
-        """Return the class with this name, or the built-in default class if there is none."""
+        """Returns the class with this name, or the built-in default class if there is none."""
         return self.classes.get(name) or CLASSES["default"]

@@ -166,7 +166,7 @@ class DraftBudget(NamedTuple):
     drafts_pay_for_context: bool  # Each draft token costs its context's attention, as on a CPU.
 
     def rows_available(self, batch: list[BatchItem]) -> int:
-        """Return how many draft tokens fit in a step with this batch of decodes."""
+        """Returns how many draft tokens fit in a step with this batch of decodes."""
         return min(self.rows, self.cells - sum(item.start + 1 for item in batch))
 
 
@@ -245,7 +245,7 @@ class StepResult:
         return max((output.generated for output in self.requests.values()), default=0)
 
     def extend(self, later: StepResult) -> None:
-        """Add the result of a later decode step of the same requests."""
+        """Adds the result of a later decode step of the same requests."""
         for id, new in later.requests.items():
             total = self.requests[id]
             total.cells = new.cells or total.cells

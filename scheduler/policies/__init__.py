@@ -32,7 +32,7 @@ BASELINES = _by_name(OracleSrpt(), FifoWithMemoryReserve(), StaticBatch(), FifoL
 
 
 def find_policy(name: str, simulated: bool = False) -> Policy:
-    """Return the policy that a user named. The baselines are allowed only if `simulated`."""
+    """Returns the policy that a user named. The baselines are allowed only if `simulated`."""
     choices = LIVE | BASELINES if simulated else LIVE
     if name in choices:
         return choices[name]

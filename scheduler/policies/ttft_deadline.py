@@ -69,7 +69,7 @@ class Deadline(Boost):
 
 
 def _estimated_starts_s(view: QueueView) -> dict[int, float]:
-    """Return the estimated start times of the first waiting requests, by id."""
+    """Returns the estimated start times of the first waiting requests, by id."""
     running_s = [view.estimates_of(r.model).size_s(r) for r in view.running.values()]
     # The first slot frees when the smallest running request ends. It shares the machine until then.
     start_s = view.now + min(running_s, default=0.0) * len(running_s) / view.replicas
@@ -81,6 +81,6 @@ def _estimated_starts_s(view: QueueView) -> dict[int, float]:
 
 
 def _latest_start_s(request: Request, view: QueueView) -> float:
-    """Return the last time at which a request can start and still meet its deadline."""
+    """Returns the last time at which a request can start and still meet its deadline."""
     prefill_s = view.estimates_of(request.model).prefill_s(request)
     return request.spec.ttft_deadline_s - prefill_s - view.estimates.step_s

@@ -20,7 +20,7 @@ _BATCH_SIZE = 16
 
 
 def _load_pretrained(auto_class: Any) -> Any:
-    """Load a part of DistilBERT from the local cache, and download it only if that fails."""
+    """Loads a part of DistilBERT from the local cache, and downloads it only if that fails."""
     try:
         return auto_class.from_pretrained(DISTILBERT_REPO, local_files_only=True)
     except (OSError, ValueError):
@@ -52,7 +52,7 @@ class DistilBertEncoder:
         self._model = model.eval().to(torch.bfloat16 if has_bfloat16 else torch.float32)
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> NDArray[np.float32]:
-        """Return one embedding for each text. `progress` shows a bar if there are many texts."""
+        """Returns one embedding for each text. `progress` shows a bar if there are many texts."""
         from tqdm import tqdm
 
         unique_texts = list(dict.fromkeys(texts))

@@ -26,7 +26,7 @@ _MAX_SPREAD = 1.5
 def fit_errors(
     errors: Floats, censored: NDArray[np.bool_], prior: Floats, prior_weight: float
 ) -> Floats:
-    """Return the survival function of some errors, with `prior` counted as `prior_weight` more.
+    """Returns the survival function of some errors, with `prior` counted as `prior_weight` more.
 
     A `censored` error is that of an answer which was cut off, so the true error is at least that.
     """
@@ -34,12 +34,12 @@ def fit_errors(
 
 
 def length_distribution(log_tokens: float, spread: float, errors: Floats) -> LengthDistribution:
-    """Center a survival function of `errors` on a predicted log length, scaled by `spread`."""
+    """Centers a survival function of `errors` on a predicted log length, scaled by `spread`."""
     mixed = (1 - _HEAVY_TAIL_SHARE) * errors + _HEAVY_TAIL_SHARE * _HEAVY_TAIL
     survival = np.interp((LOG_GRID - log_tokens) / spread, ERROR_GRID, mixed, left=1, right=0)
     return LengthDistribution.from_survival(survival)
 
 
 def spread_from_log(log_spread: Floats) -> Floats:
-    """Convert the regression head's log spreads to spreads, within plausible bounds."""
+    """Converts the regression head's log spreads to spreads, within plausible bounds."""
     return np.clip(np.exp(log_spread), _MIN_SPREAD, _MAX_SPREAD)

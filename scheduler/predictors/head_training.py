@@ -77,7 +77,7 @@ class _LengthFit(NamedTuple):
 def fit_head(
     examples: Sequence[TrainingExample], embeddings: Float32s, base: RegressionHead | None = None
 ) -> RegressionHead:
-    """Train a head. With a `base`, it starts from that head's predictions and learns the rest."""
+    """Trains a head. With a `base`, it starts from that head's predictions and learns the rest."""
     prompts = [example.prompt for example in examples]
     by_people = np.array([example.human_written for example in examples])
     if by_people.all():
@@ -121,7 +121,7 @@ def fit_head(
 def _untrained_head(
     prompts: Sequence[PromptSummary], embeddings: Float32s, by_model: NDArray[np.bool_]
 ) -> RegressionHead:
-    """Return a head with zero weights, whose projection and term rarities suit these prompts."""
+    """Returns a head with zero weights, whose projection and term rarities suit these prompts."""
     features = np.array([text_features(prompt) for prompt in prompts], np.float32)
     vectors = append_text_features(embeddings, features)
     center = vectors[by_model].mean(0)
@@ -150,7 +150,7 @@ def _untrained_head(
 
 
 def _kernel_matrix(inputs: HeadInputs, by_people: NDArray[np.bool_]) -> Float32s:
-    """Return the similarity of each pair of examples, summed over the head's three parts."""
+    """Returns the similarity of each pair of examples, summed over the head's three parts."""
     kernel = gaussian_kernel(inputs.points, inputs.points)
     # People's answers get a level and a shape of their own on top, which prediction leaves out.
     both_by_people = np.ix_(by_people, by_people)
@@ -163,7 +163,7 @@ def _kernel_matrix(inputs: HeadInputs, by_people: NDArray[np.bool_]) -> Float32s
 
 
 def _ridge_inverse(kernel: Float32s, noise: Floats) -> Float32s:
-    """Return the inverse of a kernel matrix with `noise` added to its diagonal."""
+    """Returns the inverse of a kernel matrix with `noise` added to its diagonal."""
     noisy = kernel.copy()
     noisy[np.diag_indices_from(noisy)] += noise.astype(np.float32)
     inverse: Float32s = linalg.inv(noisy, overwrite_a=True, check_finite=False, assume_a="pos")
@@ -171,7 +171,7 @@ def _ridge_inverse(kernel: Float32s, noise: Floats) -> Float32s:
 
 
 def _mean_log_lengths(examples: Sequence[TrainingExample], predictions: Floats | None) -> Floats:
-    """Return the regression target of each example, which is the mean log length of its answers.
+    """Returns the regression target of each example, which is the mean log length of its answers.
 
     Given `predictions`, an answer that was cut off counts as its expected length beyond the cut.
     """
@@ -208,7 +208,7 @@ def _fit_spreads(
     kernel: Float32s,
     by_model: NDArray[np.bool_],
 ) -> tuple[Floats, float, Floats]:
-    """Fit each prompt's log spread to the errors of its leave-one-out prediction.
+    """Fits each prompt's log spread to the errors of its leave-one-out prediction.
 
     Returns the kernel weights, the intercept, and the survival function of the errors in units of
     the fitted spreads.

@@ -34,7 +34,7 @@ class PromptSummary:
 
     @classmethod
     def from_messages(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> PromptSummary:
-        """Summarize a chat. `known` gives the fields that the messages do not tell."""
+        """Summarizes a chat. `known` gives the fields that the messages do not tell."""
 
         def texts_of(*roles: str) -> list[str]:
             return [str(m.get("content") or "") for m in messages if m.get("role") in roles]
@@ -55,7 +55,7 @@ class PromptSummary:
         )
 
     def with_request(self, prompt_tokens: int, tenant: str) -> PromptSummary:
-        """Return a copy with the two facts that are known only once the request is submitted."""
+        """Returns a copy with the two facts that are known only once the request is submitted."""
         return replace(self, prompt_tokens=prompt_tokens, tenant=tenant)
 
     @property
@@ -135,7 +135,7 @@ def _parse_number(word: str) -> int:
 
 
 def text_features(prompt: PromptSummary) -> list[float]:
-    """Return the features of a prompt's text that the regression head is trained on.
+    """Returns the features of a prompt's text that the regression head is trained on.
 
     They are its size, any length or number of items that it asks for, and its keywords. Each is
     scaled to lie near zero.
@@ -163,7 +163,7 @@ def text_features(prompt: PromptSummary) -> list[float]:
 
 
 def request_features(prompt: PromptSummary) -> list[float]:
-    """Return the features of a request beyond its text, such as its turn and `max_tokens`.
+    """Returns the features of a request beyond its text, such as its turn and `max_tokens`.
 
     No public data set has these features, so their weights are learned while serving.
     """

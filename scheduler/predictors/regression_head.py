@@ -47,7 +47,7 @@ _KERNEL_GAMMA = 2.5
 
 
 def hash_terms(prompts: Sequence[PromptSummary]) -> Any:
-    """Return a sparse matrix that marks the hashed words and word pairs of each prompt."""
+    """Returns a sparse matrix that marks the hashed words and word pairs of each prompt."""
     from scipy import sparse  # Importing scipy would double the start of a headless predictor.
 
     columns: list[int] = []
@@ -62,7 +62,7 @@ def hash_terms(prompts: Sequence[PromptSummary]) -> Any:
 
 
 def gaussian_kernel(a: Float32s, b: Float32s) -> Float32s:
-    """Return the Gaussian kernel between each row of `a` and each row of `b`."""
+    """Returns the Gaussian kernel between each row of `a` and each row of `b`."""
     kernel: Float32s = a @ b.T
     kernel *= 2 * _KERNEL_GAMMA
     kernel -= _KERNEL_GAMMA * (a * a).sum(1)[:, None]
@@ -72,7 +72,7 @@ def gaussian_kernel(a: Float32s, b: Float32s) -> Float32s:
 
 
 def append_text_features(embeddings: Float32s, features: Float32s) -> Float32s:
-    """Join each prompt's embedding and its text features into the vector that a head projects."""
+    """Joins each prompt's embedding and its text features into the vector that a head projects."""
     return np.hstack([embeddings, features * np.float32(_TEXT_FEATURE_SCALE)])
 
 
@@ -122,7 +122,7 @@ class RegressionHead:
         return self.term_weights.astype(np.float32)
 
     def inputs(self, prompts: Sequence[PromptSummary], embeddings: Float32s) -> HeadInputs:
-        """Compute what `predict` needs from some prompts and their DistilBERT embeddings."""
+        """Computes what `predict` needs from some prompts and their DistilBERT embeddings."""
         features = np.array([text_features(prompt) for prompt in prompts], np.float32)
         points = (append_text_features(embeddings, features) - self.center) @ self._projection32
         terms = hash_terms(prompts)
@@ -132,7 +132,7 @@ class RegressionHead:
         return HeadInputs(points, features, terms)
 
     def predict(self, inputs: HeadInputs) -> Floats:
-        """Return a row for each prompt, with the log length of its answer and the log spread."""
+        """Returns a row for each prompt, with the log length of its answer and the log spread."""
         kernel_parts = []
         for start in range(0, len(inputs.points), BLOCK_ROWS):
             kernel = gaussian_kernel(inputs.points[start : start + BLOCK_ROWS], self._points32)
@@ -146,7 +146,7 @@ class RegressionHead:
 
     @classmethod
     def load(cls, path: Path) -> RegressionHead:
-        """Read a saved head, and try it on one prompt so that a bad file fails at once."""
+        """Reads a saved head, and tries it on one prompt so that a bad file fails at once."""
         try:
             head = cls(**load_arrays(path, _FILE_KIND, _FILE_FORMAT))
             embedding = np.zeros((1, EMBEDDING_SIZE), np.float32)

@@ -13,7 +13,7 @@ _MAX_PERIOD = 200
 
 
 def is_looping(tokens: Sequence[int]) -> bool:
-    """Return whether an answer ends in one run of tokens repeated three times or more."""
+    """Returns whether an answer ends in one run of tokens repeated three times or more."""
     for period in range(1, min(_MAX_PERIOD, len(tokens) // _MIN_ROUNDS) + 1):
         if tokens[-1] == tokens[-1 - period]:
             span = max(_MIN_REPEATED_TOKENS, _MIN_ROUNDS * period)

@@ -54,7 +54,7 @@ class PredictorProcessClient:
         return self._process.pid
 
     def request_prediction(self, id: int, prompt: PromptSummary, model: str = "") -> bool:
-        """Ask for a request's length. Returns False if the predictor is too far behind to ask."""
+        """Asks for a request's length. Returns False if the predictor is too far behind to ask."""
         with self._lock:
             if self._unanswered >= _MAX_UNANSWERED:
                 return False
@@ -65,11 +65,11 @@ class PredictorProcessClient:
         return True
 
     def report_answer(self, id: int, tokens: int, censored: bool) -> None:
-        """Tell the predictor how long an answer was. A `censored` answer was cut off."""
+        """Tells the predictor how long an answer was. A `censored` answer was cut off."""
         self._process.send(AnswerLength(id, tokens, censored))
 
     def close(self) -> None:
-        """Stop the process, giving a responsive one a few seconds to save what it has learned."""
+        """Stops the process, giving a responsive one a few seconds to save what it has learned."""
         with self._lock:
             self._closing.set()
         self._process.close(wait_s=5.0 if self._health and not self._is_slow else 0.0)
@@ -81,7 +81,7 @@ class PredictorProcessClient:
         return process
 
     def _supervise(self) -> None:
-        """Pass on the process's replies, and start a new process whenever the current one ends."""
+        """Passes on the process's replies, and starts a new process whenever the current one ends."""
         delay_s = 1.0
         while True:
             while (replies := self._process.receive(16, timeout_s=1.0)) is not None:

@@ -65,7 +65,7 @@ class _PredictorServer:
         self._report_health()
 
     def run(self) -> None:
-        """Predict lengths and learn from answers until the service disconnects, and then save."""
+        """Predicts lengths and learn from answers until the service disconnects, and then save."""
         while (messages := self._channel.receive(_MAX_BATCH, _SAVE_EVERY_S)) is not None:
             requests = [message for message in messages if isinstance(message, Predict)]
             for model in dict.fromkeys(request.model for request in requests):
@@ -99,7 +99,7 @@ class _PredictorServer:
             predictor.learn(inputs, answer.tokens, answer.censored)
 
     def _report_health(self) -> None:
-        """Tell the service which expert is in use, if that has changed."""
+        """Tells the service which expert is in use, if that has changed."""
         text = self._default_predictor.best_learner
         if self._load_error:
             text = f"prompt-length. {self._load_error}"
@@ -110,7 +110,7 @@ class _PredictorServer:
             self._channel.send(Health(ok=not self._load_error, text=text))
 
     def _load_head_and_encoder(self) -> None:
-        """Load the head and DistilBERT. If either fails, prediction goes by the prompt's length."""
+        """Loads the head and DistilBERT. If either fails, prediction goes by the prompt's length."""
         name = self._setup.predictor
         try:
             self._head = RegressionHead.load(SHIPPED_HEAD if name == "distilbert" else Path(name))
@@ -127,7 +127,7 @@ class _PredictorServer:
         return self._models[model].predictor
 
     def _restore(self, model: str) -> tuple[OnlinePredictor, Path | None]:
-        """Return a model's predictor as it was last saved, and where to save it, if anywhere."""
+        """Returns a model's predictor as it was last saved, and where to save it, if anywhere."""
         if not self._setup.state_dir:
             return OnlinePredictor(self._head), None
         path = state_path(self._setup.state_dir, model, self._head)

@@ -90,7 +90,7 @@ class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_cla
 
 
 def parse_request_id(id: str, run: str | None) -> RequestQuery:
-    """Read a request's number, or find the 24 hex digits that all ids in its response share."""
+    """Reads a request's number, or finds the 24 hex digits that all ids in its response share."""
     if number := re.fullmatch(r"#?([0-9]{1,15})", id.strip()):
         return RequestQuery(number=int(number[1]), run=run)
     if token := re.search(r"(?<![0-9a-z])[0-9a-f]{24}", id.lower()):
@@ -102,7 +102,7 @@ def parse_request_id(id: str, run: str | None) -> RequestQuery:
 
 
 def explain_request(events: Events, query: RequestQuery) -> RequestExplanation | None:
-    """Explain the request that `query` names, or return None if these events do not hold it."""
+    """Explains the request that `query` names, or returns None if these events do not hold it."""
     request_log = RequestLog(keep=0)
     remaining = iter(events)
     for event in remaining:
@@ -136,7 +136,7 @@ def _matches(event: ev.Arrived | ev.HttpRequestRefused, query: RequestQuery) -> 
 def _find_record(
     event: ev.AnyEvent, request_log: RequestLog, query: RequestQuery
 ) -> ev.RequestRecord | None:
-    """Return the queried request's record if `event` has just brought it into the request log."""
+    """Returns the queried request's record if `event` has just brought it into the request log."""
     if isinstance(event, ev.Arrived) and _matches(event, query):
         return request_log.live[event.id]
     if isinstance(event, ev.Snapshot):  # The recording's part with the arrival has been deleted.
@@ -180,7 +180,7 @@ class _WaitTracker:
             self.blockers.setdefault(number, Blocker(number, tenant)).ran_s += seconds
 
     def observe(self, event: ev.AnyEvent) -> None:
-        """Take in an event that the request log has already applied."""
+        """Takes in an event that the request log has already applied."""
         arrival = self._record.arrival
         live = self._request_log.live
         if isinstance(event, ev.Ranked):
@@ -196,7 +196,7 @@ class _WaitTracker:
             self._running.pop(event.id, None)
 
     def _update_reason(self, event: ev.Ranked) -> None:
-        """Take the request's new wait reason. Its first also covers the time before the ranking."""
+        """Takes the request's new wait reason. Its first also covers the time before the ranking."""
         for place in event.places:
             if place.id == self._record.arrival.id:
                 self._reason = place.reason
@@ -282,6 +282,6 @@ def _explain_admitted(
 
 
 def _longest_first(seconds: dict[str, float]) -> dict[str, float]:
-    """Sort by time. A request that started before it was ever ranked has waited "in turn"."""
+    """Sorts by time. A request that started before it was ever ranked has waited "in turn"."""
     names = sorted(seconds, key=lambda name: -seconds[name])
     return {name or "in turn": seconds[name] for name in names}

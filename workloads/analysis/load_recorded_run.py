@@ -24,7 +24,7 @@ _LATEST_UNIX_TIME = 2e11
 
 
 def wall_clock_time(header: ev.RunStarted, t: float) -> datetime:
-    """Turn seconds since a run began into a date and time, in UTC."""
+    """Turns seconds since a run began into a date and time, in UTC."""
     return datetime.fromtimestamp(min(header.started_at + t, _LATEST_UNIX_TIME), UTC)
 
 
@@ -77,7 +77,7 @@ class RecordedRun:
         return self.header.started_at + self.begins_s
 
     def report_inputs(self) -> Iterator[ReportInput]:
-        """Yield the run in the form that `ReportBuilder` takes.
+        """Yields the run in the form that `ReportBuilder` takes.
 
         Requests come in order of arrival, each after the controls that it started under.
         """
@@ -93,7 +93,7 @@ class RecordedRun:
         yield from controls
 
     def fitted_cost(self, model: str | None = None) -> CostModel:
-        """Fit a cost model to every measured step of one model, by default the run's first."""
+        """Fits a cost model to every measured step of one model, by default the run's first."""
         header = self.header
         name = model or header.model.name
         model_settings = next((m for m in header.settings.models if m.name == name), None)
@@ -115,7 +115,7 @@ class RecordedRun:
         return replace(fitted, copy_s=latest.copy_s, image_s=latest.image_s)
 
     def fitted_settings(self) -> Settings:
-        """Return the run's settings, with a fitted cost model for each of its models."""
+        """Returns the run's settings, with a fitted cost model for each of its models."""
         settings = self.header.settings
         models = (replace(model, cost=self.fitted_cost(model.name)) for model in settings.models)
         return replace(settings, models=tuple(models))

@@ -54,7 +54,7 @@ class QueueingStats:
         return self._earlier_runs_s + max(0.0, self._last_end_s - self._first_arrival_s)
 
     def next_run(self) -> None:
-        """Close the present run, since the next one's clock starts from 0 again."""
+        """Closes the present run, since the next one's clock starts from 0 again."""
         self._earlier_runs_s = self._span_s
         self._last_sample = None
         self._first_arrival_s = math.inf
@@ -77,7 +77,7 @@ class QueueingStats:
             self._completed_size_squares += size_s * size_s
 
     def add_sample(self, sample: Sample) -> None:
-        """Add a sample, weighted by the time until the next, since an idle run has fewer."""
+        """Adds a sample, weighted by the time until the next, since an idle run has fewer."""
         last = self._last_sample
         if last is not None:
             self._sampled_request_s += (last.waiting + last.running) * max(0.0, sample.t - last.t)

@@ -21,7 +21,7 @@ _BACKLOG_STEPS = 600
 
 
 def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float | None:
-    """Return the mean queue wait of a FIFO M/G/1 queue, by the Pollaczek-Khinchine formula.
+    """Returns the mean queue wait of a FIFO M/G/1 queue, by the Pollaczek-Khinchine formula.
 
     `variation` is the variance of the service time over its squared mean. The result is None at a
     load of 1 or more, where the queue has no steady state.
@@ -35,7 +35,7 @@ def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float |
 def busy_batch_size(
     settings: Settings, cost: CostModel, kv_tokens_each: float = _TYPICAL_KV_TOKENS
 ) -> int:
-    """Return how many requests run at once on a replica that always has requests waiting."""
+    """Returns how many requests run at once on a replica that always has requests waiting."""
     if settings.auto_slots:
         return max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, kv_tokens_each)
     return settings.slots
@@ -44,7 +44,7 @@ def busy_batch_size(
 def offered_load(
     records: Sequence[RequestRecord], settings: Settings, cost: CostModel, now: float, span_s: float
 ) -> float:
-    """Return the work that arrived in the last `span_s`, as a share of what full batches can do.
+    """Returns the work that arrived in the last `span_s`, as a share of what full batches can do.
 
     Above 1, the queue grows. Older requests count too if they are still in flight, and an
     unfinished answer is taken to be at least as long as the completed ones are on average.
@@ -100,7 +100,7 @@ class QueueingDemo:
         return self._total_latency_s / self.finished if self.finished else None
 
     def reset(self) -> QueueingDemo:
-        """Return an empty queue with the same rates and variation."""
+        """Returns an empty queue with the same rates and variation."""
         return QueueingDemo(self.arrivals_per_s, self.service_per_s, self.variation)
 
     def step(self, seconds: float = 1.0) -> None:

@@ -198,7 +198,7 @@ class ReportBuilder:
             self._carried_over += 1
 
     def build(self, data_since: float, starved_after: float = STARVATION_FACTOR) -> Report:
-        """Return the report. `starved_after` is the wait, in mean service times, that starves."""
+        """Returns the report. `starved_after` is the wait, in mean service times, that starves."""
         header = self.runs[-1]
         starvation_s = self._total.starvation_limit_s(starved_after)
 
@@ -261,7 +261,7 @@ class _KvGauge:
 
 
 def _list_group(groups: defaultdict[str, SummaryBuilder], name: str) -> SummaryBuilder:
-    """Create a group if it is missing, so that the report lists it even with no requests."""
+    """Creates a group if it is missing, so that the report lists it even with no requests."""
     return groups[name]
 
 

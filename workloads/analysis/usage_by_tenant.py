@@ -60,14 +60,14 @@ class UsageReport(Struct, frozen=True):
 
 
 def usage_from_events(archive: RunArchive, period: Period) -> UsageReport:
-    """Total the usage in a database, or in recordings that have no usage record beside them."""
+    """Totals the usage in a database, or in recordings that have no usage record beside them."""
     source_by_run: dict[str, ev.Source] = {}
     rows = _rows_from_events(archive, period, source_by_run)
     return _build_report(rows, source_by_run, archive.data_since(period))
 
 
 def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Period) -> UsageReport:
-    """Total a period's whole quarter hours from the usage record, and its ends from recordings."""
+    """Totals a period's whole quarter hours from the usage record, and its ends from recordings."""
     whole_since = min(_next_quarter(period.since), period.until)
     whole = Period(whole_since, max(whole_since, _previous_quarter(period.until)))
     counted_runs = store.runs()
@@ -95,7 +95,7 @@ def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Peri
 
 
 def widen_to_quarter_hours(period: Period, recordings: FolderArchive) -> Period:
-    """Move an end of the period out to a whole quarter hour if the recordings there are gone."""
+    """Moves an end of the period out to a whole quarter hour if the recordings there are gone."""
     first = Period(_previous_quarter(period.since), _next_quarter(period.since))
     last = Period(_previous_quarter(period.until), _next_quarter(period.until))
     return Period(
@@ -115,7 +115,7 @@ def _next_quarter(unix_s: float) -> float:
 def _rows_from_events(
     archive: RunArchive, period: Period, source_by_run: dict[str, ev.Source]
 ) -> Iterator[_UsageRow]:
-    """Yield a row for each request in the period, and add each run to `source_by_run`."""
+    """Yields a row for each request in the period, and adds each run to `source_by_run`."""
     for item in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
         if isinstance(item, ev.RunStarted):
             header = item
@@ -129,7 +129,7 @@ def _rows_from_events(
 def _build_report(
     rows: Iterable[_UsageRow], source_by_run: dict[str, ev.Source], data_since: float
 ) -> UsageReport:
-    """Sum the rows. `source_by_run` is complete only once they have all been read."""
+    """Sums the rows. `source_by_run` is complete only once they have all been read."""
     tenants = defaultdict[str, UsageCounts](UsageCounts)
     models = defaultdict[str, UsageCounts](UsageCounts)
     for key, counts in rows:
@@ -164,7 +164,7 @@ def _totals(counts: UsageCounts) -> UsageTotals:
 
 
 def _wait_percentiles(counts: UsageCounts) -> Percentiles:
-    """Read percentiles from the histogram of waits. The mean and the maximum are exact."""
+    """Reads percentiles from the histogram of waits. The mean and the maximum are exact."""
     completed = counts.totals["completed"]
     if not completed:
         return Percentiles()

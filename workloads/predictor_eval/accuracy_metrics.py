@@ -59,7 +59,7 @@ def measure_accuracy(points: Sequence[ScoredPrediction]) -> AccuracyMetrics:
 
 
 def with_known_coverage(points: Sequence[ScoredPrediction]) -> list[ScoredPrediction]:
-    """Keep the answers that are known to be inside or outside their predicted interval.
+    """Keeps the answers that are known to be inside or outside their predicted interval.
 
     An answer that was cut off above its interval is outside. One cut off lower could be either.
     """
@@ -67,7 +67,7 @@ def with_known_coverage(points: Sequence[ScoredPrediction]) -> list[ScoredPredic
 
 
 def kendall_tau(a: Sequence[float], b: Sequence[float]) -> float | None:
-    """Return the rank correlation tau-b of two sequences, or None if either is constant."""
+    """Returns the rank correlation tau-b of two sequences, or None if either is constant."""
     if len(set(a)) < 2 or len(set(b)) < 2:
         return None
     if len(a) > _MAX_PAIRWISE:

@@ -45,21 +45,21 @@ class Evaluator:
     def fit(
         self, examples: Sequence[TrainingExample], base: RegressionHead | None = None
     ) -> RegressionHead:
-        """Fit a regression head to the examples, starting from `base` if it is given."""
+        """Fits a regression head to the examples, starting from `base` if it is given."""
         examples = merge_by_prompt(examples)
         return fit_head(examples, self._embeddings(examples), base)
 
     def score(
         self, predictor: OnlinePredictor, examples: Sequence[TrainingExample]
     ) -> list[ScoredPair]:
-        """Score the predictor as it is, without letting it learn."""
+        """Scores the predictor as it is, without letting it learn."""
         inputs = self._featurize(predictor, examples)
         return [_score(predictor, *pair) for pair in zip(inputs, examples, strict=True)]
 
     def score_online(
         self, predictor: OnlinePredictor, examples: Sequence[TrainingExample], seed: int
     ) -> list[ScoredPair]:
-        """Score each example and then learn from it, in a random order, as a server would."""
+        """Scores each example and then learn from it, in a random order, as a server would."""
         inputs = self._featurize(predictor, examples)
         scored = {}
         for i in random.Random(seed).sample(range(len(examples)), len(examples)):
@@ -75,7 +75,7 @@ class Evaluator:
         base: RegressionHead | None = None,
         only_fold: int | None = None,
     ) -> list[ScoredPair]:
-        """Score each fold of `examples` by a fit on the prompts of `training` outside that fold.
+        """Scores each fold of `examples` by a fit on the prompts of `training` outside that fold.
 
         `folds` gives each example's fold. The scores come back in the order of the examples.
         """
@@ -102,7 +102,7 @@ class Evaluator:
 
 
 def _train_baseline(predictor: OnlinePredictor, examples: list[TrainingExample]) -> None:
-    """Show the predictor models' answers without embeddings, so that only its baseline learns."""
+    """Shows the predictor models' answers without embeddings, so that only its baseline learns."""
     examples = [example for example in examples if not example.human_written] or list(examples)
     random.Random(0).shuffle(examples)
     all_inputs = predictor.featurize([example.prompt for example in examples], None)

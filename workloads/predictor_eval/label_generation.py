@@ -59,7 +59,7 @@ class _Job(NamedTuple):
 
 
 def model_identity(path: Path) -> dict[str, Any]:
-    """Describe a model's file, so that a labels file is never resumed with another model."""
+    """Describes a model's file, so that a labels file is never resumed with another model."""
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()
     return {"name": path.stem, "bytes": path.stat().st_size, "sha256_first_16_mib": digest}
@@ -77,7 +77,7 @@ class LabelGenerator:
     seed: int
 
     def read_existing(self) -> list[Label]:
-        """Return the labels of an earlier run, and remove a last line that a kill cut short.
+        """Returns the labels of an earlier run, and removes a last line that a kill cut short.
 
         This raises if the file holds anything else, or labels that were made in another way.
         """
@@ -105,7 +105,7 @@ class LabelGenerator:
         return labels
 
     def run(self, service: Service, rows: Sequence[WorkloadRow], warn: Warn) -> LabelSummary:
-        """Generate the labels that the file still lacks, and summarise all of its labels."""
+        """Generates the labels that the file still lacks, and summarises all of its labels."""
         labels = self.read_existing()
         prompts = {_prompt_key(row.messages): row for row in rows}
         jobs = self._missing_jobs(prompts, labels)
@@ -157,7 +157,7 @@ class LabelGenerator:
         return made_with == (LABELS_FORMAT, self.model, self._sampling)
 
     def _missing_jobs(self, prompts: dict[str, WorkloadRow], labels: list[Label]) -> deque[_Job]:
-        """List the answers that have no label yet. A seed depends on its prompt, not on order."""
+        """Lists the answers that have no label yet. A seed depends on its prompt, not on order."""
         done = {(_prompt_key(label["messages"]), label["repeat"]) for label in labels}
         return deque(
             _Job(row, repeat, seed=zlib.crc32(f"{self.seed} {repeat} {key}".encode()))
@@ -196,7 +196,7 @@ class LabelGenerator:
 
 
 def summarize_labels(labels: Sequence[Label]) -> LabelSummary:
-    """Count the labels, and measure how well repeated answers to a prompt agree in length."""
+    """Counts the labels, and measures how well repeated answers to a prompt agree in length."""
     log_lengths = defaultdict(list)
     for label in sorted(labels, key=lambda label: label["repeat"]):
         log_lengths[_prompt_key(label["messages"])].append(np.log(label["output_tokens"]))

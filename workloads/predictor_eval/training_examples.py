@@ -23,7 +23,7 @@ _MAX_EXAMPLES_BY_PEOPLE = 4000
 
 
 def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
-    """Return an example for each row that has both a prompt and a length that was not forced."""
+    """Returns an example for each row that has both a prompt and a length that was not forced."""
     rows = list(read_rows(path, warn))
     usable = [row for row in rows if row.messages and row.output_tokens and not row.forced_length]
     if not usable:
@@ -45,7 +45,7 @@ def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
 
 
 def _example(row: WorkloadRow, verbosity: dict[str, float]) -> TrainingExample:
-    """Make a row's example. `verbosity` is each model's mean log length over the file.
+    """Makes a row's example. `verbosity` is each model's mean log length over the file.
 
     If several models answered the row, the reference model's lengths are the labels. The other
     models' lengths become hints, after a correction for how much more or less those models write.
@@ -69,7 +69,7 @@ def _log_length(tokens: int) -> float:
 
 
 def merge_by_prompt(examples: Sequence[TrainingExample]) -> list[TrainingExample]:
-    """Merge the examples that have the same prompt into one example with several answers."""
+    """Merges the examples that have the same prompt into one example with several answers."""
     merged: dict[str, TrainingExample] = {}
     for example in examples:
         earlier = merged.get(example.prompt.text)
@@ -86,7 +86,7 @@ def merge_by_prompt(examples: Sequence[TrainingExample]) -> list[TrainingExample
 
 
 def subsample(examples: Sequence[TrainingExample], warn: Warn) -> list[TrainingExample]:
-    """Return a seeded sample that is small enough to fit. Models' answers go before people's."""
+    """Returns a seeded sample that is small enough to fit. Models' answers go before people's."""
     generator = random.Random(0)
     by_models = [example for example in examples if not example.human_written]
     by_people = [example for example in examples if example.human_written]
@@ -98,7 +98,7 @@ def subsample(examples: Sequence[TrainingExample], warn: Warn) -> list[TrainingE
 
 
 def assign_folds(examples: Sequence[TrainingExample], folds: int, seed: int) -> list[int]:
-    """Return each example's fold for cross-validation. Equal prompts get the same fold."""
+    """Returns each example's fold for cross-validation. Equal prompts get the same fold."""
     prompts = sorted({example.prompt.text for example in examples})
     if len(prompts) < 2 * folds:
         raise InferQueueError(f"{len(prompts)} prompts are too few for {folds} folds. Add labels.")
@@ -108,7 +108,7 @@ def assign_folds(examples: Sequence[TrainingExample], folds: int, seed: int) -> 
 
 
 def shuffle_lengths_among(examples: Sequence[TrainingExample], seed: int) -> list[TrainingExample]:
-    """Give each prompt another prompt's answers, so that there is nothing left to predict."""
+    """Gives each prompt another prompt's answers, so that there is nothing left to predict."""
     donors = random.Random(seed).sample(examples, len(examples))
     return [
         replace(donor, prompt=example.prompt)

@@ -26,19 +26,19 @@ _FIRST_MADE_UP_BLOCK = 1 << 30
 
 
 def is_aiperf_record(record: dict[str, Any]) -> bool:
-    """Say whether a record has a field that only these tools use, or no field that they lack."""
+    """Says whether a record has a field that only these tools use, or no field that they lack."""
     if record.keys() & _TELLTALE_FIELDS:
         return True
     return "text" in record and record.keys() <= _DOCUMENTED_FIELDS
 
 
 def has_ambiguous_time_unit(record: dict[str, Any]) -> bool:
-    """Say whether the record could be either aiperf's, in milliseconds, or a log's, in seconds."""
+    """Says whether the record could be either aiperf's, in milliseconds, or a log's, in seconds."""
     return "text" in record and not record.keys() & _TELLTALE_FIELDS
 
 
 def flattened(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a turn with its nested fields moved to the top, and all its texts in one list."""
+    """Returns a turn with its nested fields moved to the top, and all its texts in one list."""
     record = dict(record)
     for name in ("payload", "extra"):
         if isinstance(record.get(name), dict):
@@ -63,14 +63,14 @@ class Sessions:
         self._last_arrival_s = 0.0
 
     def with_arrival(self, row: WorkloadRow, delay_s: float | None) -> WorkloadRow:
-        """Time a row that follows no answer. Its `delay` counts from the arrival before it."""
+        """Times a row that follows no answer. Its `delay` counts from the arrival before it."""
         if row.arrival_s is None and delay_s is not None:
             row = replace(row, arrival_s=self._last_arrival_s + delay_s)
         self._last_arrival_s = row.arrival_s or self._last_arrival_s
         return row
 
     def add(self, session: object, row: WorkloadRow, delay_s: float | None) -> None:
-        """Add a session's next turn, and extend its prompt with the turns before it.
+        """Adds a session's next turn, and extend its prompt with the turns before it.
 
         The turn is sent `delay_s` after the last answer, unless it has a time of its own.
         """
@@ -92,17 +92,17 @@ class Sessions:
         return len(self._turns.get(session, ()))
 
     def rows(self) -> Iterator[WorkloadRow]:
-        """Yield the turns of each session together. Call this at the end of the file."""
+        """Yields the turns of each session together. Call this at the end of the file."""
         for turns in self._turns.values():
             yield from turns
 
     def _blocks_of(self, row: WorkloadRow) -> TextBlocks:
-        """Return the row's blocks, or else one new block that covers its whole prompt."""
+        """Returns the row's blocks, or else one new block that covers its whole prompt."""
         ids = np.array([next(self._block_ids)], np.intc)
         return row.blocks or TextBlocks(ids, np.array([row.prompt_length], np.intc))
 
     def _with_history_as_blocks(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
-        """Build a turn's prompt from the last prompt's blocks, one for the answer, and its own."""
+        """Builds a turn's prompt from the last prompt's blocks, one for the answer, and its own."""
         history = self._blocks_of(last)
         new = self._blocks_of(row)
         history_tokens = last.prompt_length + (last.output_tokens or 0)

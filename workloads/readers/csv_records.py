@@ -36,7 +36,7 @@ class _Header(NamedTuple):
 def read_csv_records(
     opening: list[str], rest: Iterator[str], path: Path, converter: RecordConverter
 ) -> Iterator[tuple[int, Any]] | None:
-    """Return the file's records with their lines, or None if the file is not a table.
+    """Returns the file's records with their lines, or None if the file is not a table.
 
     `opening` is the file's first lines, in which the header is looked for, and `rest` the others.
     """
@@ -57,7 +57,7 @@ def read_csv_records(
 
 
 def _find_header(opening: list[str]) -> _Header | None:
-    """Choose the line and the delimiter that give the most known columns, and then the earliest."""
+    """Chooses the line and the delimiter that give the most known columns, and then the earliest."""
     candidates = []
     for lines_above, line in enumerate(opening):
         for delimiter in _DELIMITERS:
@@ -77,7 +77,7 @@ def _find_header(opening: list[str]) -> _Header | None:
 
 
 def _looks_like_a_table(lines: list[str], path: Path) -> bool:
-    """Say whether lines without a known header are still a table, and so not a list of prompts."""
+    """Says whether lines without a known header are still a table, and so not a list of prompts."""
     if len([line for line in lines if _NUMERIC.fullmatch(line)]) > len(lines) / 2:
         return True
     if len(lines) < 2:
@@ -103,7 +103,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _records(
     lines: Iterator[str], header: _Header, path: Path, converter: RecordConverter
 ) -> Iterator[tuple[int, Any]]:
-    """Yield each request as a dict of its cells. `lines` begins with the header's line."""
+    """Yields each request as a dict of its cells. `lines` begins with the header's line."""
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     # A quoted cell may span lines. This is the line on which the row that is being read began.
     row_line = header.lines_above + 1

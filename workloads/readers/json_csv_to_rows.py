@@ -77,12 +77,12 @@ _ROLE_BY_NAME = {
 
 
 def canonical_field(name: str) -> str | None:
-    """Return the field that a JSON key or a CSV column stands for, or None if it is unknown."""
+    """Returns the field that a JSON key or a CSV column stands for, or None if it is unknown."""
     return _FIELD_BY_NAME.get(_normalized(name))
 
 
 def reference_model(lengths_by_model: Mapping[str, object]) -> str:
-    """Choose the model whose lengths count, among several that answered the same prompt."""
+    """Chooses the model whose lengths count, among several that answered the same prompt."""
     return (
         _REFERENCE_MODEL if _REFERENCE_MODEL in lengths_by_model else next(iter(lengths_by_model))
     )
@@ -101,7 +101,7 @@ class RecordConverter:
         self._sessions = aiperf_inputs.Sessions()
 
     def rows(self, record: Any, line: int) -> Iterator[WorkloadRow]:
-        """Recognise a record's layout, and yield its rows. A session's turns are kept back."""
+        """Recognises a record's layout, and yields its rows. A session's turns are kept back."""
         if isinstance(record, str) and record.strip():
             record = {"prompt": record}
         if not isinstance(record, dict):
@@ -125,13 +125,13 @@ class RecordConverter:
             yield from self._rows_with_blocks(record, line, None, MOONCAKE_BLOCK_TOKENS)
 
     def session_rows(self) -> Iterator[WorkloadRow]:
-        """Yield the turns that were kept back. Call this after the file's last record."""
+        """Yields the turns that were kept back. Call this after the file's last record."""
         return self._sessions.rows()
 
     def _aiperf_rows(
         self, record: dict[str, Any], line: int, session: object
     ) -> Iterator[WorkloadRow]:
-        """Yield the row of an aiperf turn, or add it to its session if it has one."""
+        """Yields the row of an aiperf turn, or adds it to its session if it has one."""
         if record.keys() & aiperf_inputs.MEDIA_FIELDS:
             self.warnings["images, audio and video are left out."].append(line)
             if not record.keys() & {"text", "texts"}:
@@ -167,7 +167,7 @@ class RecordConverter:
     def _plain_rows(
         self, record: dict[str, Any], line: int, unit_s: float | None = None
     ) -> Iterator[WorkloadRow]:
-        """Yield the rows of a record that has a prompt, messages, turns, or only token counts."""
+        """Yields the rows of a record that has a prompt, messages, turns, or only token counts."""
         fields = _known_fields(record)
         body = fields.pop("body", None)
         if isinstance(body, dict):  # This is a line of OpenAI's Batch API.
@@ -202,7 +202,7 @@ class RecordConverter:
     def _row_without_text(
         self, fields: dict[str, Any], line: int, unit_s: float | None
     ) -> WorkloadRow:
-        """Parse every field of a record but its text."""
+        """Parses every field of a record but its text."""
         numbers = self.numbers
         if numbers.real("labels_format", fields.get("labels_format", 0)) > LABELS_FORMAT:
             raise BadValueError("these labels come from a newer InferQueue. Upgrade to read them.")
@@ -241,7 +241,7 @@ def _normalized(name: str) -> str:
 
 
 def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the record's values under their canonical names, without unknown or missing ones."""
+    """Returns the record's values under their canonical names, without unknown or missing ones."""
     fields: dict[str, Any] = {}
     for key, value in record.items():
         field = canonical_field(key)
@@ -256,7 +256,7 @@ def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wrapped_records(record: dict[str, Any]) -> list[Any]:
-    """Return the records inside an object such as {"data": [...]}, or raise if it is not one."""
+    """Returns the records inside an object such as {"data": [...]}, or raises if it is not one."""
     lists = [value for value in record.values() if isinstance(value, list) and value]
     if len(lists) == 1 and all(isinstance(item, dict) and _known_fields(item) for item in lists[0]):
         return lists[0]
@@ -267,7 +267,7 @@ def _wrapped_records(record: dict[str, Any]) -> list[Any]:
 
 
 def _turn_objects(record: dict[str, Any]) -> list[Any] | None:
-    """Return the record's turns if each is an object, as in an aiperf session."""
+    """Returns the record's turns if each is an object, as in an aiperf session."""
     for name in ("turns", "payloads"):
         turns = record.get(name)
         if isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns):
@@ -276,7 +276,7 @@ def _turn_objects(record: dict[str, Any]) -> list[Any] | None:
 
 
 def _has_unitless_time(record: dict[str, Any]) -> bool:
-    """Say whether the record's `timestamp` is a plain number that is too small to be Unix time."""
+    """Says whether the record's `timestamp` is a plain number that is too small to be Unix time."""
     value = record.get("timestamp")
     if isinstance(value, str) and value.isascii() and value.replace(".", "", 1).isdigit():
         value = float(value)
@@ -284,7 +284,7 @@ def _has_unitless_time(record: dict[str, Any]) -> bool:
 
 
 def _default_time_unit_s(record: dict[str, Any]) -> float | None:
-    """Return the unit of a record's time, or None if the number's size has to show it."""
+    """Returns the unit of a record's time, or None if the number's size has to show it."""
     names = {_normalized(key) for key in record}
     if {"timestamp", "inputlength"} <= names:  # Mooncake counts milliseconds.
         return 0.001
@@ -294,7 +294,7 @@ def _default_time_unit_s(record: dict[str, Any]) -> float | None:
 
 
 def _chat_rows(row: WorkloadRow, messages: list[Message]) -> Iterator[WorkloadRow]:
-    """Yield a chat as one request or, if it ends with an answer, as a request for each answer."""
+    """Yields a chat as one request or, if it ends with an answer, as a request for each answer."""
     answers = [i for i, message in enumerate(messages) if i > 0 and message["role"] == "assistant"]
     is_transcript = answers and messages[-1]["role"] == "assistant" and row.output_tokens is None
     if not is_transcript:
@@ -306,7 +306,7 @@ def _chat_rows(row: WorkloadRow, messages: list[Message]) -> Iterator[WorkloadRo
 
 
 def _as_text(name: str, value: Any) -> str:
-    """Return a value as text. A list of strings or of content parts is joined into lines."""
+    """Returns a value as text. A list of strings or of content parts is joined into lines."""
     if isinstance(value, list):
         parts = [part.get("text") or "" if isinstance(part, dict) else part for part in value]
         if not any(isinstance(part, list) for part in parts):
@@ -329,7 +329,7 @@ def _as_list(name: str, value: Any) -> list[Any]:
 
 
 def _as_message(item: Any) -> Message:
-    """Read a message in OpenAI's or ShareGPT's layout. Tool calls stand in for missing text."""
+    """Reads a message in OpenAI's or ShareGPT's layout. Tool calls stand in for missing text."""
     fields = {}
     if isinstance(item, dict):
         fields = {_normalized(key): value for key, value in item.items()}

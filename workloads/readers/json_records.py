@@ -16,7 +16,7 @@ _SEPARATOR = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 
 def read_json_records(text: str, position: int, path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value from `position` on, with the line that it starts on.
+    """Yields each JSON value from `position` on, with the line that it starts on.
 
     An array at the top level is opened up, so that its items are the records.
     """

@@ -43,7 +43,7 @@ class BadValueError(Exception):
 
 
 def is_missing(value: Any) -> bool:
-    """Say whether a value is null, or a cell such as "" or "n/a" that stands for no value."""
+    """Says whether a value is null, or a cell such as "" or "n/a" that stands for no value."""
     return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING)
 
 
@@ -63,7 +63,7 @@ class NumberParser:
         self._path = path
 
     def real(self, name: str, value: Any, whole: bool = False) -> float:
-        """Parse a finite number that is not negative. `whole` says that a count is expected."""
+        """Parses a finite number that is not negative. `whole` says that a count is expected."""
         number = math.nan
         if isinstance(value, str):
             number = self._parse_text(name, value, whole)
@@ -81,7 +81,7 @@ class NumberParser:
         return int(number)
 
     def seconds(self, name: str, value: Any, unit_s: float | None) -> float:
-        """Parse a time, which is a date or a count of `unit_s`, into seconds.
+        """Parses a time, which is a date or a count of `unit_s`, into seconds.
 
         Without a unit, a number is a spreadsheet's count of days if it has that size.
         """
@@ -100,7 +100,7 @@ class NumberParser:
         return seconds
 
     def _parse_text(self, name: str, value: str, whole: bool) -> float:
-        """Parse digits with any thousands separators and decimal mark. Other text gives NaN."""
+        """Parses digits with any thousands separators and decimal mark. Other text gives NaN."""
         if value.isascii() and value.isdigit():
             return float(value)
         text = _DIGIT_SPACING.sub("", value)
@@ -120,7 +120,7 @@ class NumberParser:
     def _separates_thousands(
         self, name: str, value: str, text: str, mark: str, whole: bool
     ) -> bool:
-        """Decide whether the mark in a number like "1,200" separates thousands or decimals."""
+        """Decides whether the mark in a number like "1,200" separates thousands or decimals."""
         if text.count(mark) > 1:
             return True
         is_decimal_mark = mark == ("," if self.decimal_comma else ".")
@@ -136,7 +136,7 @@ class NumberParser:
         )
 
     def _parse_date(self, name: str, text: str) -> float:
-        """Parse a date and time into Unix time. One that names no time zone is in UTC."""
+        """Parses a date and time into Unix time. One that names no time zone is in UTC."""
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:

@@ -41,7 +41,7 @@ class PrefixBlocks:
         self._last_sent_s = 0.0
 
     def with_blocks(self, row: WorkloadRow, hashes: Any, block_tokens: int) -> WorkloadRow:
-        """Give a row its blocks, and the cached tokens that a cache without limit would find."""
+        """Gives a row its blocks, and the cached tokens that a cache without limit would find."""
         if not isinstance(hashes, list) or not all(isinstance(h, int | str) for h in hashes):
             raise BadValueError("hash_ids must be a list of whole numbers, one for each block.")
         tokens = row.prompt_length
@@ -59,7 +59,7 @@ class PrefixBlocks:
         )
 
     def claude_code_rows(self, record: dict[str, Any], line: int) -> Iterator[WorkloadRow]:
-        """Read one Claude Code conversation, in the layout of callanjfox/kv-cache-tester.
+        """Reads one Claude Code conversation, in the layout of callanjfox/kv-cache-tester.
 
         Its hashes mean nothing outside it, so it shares no blocks with another conversation.
         """
@@ -85,7 +85,7 @@ class PrefixBlocks:
     def _requests(
         self, record: dict[str, Any], agent: str, depth: int
     ) -> Iterator[tuple[str, dict[str, Any], float]]:
-        """Yield each request with its agent's name and the pause before it.
+        """Yields each request with its agent's name and the pause before it.
 
         A sub-agent's requests come at the point where it was called.
         """
@@ -112,7 +112,7 @@ class PrefixBlocks:
         return None if value is None else self._numbers.real(name, value)
 
     def logged_call_row(self, row: WorkloadRow, record: dict[str, Any]) -> WorkloadRow:
-        """Complete the row of a call logged as text, in the layout of LMCache/lmcache-agent-trace.
+        """Completes the row of a call logged as text, in the layout of LMCache/lmcache-agent-trace.
 
         The log does not say when an answer ended, so the whole gap between two calls of a session
         counts as think time.
@@ -138,13 +138,13 @@ class PrefixBlocks:
 
 
 def is_logged_call(record: dict[str, Any]) -> bool:
-    """Say whether a record is a call that LMCache logged: a session, a prompt and an answer."""
+    """Says whether a record is a call that LMCache logged: a session, a prompt and an answer."""
     texts = (record.get("input"), record.get("output"))
     return "session_id" in record and all(isinstance(text, str) and text for text in texts)
 
 
 def with_timestamp_in_seconds(record: dict[str, Any]) -> dict[str, Any]:
-    """Convert a record's `timestamp` to seconds if it is Unix time in microseconds."""
+    """Converts a record's `timestamp` to seconds if it is Unix time in microseconds."""
     timestamp = record.get("timestamp")
     if isinstance(timestamp, int | float) and _MIN_MICROSECONDS <= timestamp < _MAX_MICROSECONDS:
         return record | {"timestamp": timestamp / 1e6}
@@ -152,7 +152,7 @@ def with_timestamp_in_seconds(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text_hashes(text: str) -> list[int]:
-    """Hash each whole block of a text together with all the text before it."""
+    """Hashes each whole block of a text together with all the text before it."""
     block_chars = _TEXT_BLOCK_TOKENS * CHARS_PER_TOKEN
     hashes = []
     running_hash = 0

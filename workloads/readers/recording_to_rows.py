@@ -30,7 +30,7 @@ class _Turn(NamedTuple):
 
 
 def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
-    """Yield the requests that are in no conversation as they ended, and then each conversation."""
+    """Yields the requests that are in no conversation as they ended, and then each conversation."""
     turns = []
     request_log = RequestLog()
     for record in _records(request_log, path, warn):
@@ -45,7 +45,7 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
 
 
 def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[RequestRecord]:
-    """Yield each request as it ends, and at last those that never ended."""
+    """Yields each request as it ends, and at last those that never ended."""
     for event in read_recording(path, warn):
         request_log.apply(event)
         while request_log.ended:
@@ -86,13 +86,13 @@ def _row(record: RequestRecord, request_log: RequestLog) -> WorkloadRow:
 
 
 def _was_interrupted(record: RequestRecord) -> bool:
-    """Say whether the server was stopped or killed with this request in flight."""
+    """Says whether the server was stopped or killed with this request in flight."""
     end = record.end
     return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
 
 
 def _early_exit(record: RequestRecord) -> EarlyExit | None:
-    """Return the request's end if no policy had a say in it, such as a cancel or a rate limit.
+    """Returns the request's end if no policy had a say in it, such as a cancel or a rate limit.
 
     A full queue and a queue timeout are left to the simulation, which may have other limits.
     """
@@ -105,7 +105,7 @@ def _early_exit(record: RequestRecord) -> EarlyExit | None:
 
 
 def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
-    """Give the turns blocks that share what their prompts shared, and chain them up.
+    """Gives the turns blocks that share what their prompts shared, and chain them up.
 
     A turn that came after its conversation's last answer is a follow-up to that answer. One that
     came sooner did not wait for it, and so starts a new chain.
@@ -138,7 +138,7 @@ def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
 def _continued_blocks(
     earlier: TextBlocks | None, shared_tokens: int, new_id: int, total_tokens: int
 ) -> TextBlocks:
-    """Return an earlier text's blocks up to `shared_tokens`, and one new block for the rest."""
+    """Returns an earlier text's blocks up to `shared_tokens`, and one new block for the rest."""
     ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
     kept = int(np.searchsorted(ends, shared_tokens)) + 1 if shared_tokens else 0
     last_end = np.intc(min(total_tokens, _MAX_BLOCK_END))

@@ -89,7 +89,7 @@ class CapacityPlanner:
         kv_tokens: int | None,
         rate_per_s: float | None,
     ) -> CapacityPlan:
-        """Make the plan. A `kv_tokens` or `rate_per_s` of None is worked out from the workload."""
+        """Makes the plan. A `kv_tokens` or `rate_per_s` of None is worked out from the workload."""
         search = self.search
         fit = self.fit
         kv_tokens = min(fit.max_kv_tokens, kv_tokens or self._suggested_kv_tokens())
@@ -125,7 +125,7 @@ class CapacityPlanner:
         )
 
     def _suggested_kv_tokens(self) -> int:
-        """Allow for the largest request, and for twice what full slots hold on average."""
+        """Allows for the largest request, and for twice what full slots hold on average."""
         if self.search.counts_agents:  # Agents' cached prefixes can use all that there is.
             return self.fit.max_kv_tokens
         scenario = self.search.scenario
@@ -133,7 +133,7 @@ class CapacityPlanner:
         return _KV_TOKENS_STEP * math.ceil(wanted / _KV_TOKENS_STEP)
 
     def _demand_per_s(self, rate_per_s: float | None) -> float | None:
-        """Return the rate to count GPUs for: `--rate`, or else the workload's own steady rate."""
+        """Returns the rate to count GPUs for: `--rate`, or else the workload's own steady rate."""
         if self.search.counts_agents:
             if self.gpu_price and not self.search.traffic.agents:
                 raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
@@ -160,7 +160,7 @@ class CapacityPlanner:
     def _find_capacities(
         self, settings: Settings, policies: Sequence[str], demand_per_s: float | None
     ) -> dict[str, PolicyCapacity]:
-        """Search under each policy, and count and price the GPUs that the demand then needs."""
+        """Searches under each policy, and counts and price the GPUs that the demand then needs."""
         demand = self.search.traffic.agents if self.search.counts_agents else demand_per_s
         capacities: dict[str, PolicyCapacity] = {}
         for name in policies:
@@ -187,7 +187,7 @@ class CapacityPlanner:
     def _extra_gpu(
         self, settings: Settings, capacities: dict[str, PolicyCapacity], demand_per_s: float | None
     ) -> ExtraGpu:
-        """Search with one more replica, under the default policy or else the last one given."""
+        """Searches with one more replica, under the default policy or else the last one given."""
         policy = settings.policy if settings.policy in capacities else list(capacities)[-1]
         without_it = replace(settings, policy=policy)
         with_it = replace(without_it, replicas=settings.replicas + 1)
@@ -213,7 +213,7 @@ class CapacityPlanner:
     def _assumptions(
         self, settings: Settings, baseline_policy: str, demand_per_s: float | None
     ) -> list[str]:
-        """List, as sentences for the user, what the plan's figures rest on."""
+        """Lists, as sentences for the user, what the plan's figures rest on."""
         scenario = self.search.scenario
         largest_tokens = scenario.max_kv_tokens()
         context_tokens = self.fit.shape.context_tokens
@@ -271,5 +271,5 @@ class CapacityPlanner:
 
 
 def _traffic_carried(capacity: PolicyCapacity) -> float:
-    """Return a capacity in the unit that was searched for: agents, or requests a second."""
+    """Returns a capacity in the unit that was searched for: agents, or requests a second."""
     return capacity.agents or capacity.rate_per_s

@@ -39,7 +39,7 @@ _OBJECTIVE = re.compile(
 
 
 def is_due_to_rejections(figure_s: float) -> bool:
-    """Say whether a mean or percentile is huge only because it counts rejected requests."""
+    """Says whether a mean or percentile is huge only because it counts rejected requests."""
     return figure_s > _REJECTED_S / 1e6
 
 
@@ -69,7 +69,7 @@ class LatencyObjective:
         return f"{self.statistic} {self.measure} < {self.limit_s:g} s"
 
     def figure_s(self, records: Sequence[RequestRecord]) -> float:
-        """Return the statistic over these requests, which is to be compared with `limit_s`."""
+        """Returns the statistic over these requests, which is to be compared with `limit_s`."""
         values = [self._measure_s(record) for record in records]
         if self.statistic == "mean":
             return float(np.mean(values))
@@ -130,7 +130,7 @@ class CapacitySearch:
         self._last_load_index = len(LOADS) - 1
 
     def start_progress(self, searches: int, single_runs: int) -> None:
-        """Announce how many calls of `find_capacity` and of `figure_at_rate` will follow."""
+        """Announces how many calls of `find_capacity` and of `figure_at_rate` will follow."""
         self._max_runs = searches * self._runs_per_search + single_runs
         self._set_progress(0)
 
@@ -141,12 +141,12 @@ class CapacitySearch:
         return found
 
     def figure_at_rate(self, settings: Settings, rate_per_s: float) -> float:
-        """Simulate one rate of arrivals, and return the goal's figure, such as the p95 TTFT."""
+        """Simulates one rate of arrivals, and returns the goal's figure, such as the p95 TTFT."""
         records = self._simulate(settings, replace(self.traffic, rate_per_s=rate_per_s))
         return self.objective.figure_s(records)
 
     def _highest_rate(self, settings: Settings) -> PolicyCapacity:
-        """Bisect `LOADS`, after first trying the neighbours of the last search's result."""
+        """Bisects `LOADS`, after first trying the neighbours of the last search's result."""
         capacity_per_s = self.scenario.capacity_per_s(settings, self._cost)
         highest_met = -1
         lowest_missed = len(LOADS)
@@ -165,7 +165,7 @@ class CapacitySearch:
         return PolicyCapacity(LOADS[highest_met] * capacity_per_s, LOADS[highest_met])
 
     def _most_agents(self, settings: Settings) -> PolicyCapacity:
-        """Double the agents until the goal is missed, and then bisect to within a sixteenth."""
+        """Doubles the agents until the goal is missed, and then bisect to within a sixteenth."""
         rows = self.scenario.rows
         turns_per_agent = len(rows) / len(conversation_ranges(rows))
         best = PolicyCapacity(0.0, 0.0, agents=0)
@@ -196,7 +196,7 @@ class CapacitySearch:
         return best
 
     def _simulate(self, settings: Settings, traffic: TrafficSpec) -> list[RequestRecord]:
-        """Run one simulation. Requests that a recording shows as cancelled are left out."""
+        """Runs one simulation. Requests that a recording shows as cancelled are left out."""
         requests = self.scenario.requests(traffic, self.seed)
         records = simulate_requests(requests, with_uniform_model_sizes(settings), self._cost)
         self._set_progress(self._runs_done + 1)

@@ -58,7 +58,7 @@ class PolicyResult:
         return Summary(**merged)
 
     def confidence(self) -> dict[str, dict[str, tuple[float, float] | None]]:
-        """Return a 95% confidence interval over the seeds for each statistic of each time."""
+        """Returns a 95% confidence interval over the seeds for each statistic of each time."""
         intervals = {}
         for name in _TIMED_FIELDS:
             by_seed = [getattr(summary, name) for summary in self.summaries]
@@ -87,7 +87,7 @@ def simulate_policies(
     score_etas: bool = False,
     on_run: Callable[[], object] = lambda: None,
 ) -> dict[str, PolicyResult]:
-    """Simulate each policy once for each seed. For one seed, all policies get the same requests.
+    """Simulates each policy once for each seed. For one seed, all policies get the same requests.
 
     `score_etas` also estimates each request's start, to measure how often the estimate holds.
     `on_run` is called after each simulation.
@@ -114,7 +114,7 @@ def simulate_requests(
     cost: CostModel,
     score_etas: bool = False,
 ) -> dict[int, RequestRecord]:
-    """Run one simulation, and return each request's record under its index in `requests`.
+    """Runs one simulation, and returns each request's record under its index in `requests`.
 
     A request that was cancelled or failed in its recording has no known length. So it keeps that
     outcome under every policy, even under one that is quick enough to complete it first.
@@ -162,7 +162,7 @@ def _policy_result(by_seed: list[_SeedResult], common_latencies_s: list[float]) 
 
 
 def confidence_interval(values: Sequence[float | None]) -> tuple[float, float] | None:
-    """Return Student's 95% interval for the mean, or None with fewer than two known values."""
+    """Returns Student's 95% interval for the mean, or None with fewer than two known values."""
     known = [value for value in values if value is not None]
     if len(known) < 2:
         return None

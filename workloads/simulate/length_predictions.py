@@ -33,7 +33,7 @@ _SMOOTHING_FACTORS = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
 def predict_rows(
     rows: Sequence[WorkloadRow], predictor: str, state_dir: Path | None
 ) -> list[LengthDistribution]:
-    """Return a prediction for each row. A row without text falls back on its prompt's length."""
+    """Returns a prediction for each row. A row without text falls back on its prompt's length."""
     if predictor == "oracle":
         return [LengthDistribution.exactly(row.output_tokens or 1) for row in rows]
     if predictor == "column":
@@ -53,7 +53,7 @@ def predict_rows(
 
 
 def open_predictor(predictor: str, state_dir: Path | None) -> OnlinePredictor:
-    """Open the predictor that `--predictor` names, with what it learned in `state_dir` if given.
+    """Opens the predictor that `--predictor` names, with what it learned in `state_dir` if given.
 
     What it learns from here on is never saved.
     """
@@ -75,7 +75,7 @@ def open_predictor(predictor: str, state_dir: Path | None) -> OnlinePredictor:
 
 
 def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """Use the file's own predictions: a recording's as they are, or a column's single numbers.
+    """Uses the file's own predictions: a recording's as they are, or a column's single numbers.
 
     A single number is widened into a distribution by the errors of the whole file, which are the
     ratios of the true length to the predicted length.
@@ -116,7 +116,7 @@ def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
 
 
 def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """Predict each row from the answers to other prompts of about its length.
+    """Predicts each row from the answers to other prompts of about its length.
 
     Rows are put in buckets by prompt length, and the file is split into two halves. A row is
     predicted from its bucket's rows in the other half, so it never sees its own answer.
@@ -144,7 +144,7 @@ def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]
 
 
 def _survival(sorted_sample: Floats, scale: float = 1.0) -> Floats:
-    """Return the smoothed survival function of a sample whose values are multiplied by `scale`."""
+    """Returns the smoothed survival function of a sample whose values are multiplied by `scale`."""
     lengths = GRID[:, None] * _SMOOTHING_FACTORS / scale
     not_longer = np.searchsorted(sorted_sample, lengths, side="right").mean(axis=1)
     return np.asarray(1 - not_longer / max(1, len(sorted_sample)), dtype=np.float64)

@@ -15,7 +15,7 @@ _SINGLE_BURST_S = 5.0
 
 
 def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
-    """Choose an arrival pattern with which these rows can be sent at any rate.
+    """Chooses an arrival pattern with which these rows can be sent at any rate.
 
     The file's own times are best, since stretching or squeezing them keeps their bursts. Within a
     single burst the times are only jitter, so such a file gets Poisson arrivals.
@@ -24,7 +24,7 @@ def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
 
 
 def find_knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
-    """Return the knee of a latency curve, which is the load with the most power.
+    """Returns the knee of a latency curve, which is the load with the most power.
 
     Power, as Kleinrock defines it, is the load that is served divided by the mean latency. The
     result is None if the highest load has the most power, since the curve has then not turned yet.

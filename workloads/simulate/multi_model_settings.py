@@ -24,7 +24,7 @@ def add_workload_models(
     max_loaded: int | None,
     swap_s: float | None,
 ) -> Settings:
-    """Return the settings with an entry for each model that the rows name, if they are kept apart.
+    """Returns the settings with an entry for each model that the rows name, if they are kept apart.
 
     A recording's models are always kept apart. Any other file is simulated as one model, unless
     `--max-loaded` or `--swap` is given. `recorded` is the settings of the `--cost` recording.
@@ -62,7 +62,7 @@ def add_workload_models(
 def _model_settings(
     model: ModelSettings, first_row: WorkloadRow, cost: CostModel, swap_s: float | None
 ) -> ModelSettings:
-    """Give a model its time to load, and make it an embedding model if its first row embeds."""
+    """Gives a model its time to load, and makes it an embedding model if its first row embeds."""
     load_s = next(s for s in (swap_s, first_row.model_load_s, _ASSUMED_LOAD_S) if s is not None)
     if not first_row.inputs:
         return replace(model, load_s=load_s)
@@ -78,7 +78,7 @@ def _model_settings(
 
 
 def with_uniform_model_sizes(settings: Settings) -> Settings:
-    """Give every chat model the slots and the KV cache size of the settings themselves."""
+    """Gives every chat model the slots and the KV cache size of the settings themselves."""
     sizes = {
         "slots": settings.slots,
         "auto_slots": settings.auto_slots,
@@ -89,7 +89,7 @@ def with_uniform_model_sizes(settings: Settings) -> Settings:
 
 
 def describe_models(settings: Settings) -> str:
-    """Say how many models are simulated and how long a swap takes, or "" for a single model."""
+    """Says how many models are simulated and how long a swap takes, or "" for a single model."""
     models = settings.models
     if len(models) < 2:
         return ""

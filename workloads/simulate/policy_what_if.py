@@ -116,12 +116,12 @@ class WhatIfResult:
         return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
 
     def wait_change(self, policy: str) -> float:
-        """Return a policy's mean wait relative to FIFO's. For example, -0.4 means 40% less."""
+        """Returns a policy's mean wait relative to FIFO's. For example, -0.4 means 40% less."""
         fifo_s = self.policies["fifo"].wait
         return self.policies[policy].wait / fifo_s - 1 if fifo_s else 0.0
 
     def suggestion(self) -> tuple[str, float] | None:
-        """Return a clearly better policy, with the share of mean latency that it would save.
+        """Returns a clearly better policy, with the share of mean latency that it would save.
 
         The gain must be well above the simulation's error, and must not cost the tail or starve
         more requests. If no policy is that good, the result is None.
@@ -143,7 +143,7 @@ class WhatIfResult:
 
 
 def recent_records(records: Sequence[RequestRecord], now: float) -> list[RequestRecord]:
-    """Choose the recent requests to simulate, in order of arrival.
+    """Chooses the recent requests to simulate, in order of arrival.
 
     A simulation starts with an empty server. So if the real server was empty at some moment in the
     first half of the window, the window begins there.
@@ -164,7 +164,7 @@ def recent_records(records: Sequence[RequestRecord], now: float) -> list[Request
 
 
 def _needs_service(record: RequestRecord) -> bool:
-    """Say whether a request has taken the engine's time, or still may."""
+    """Says whether a request has taken the engine's time, or still may."""
     was_embedded = record.arrival.inputs and record.service_s
     return bool(record.generated or record.end is None or was_embedded)
 
@@ -174,7 +174,7 @@ def timeline_of(record: RequestRecord) -> RequestTimeline:
 
 
 def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
-    """Simulate the window under each live policy, and under the controls that it really had."""
+    """Simulates the window under each live policy, and under the controls that it really had."""
     records = window.records
     ids = [record.arrival.id for record in records]
     draws = _draw_requests(records)
@@ -213,7 +213,7 @@ def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
 
 
 def _had_one_policy(window: TrafficWindow) -> bool:
-    """Say whether one policy and dial served the whole window, with the queue never held."""
+    """Says whether one policy and dial served the whole window, with the queue never held."""
     start_s = window.records[0].arrival.t
     earlier = [controls for controls in window.controls if controls.t <= start_s]
     later = [controls for controls in window.controls if controls.t > start_s]
@@ -225,7 +225,7 @@ def _had_one_policy(window: TrafficWindow) -> bool:
 
 
 def _draw_requests(records: Sequence[RequestRecord]) -> list[list[SimulatedRequest]]:
-    """Return one or more copies of the requests, which differ in the unfinished ones' lengths."""
+    """Returns one or more copies of the requests, which differ in the unfinished ones' lengths."""
     max_draws = 1 if all(record.end for record in records) else _MAX_DRAWS
     count = min(max_draws, max(1, _REQUESTS_IN_ALL_DRAWS // len(records)))
     draws: list[list[SimulatedRequest]] = [[] for _ in range(count)]
@@ -239,7 +239,7 @@ def _draw_requests(records: Sequence[RequestRecord]) -> list[list[SimulatedReque
 
 
 def _draw_lengths(record: RequestRecord, predicted: LengthDistribution, count: int) -> list[int]:
-    """Return a request's answer length in each draw, spread evenly over its prediction.
+    """Returns a request's answer length in each draw, spread evenly over its prediction.
 
     The request's id is the seed, so the figures do not jitter from one what-if to the next.
     """
@@ -280,7 +280,7 @@ def _simulated_request(
 def _figures(
     runs: Sequence[Sequence[RequestRecord]], ids: Sequence[int], now: float
 ) -> PolicyFigures:
-    """Pool the runs of all draws. `ids` are the real requests', in the order of a run's records."""
+    """Pools the runs of all draws. `ids` are the real requests', in the order of a run's records."""
     records = [record for run in runs for record in run]
     waits_s = np.array([waited_s(record, now) for record in records])
     services_s = np.array([served_s(record, now) for record in records])
@@ -310,7 +310,7 @@ def _figures(
 
 
 def serve_parent() -> None:
-    """Answer the console's newest window with its result and the CPU time taken, until it exits."""
+    """Answers the console's newest window with its result and the CPU time taken, until it exits."""
     os.nice(10)
     # Imported now, so that its time is not charged to the first simulation.
     import scipy.optimize  # noqa: F401

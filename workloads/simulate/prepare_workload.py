@@ -45,7 +45,7 @@ class Scenario:
         shuffle_seed: int | None = None,
         warn: Warn = lambda _: None,
     ) -> Scenario:
-        """Predict each row's length, and draw a true length from that where the file has none.
+        """Predicts each row's length, and draws a true length from that where the file has none.
 
         With a `shuffle_seed`, the true lengths are first shuffled among the rows.
         """
@@ -65,7 +65,7 @@ class Scenario:
         return cls(rows, predictions, predictor)
 
     def without_unused_cache(self) -> Scenario:
-        """Drop the rows' blocks if prompts share no more than the chat template.
+        """Drops the rows' blocks if prompts share no more than the chat template.
 
         The prefix cache is then not simulated, which halves the work.
         """
@@ -76,7 +76,7 @@ class Scenario:
         return replace(self, rows=[replace(row, blocks=None) for row in self.rows])
 
     def requests(self, traffic: TrafficSpec, seed: int) -> list[SimulatedRequest]:
-        """Return the requests to simulate, with arrival times from `traffic` and `seed`."""
+        """Returns the requests to simulate, with arrival times from `traffic` and `seed`."""
         predicted_by = "simulated" if self.predictor in _CALIBRATED_PREDICTORS else "distilbert"
         schedule = build_schedule(self.rows, traffic, seed)
         requests: list[SimulatedRequest] = []
@@ -119,17 +119,17 @@ class Scenario:
         return requests
 
     def mean_kv_tokens(self) -> float:
-        """Return the KV tokens that a running request holds, averaged over its decode steps."""
+        """Returns the KV tokens that a running request holds, averaged over its decode steps."""
         output_tokens = self._output_tokens()
         return float(np.average(self._prompt_tokens() + output_tokens / 2, weights=output_tokens))
 
     def max_kv_tokens(self) -> int:
-        """Return the KV tokens that the largest request holds when it finishes."""
+        """Returns the KV tokens that the largest request holds when it finishes."""
         requests = self.requests(TrafficSpec(), seed=0)
         return max(request.prompt_tokens + request.output_tokens for request in requests)
 
     def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
-        """Return the requests a second that the server can finish when its batch is always full.
+        """Returns the requests a second that the server can finish when its batch is always full.
 
         This is the rate that a load of 1 stands for. It is worked out from the cost model, as the
         replicas divided by the mean time for which a request occupies one.

@@ -21,7 +21,7 @@ _ARRIVALS_PER_ON_PERIOD = 20
 
 
 def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, seed: int) -> Floats:
-    """Draw arrival times with a mean rate of `rate_per_s`.
+    """Draws arrival times with a mean rate of `rate_per_s`.
 
     The gaps are exponential for "poisson", and gamma-distributed for "bursty". "on-off" has
     periods of quicker Poisson arrivals, with silences of exponential length between them.
@@ -40,12 +40,12 @@ def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, s
 
 
 def draw_think_times(count: int, mean_s: float, seed: int) -> Floats:
-    """Draw the pauses between an answer and the next turn of its conversation."""
+    """Draws the pauses between an answer and the next turn of its conversation."""
     return np.random.default_rng([seed, 2]).exponential(mean_s, count)
 
 
 def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
-    """Return each row's own arrival time.
+    """Returns each row's own arrival time.
 
     A row without a time arrives with the row before it, so a file without times is one burst.
     """
@@ -59,12 +59,12 @@ def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
 
 
 def conversation_ranges(rows: Sequence[WorkloadRow]) -> list[range]:
-    """Return the row indexes of each conversation. A lone request is a conversation of one turn."""
+    """Returns the row indexes of each conversation. A lone request is a conversation of one turn."""
     starts = [i for i, row in enumerate(rows) if i == 0 or not row.is_follow_up]
     return [range(start, end) for start, end in pairwise([*starts, len(rows)])]
 
 
 def arrival_span_s(rows: Sequence[WorkloadRow]) -> float:
-    """Return the time from the start of the first conversation to the start of the last."""
+    """Returns the time from the start of the first conversation to the start of the last."""
     first_turns = [turns[0] for turns in conversation_ranges(rows)]
     return float(np.ptp(file_arrival_times(rows)[first_turns]))

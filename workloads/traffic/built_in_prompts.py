@@ -26,7 +26,7 @@ _PROPORTIONS = {
 
 @cache
 def by_answer_size() -> dict[str, list[WorkloadRow]]:
-    """Return the prompts under the size of answer that they ask for: short, medium or long."""
+    """Returns the prompts under the size of answer that they ask for: short, medium or long."""
     prompts = {}
     for section in f"\n{_FILE.read_text('utf-8')}".split("\n[")[1:]:
         size, _, lines = section.partition("]\n")
@@ -41,7 +41,7 @@ def all_prompts() -> list[WorkloadRow]:
 
 
 def draw(count: int, mix: PromptMix, generator: random.Random) -> list[WorkloadRow]:
-    """Draw prompts in the mix's proportions. None is repeated until its size has run out."""
+    """Draws prompts in the mix's proportions. None is repeated until its size has run out."""
     sizes = [size for size, share in _PROPORTIONS[mix].items() for _ in range(share)]
     generator.shuffle(sizes)
     decks = {

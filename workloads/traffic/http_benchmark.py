@@ -83,14 +83,14 @@ class BenchTarget:
     stop: str | None = None
 
     def run(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> BenchResult:
-        """Send the workload, wait for every answer, and return the figures."""
+        """Sends the workload, wait for every answer, and returns the figures."""
         timings, source = anyio.run(self.send_all, rows, traffic, seed)
         return summarize_timings(timings, source)
 
     async def send_all(
         self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
     ) -> tuple[list[RequestTiming], str]:
-        """Send the workload. Return each request's timing, and whether the server is a mock."""
+        """Sends the workload. Return each request's timing, and whether the server is a mock."""
         schedule = build_schedule(rows, traffic, seed)
         repeats = repeat_numbers(schedule)
         timings = [RequestTiming(r.arrival_s, is_follow_up=r.is_follow_up) for r in schedule]
@@ -104,7 +104,7 @@ class BenchTarget:
             began_s = time.perf_counter()
 
             async def converse(index: int) -> float:
-                """Send the turns of one conversation, and return the time at which it ended."""
+                """Sends the turns of one conversation, and returns the time at which it ended."""
                 history: list[Any] = []
                 while True:
                     timing = timings[index]
@@ -146,7 +146,7 @@ class BenchTarget:
             raise InferQueueError("The URL or the API key cannot be sent. Check both.") from None
 
     async def _identify(self, client: httpx.AsyncClient) -> tuple[str, str]:
-        """Return the model to ask for, and "mock" or "real" for the server."""
+        """Returns the model to ask for, and "mock" or "real" for the server."""
         try:
             response = await client.get("/v1/models", timeout=10)
             listed = response.raise_for_status().json()["data"]
@@ -165,7 +165,7 @@ class BenchTarget:
     def _body(
         self, row: WorkloadRow, history: list[Any], model: str, seed: int, salt: object
     ) -> dict[str, Any]:
-        """Build a streaming chat request. A row without text gets filler, and a forced length."""
+        """Builds a streaming chat request. A row without text gets filler, and a forced length."""
         if row.blocks is not None:  # Such a row describes its whole prompt.
             messages = list(row.messages or user_turn(text_for_blocks(row, salt)))
         elif history:
@@ -194,7 +194,7 @@ class BenchTarget:
     async def _send(
         self, client: httpx.AsyncClient, body: Any, timing: RequestTiming, began_s: float
     ) -> None:
-        """Send one request, and fill in its timing from the stream of server-sent events."""
+        """Sends one request, and fills in its timing from the stream of server-sent events."""
         try:
             with anyio.fail_after(self.timeout_s):
                 async with client.stream("POST", "/v1/chat/completions", json=body) as response:
@@ -244,7 +244,7 @@ def _error_outcome(status: int, body: bytes) -> Outcome:
 
 
 def summarize_timings(timings: Sequence[RequestTiming], source: str) -> BenchResult:
-    """Count every outcome, and compute latencies and throughput from the completed requests."""
+    """Counts every outcome, and computes latencies and throughput from the completed requests."""
     outcomes = Counter(timing.outcome for timing in timings)
     completed = [timing for timing in timings if timing.outcome == "completed"]
     span_s = max(t.ended_s for t in timings) - min(t.due_s for t in timings)
@@ -277,7 +277,7 @@ def summarize_timings(timings: Sequence[RequestTiming], source: str) -> BenchRes
 
 
 def headline_figures(result: BenchResult) -> dict[str, float | None]:
-    """Return the figures that `bench` puts in its table, and compares between two servers."""
+    """Returns the figures that `bench` puts in its table, and compares between two servers."""
     return {
         "latency_mean": result.latency.mean,
         "latency_p50": result.latency.p50,
@@ -296,7 +296,7 @@ def headline_figures(result: BenchResult) -> dict[str, float | None]:
 def figure_ratios(
     first: Sequence[BenchResult], second: Sequence[BenchResult]
 ) -> dict[str, dict[str, float]]:
-    """Divide one server's headline figures by another's, over the same rounds.
+    """Divides one server's headline figures by another's, over the same rounds.
 
     "ratio" compares the sums over all rounds. "min" and "max" are the extremes of single rounds.
     """

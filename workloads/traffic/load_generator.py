@@ -65,7 +65,7 @@ class LoadGenerator:
     def send_burst(
         self, count: int, mix: PromptMix = "mixed", rows: Sequence[WorkloadRow] = ()
     ) -> None:
-        """Send `count` requests at once, drawn from `rows` or else from the built-in prompts."""
+        """Sends `count` requests at once, drawn from `rows` or else from the built-in prompts."""
 
         def send() -> None:
             shuffled = self._random.sample(rows, len(rows))
@@ -76,13 +76,13 @@ class LoadGenerator:
         self._timer.after(0, send)
 
     def repeat_burst(self) -> int:
-        """Send the last burst again with the same seeds, and return how many requests it had."""
+        """Sends the last burst again with the same seeds, and returns how many requests it had."""
         if not self._last_burst:
             raise InferQueueError("There has been no burst to repeat. Press b first.")
         return len(self._service.submit(self._last_burst))
 
     def set_steady_rate(self, rate_per_s: float) -> None:
-        """Send built-in prompts as Poisson arrivals, until the next call. A rate of 0 stops."""
+        """Sends built-in prompts as Poisson arrivals, until the next call. A rate of 0 stops."""
         self._steady_version += 1
         version = self._steady_version
 
@@ -95,7 +95,7 @@ class LoadGenerator:
             self._timer.after(0, arrive)
 
     def play_workload(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> None:
-        """Send each conversation's first turn at its time, and each later one after its answer."""
+        """Sends each conversation's first turn at its time, and each later one after its answer."""
         schedule = build_schedule(rows, traffic, seed)
         self._unsent += len(schedule)
         turns_by_time: dict[float, list[_Turn]] = {}
@@ -143,7 +143,7 @@ class LoadGenerator:
         return tasks
 
     def _make_task(self, row: WorkloadRow, origin: Origin) -> Task | None:
-        """Tokenize a row. If it cannot be served, log why and return None."""
+        """Tokenizes a row. If it cannot be served, log why and return None."""
         if row.inputs:
             return None  # A recording does not keep the texts of an embedding request.
         catalog = self._service.catalog
@@ -189,7 +189,7 @@ class LoadGenerator:
         return self._random.choices(codec.encode(_FILLER), k=count)
 
     def _forced_tokens(self, row: WorkloadRow) -> int | None:
-        """Return the length to force on the answer, or None to let the model choose it.
+        """Returns the length to force on the answer, or None to let the model choose it.
 
         The answer to filler text, and any answer of the mock engine, has no natural length.
         """
@@ -214,7 +214,7 @@ class _Turn(NamedTuple):
     row: WorkloadRow  # Its row, with the conversation so far in the messages.
 
     def next_turn(self, answer: str) -> _Turn | None:
-        """Return the turn that follows this one's answer, or None if the conversation is over."""
+        """Returns the turn that follows this one's answer, or None if the conversation is over."""
         position = self.position + 1
         if position == len(self.schedule) or not self.schedule[position].is_follow_up:
             return None
@@ -242,7 +242,7 @@ class _TimerThread:
             self._changed.notify()
 
     def close(self) -> None:
-        """Drop the actions that are not yet due, and wait briefly for the thread to end."""
+        """Drops the actions that are not yet due, and waits briefly for the thread to end."""
         with self._changed:
             self._closed = True
             self._changed.notify()

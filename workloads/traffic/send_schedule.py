@@ -39,7 +39,7 @@ class TrafficSpec:
     def from_flags(
         cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **fields: Any
     ) -> TrafficSpec:
-        """Build a spec in which a rate without a pattern means Poisson arrivals."""
+        """Builds a spec in which a rate without a pattern means Poisson arrivals."""
         default_pattern: ArrivalPattern = "poisson" if rate_per_s else "file"
         return cls(pattern=pattern or default_pattern, rate_per_s=rate_per_s, **fields)
 
@@ -61,7 +61,7 @@ class ScheduledRequest(NamedTuple):
 def build_schedule(
     rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> list[ScheduledRequest]:
-    """Return the requests to send. Rows are resampled and timed as whole conversations."""
+    """Returns the requests to send. Rows are resampled and timed as whole conversations."""
     conversations = conversation_ranges(rows)
     if traffic.agents is not None:
         requests = traffic.requests or len(rows)
@@ -82,7 +82,7 @@ def build_schedule(
 
 
 def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
-    """Return, for each request of a schedule, how many times its row has been sent before."""
+    """Returns, for each request of a schedule, how many times its row has been sent before."""
     times_sent = Counter[int]()
     numbers = []
     for request in schedule:
@@ -94,7 +94,7 @@ def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
 def _conversations_for_agents(
     conversations: list[range], agents: int, requests: int, seed: int
 ) -> list[range]:
-    """Cycle through the shuffled conversations until there are enough for agents and requests."""
+    """Cycles through the shuffled conversations until there are enough for agents and requests."""
     order = cycle(np.random.default_rng([seed, 3]).permutation(len(conversations)).tolist())
     chosen: list[range] = []
     while len(chosen) < agents or requests > 0:
@@ -106,7 +106,7 @@ def _conversations_for_agents(
 def _apply_pattern(
     times: Floats, turns_each: float, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> Floats:
-    """Replace the conversations' start times by the pattern's, or scale them to the given rate."""
+    """Replaces the conversations' start times by the pattern's, or scale them to the given rate."""
     span_s = np.ptp(times)
     rate_per_s = traffic.rate_per_s
     if traffic.pattern == "file":

@@ -15,12 +15,12 @@ _WORDS = (  # noqa: SIM905
 
 
 def filler_text(seed: object, tokens: int) -> str:
-    """Return random words of so many tokens. For one seed, a longer text extends a shorter one."""
+    """Returns random words of so many tokens. For one seed, a longer text extends a shorter one."""
     return "".join(f" {word}" for word in random.Random(str(seed)).choices(_WORDS, k=tokens))
 
 
 def text_for_blocks(row: WorkloadRow, salt: object) -> str:
-    """Make up a prompt for a row that has blocks but no text.
+    """Makes up a prompt for a row that has blocks but no text.
 
     Rows that share their first blocks get texts that begin alike, as long as `salt` is the same.
     So a real server finds the prefix cache hits that the trace describes.
@@ -53,7 +53,7 @@ class SyntheticAgents:
     think_s: float = 1.0
 
     def rows(self, seed: int) -> list[WorkloadRow]:
-        """Return all the agents' turns. A later turn holds only its newest message."""
+        """Returns all the agents' turns. A later turn holds only its newest message."""
 
         def text(name: object, tokens: int) -> str:
             return filler_text((seed, name), max(1, tokens - TEMPLATE_TOKENS_PER_MESSAGE)).strip()

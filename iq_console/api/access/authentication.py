@@ -71,7 +71,7 @@ class Authenticator:
         self._apply_latest_config()
 
     def update_config(self, config: Config) -> None:
-        """Use a reloaded config's keys and classes, starting with the next request."""
+        """Uses a reloaded config's keys and classes, starting with the next request."""
         self.requires_key |= bool(config.client_keys)
         self._latest_config = config
 
@@ -80,7 +80,7 @@ class Authenticator:
         headers: Headers,
         credential_readers: Sequence[CredentialReader] = _DEFAULT_CREDENTIAL_READERS,
     ) -> tuple[Caller, KeyState]:
-        """Return who sent a request, and the state of their key. Raise a 401 or 403 otherwise.
+        """Returns who sent a request, and the state of their key. Raise a 401 or 403 otherwise.
 
         If the key may name its end users, the caller's tenant has the form "tenant/person".
         """
@@ -110,7 +110,7 @@ class Authenticator:
         return caller, key_state
 
     def authorize_metrics(self, headers: Headers) -> None:
-        """Raise unless a request may read /metrics, which takes a metrics key once keys exist."""
+        """Raises unless a request may read /metrics, which takes a metrics key once keys exist."""
         if self._config is not self._latest_config:
             self._apply_latest_config()
         if not (self.requires_key or self._has_had_metrics_key):
@@ -122,7 +122,7 @@ class Authenticator:
             raise ApiError(403, f"Only a metrics key may read these. {advice}", "wrong_key")
 
     def with_requested_class(self, caller: Caller, requested: str) -> Caller:
-        """Move a caller to the class that its request names, if that is lower than its key's."""
+        """Moves a caller to the class that its request names, if that is lower than its key's."""
         if not requested:
             return caller
         classes = self._config.service_classes()
@@ -138,7 +138,7 @@ class Authenticator:
         return caller
 
     def count_other_busy_tenants(self, key_state: KeyState) -> int:
-        """Count the tenants, other than this key's, that have a request in flight."""
+        """Counts the tenants, other than this key's, that have a request in flight."""
         # Each tenant has exactly one `workers`, however many keys it has.
         busy = {
             state.threads for state in self._key_states.values() if state.rate_limiter.in_flight
@@ -146,7 +146,7 @@ class Authenticator:
         return len(busy - {key_state.threads})
 
     def connection_share(self, key_state: KeyState, busy_left: int) -> float:
-        """Return how many busy connections a tenant may have, while `busy_left` are still free.
+        """Returns how many busy connections a tenant may have, while `busy_left` are still free.
 
         A tenant of average weight may have as many as are still free. Its limit therefore shrinks
         as it opens more, and some connections always remain for the other tenants.
@@ -157,7 +157,7 @@ class Authenticator:
         return math.ceil(busy_left * self._tenant_weights[key.tenant] / self._mean_weight)
 
     async def delay_rejection(self, key_state: KeyState) -> None:
-        """Wait before a 429 is sent, if its key is retrying in a loop while others are served.
+        """Waits before a 429 is sent, if its key is retrying in a loop while others are served.
 
         Hundreds of rejections a second would take CPU time from the model.
         """
@@ -167,7 +167,7 @@ class Authenticator:
             await anyio.sleep(delay_s)
 
     def _apply_latest_config(self) -> None:
-        """Adopt the config from `update_config`. A key that remains keeps its recent usage."""
+        """Adopts the config from `update_config`. A key that remains keeps its recent usage."""
         config = self._latest_config
         self._config = config
         self.requires_key |= bool(config.client_keys)
@@ -195,7 +195,7 @@ class Authenticator:
     def _find_key(
         self, headers: Headers, credential_readers: Sequence[CredentialReader]
     ) -> tuple[ApiKey, KeyState]:
-        """Return the first valid API key in a request's headers, or raise a 401.
+        """Returns the first valid API key in a request's headers, or raises a 401.
 
         Every header is tried, since a client may send a placeholder in one and its key in another.
         """
@@ -212,7 +212,7 @@ class Authenticator:
         )
 
     def _reject_browsers(self, headers: Headers) -> None:
-        """Raise a 403 if a request to a server without keys may have come from a web page.
+        """Raises a 403 if a request to a server without keys may have come from a web page.
 
         Any page can POST to a loopback address, or point its own host name at one (DNS rebinding).
         """

@@ -29,7 +29,7 @@ def read_x_api_key(headers: Headers) -> str:
 
 
 def read_basic_auth(headers: Headers) -> str:
-    """Return the key from a URL such as http://me:KEY@host, for clients that take only a URL."""
+    """Returns the key from a URL such as http://me:KEY@host, for clients that take only a URL."""
     try:
         name, _, password = base64.b64decode(_read_authorization(headers, "basic")).partition(b":")
         return (password or name).decode()
@@ -43,7 +43,7 @@ class _JwtClaims(msgspec.Struct):
 
 
 def read_open_webui_user(headers: Headers) -> str:
-    """Return the end user on whose behalf Open WebUI sent a request, or "" if it names none.
+    """Returns the end user on whose behalf Open WebUI sent a request, or "" if it names none.
 
     A JWT's signature is not verified, because it is the request's API key that is trusted.
     """

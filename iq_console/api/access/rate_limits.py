@@ -50,7 +50,7 @@ class _TokenBucket:
         self._refilled_at_s = time.monotonic()
 
     def level(self) -> float:
-        """Return how much the bucket holds now. The level is negative while it is in debt."""
+        """Returns how much the bucket holds now. The level is negative while it is in debt."""
         now = time.monotonic()
         self._level = min(self.limit, self._level + (now - self._refilled_at_s) * self.limit / 60)
         self._refilled_at_s = now
@@ -60,7 +60,7 @@ class _TokenBucket:
         self._level = self.level() - amount
 
     def wait_s(self, amount: float) -> float:
-        """Return the seconds until the bucket holds `amount`, or is full if it never can."""
+        """Returns the seconds until the bucket holds `amount`, or is full if it never can."""
         return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
 
 
@@ -82,7 +82,7 @@ class RateLimiter:
         self.update_limits(key)
 
     def admit(self, tenant: str) -> RateLimitReservation:
-        """Charge one request, or raise a 429 and charge nothing if the key is over a rate limit."""
+        """Charges one request, or raises a 429 and charge nothing if the key is over a rate limit."""
         self._check_bucket("requests", 1)
         self._check_bucket("tokens", 1)
         self.check_concurrency(1)
@@ -97,7 +97,7 @@ class RateLimiter:
         return RateLimitReservation(self, tenant)
 
     def check_concurrency(self, new_answers: int) -> None:
-        """Raise a 429 if so many more answers would exceed the key's concurrency limit."""
+        """Raises a 429 if so many more answers would exceed the key's concurrency limit."""
         limit = self.key.concurrency if self.key else None
         if not limit:
             return
@@ -106,7 +106,7 @@ class RateLimiter:
             raise self.limit_error(f"{limit} answers at once")
 
     def check_tokens(self, tokens: int) -> None:
-        """Raise a 429 unless the key has so many tokens left, besides those that are reserved."""
+        """Raises a 429 unless the key has so many tokens left, besides those that are reserved."""
         self._check_bucket("tokens", tokens)
         bucket = self._buckets.get("tokens")
         reserved = sum(limiter.reserved_tokens for limiter in self._tokens_group)
@@ -122,7 +122,7 @@ class RateLimiter:
             raise self.limit_error(f"{bucket.limit} {resource} a minute", wait_s)
 
     def charge(self, resource: _Resource, amount: float) -> None:
-        """Use up requests or tokens, even past the limit. A negative amount is a refund."""
+        """Uses up requests or tokens, even past the limit. A negative amount is a refund."""
         if resource in self._buckets:
             self._buckets[resource].take(amount)
 
@@ -132,11 +132,11 @@ class RateLimiter:
         return max(_MIN_TYPICAL_ANSWER_TOKENS, round(self._mean_answer_tokens))
 
     def record_answer_length(self, tokens: int) -> None:
-        """Add a finished answer to the moving average behind `typical_answer_tokens`."""
+        """Adds a finished answer to the moving average behind `typical_answer_tokens`."""
         self._mean_answer_tokens += (tokens - self._mean_answer_tokens) * _NEWEST_ANSWER_WEIGHT
 
     def response_headers(self) -> dict[str, str]:
-        """Return OpenAI's x-ratelimit-* headers for the limits that this key has."""
+        """Returns OpenAI's x-ratelimit-* headers for the limits that this key has."""
         headers = {}
         for resource, bucket in self._buckets.items():
             remaining = max(0, math.floor(bucket.level()))
@@ -147,14 +147,14 @@ class RateLimiter:
         return headers
 
     def limit_error(self, limit: str, wait_s: float = 1) -> ApiError:
-        """Return the 429 for an exceeded rate limit. `limit` completes "this key may use ..."."""
+        """Returns the 429 for an exceeded rate limit. `limit` completes "this key may use ..."."""
         headers = self.response_headers() | retry_after_header(wait_s)
         retry = f"Try again in {headers['retry-after']} s."
         message = f"Rate limit exceeded: this key may use {limit}. {retry}"
         return ApiError(429, message, "rate_limit_exceeded", headers=headers)
 
     def rejection_delay_s(self, others_busy: bool) -> float:
-        """Return how long to delay the next 429, to slow down a client that retries in a loop.
+        """Returns how long to delay the next 429, to slow down a client that retries in a loop.
 
         Nothing is delayed unless other tenants are busy, since the loop then harms nobody.
         """
@@ -166,7 +166,7 @@ class RateLimiter:
         return wait_s
 
     def update_limits(self, key: ApiKey | None) -> None:
-        """Adopt a key's limits from a reloaded config. Its recent usage still counts."""
+        """Adopts a key's limits from a reloaded config. Its recent usage still counts."""
         self.key = key
         old_buckets = self._buckets
         self._buckets = {}
@@ -202,7 +202,7 @@ class RateLimiter:
 def _group_by_shared_limit(
     limiters: Sequence[RateLimiter], limit_field: str
 ) -> Iterable[list[RateLimiter]]:
-    """Group those of a tenant's keys that have a given limit, by which of them share it.
+    """Groups those of a tenant's keys that have a given limit, by which of them share it.
 
     Keys that are alike in every setting share their limits. Keys that differ have a limit each,
     unless their values for this limit are equal and one of them sets `shares_limits`.
@@ -248,7 +248,7 @@ class RateLimitReservation:
         rate_limiter.unqueued[tenant] += 1
 
     def reserve_tokens(self, tasks: Sequence[Task], output_limits: Sequence[int]) -> None:
-        """Charge a request's prompts and reserve tokens for its answers, or raise a 429.
+        """Charges a request's prompts and reserve tokens for its answers, or raises a 429.
 
         An answer reserves its whole limit if it must run that far, and a typical length otherwise.
         """
@@ -272,7 +272,7 @@ class RateLimitReservation:
         self._prompt_tokens = prompt_tokens
 
     def charge_output(self, index: int, tokens: int) -> None:
-        """Charge an answer's new tokens now, since the answer may run for many more minutes."""
+        """Charges an answer's new tokens now, since the answer may run for many more minutes."""
         answer = self._answers[index]
         self.rate_limiter.charge("tokens", tokens)
         answer.charged += tokens
@@ -281,7 +281,7 @@ class RateLimitReservation:
         answer.reserved = still_needed
 
     def finish_answer(self, index: int, total_tokens: int) -> None:
-        """Release an answer's reserved tokens, and correct its charge to `total_tokens`.
+        """Releases an answer's reserved tokens, and correct its charge to `total_tokens`.
 
         A negative total refunds the prompt of an answer that never ran.
         """
@@ -293,7 +293,7 @@ class RateLimitReservation:
         _decrement(self.rate_limiter.in_flight, self._tenant)
 
     def abandon(self) -> None:
-        """Release the hold of a request that never reached the queue, and refund its tokens."""
+        """Releases the hold of a request that never reached the queue, and refund its tokens."""
         if self._answers:  # The service can still refuse a request whose tokens are reserved.
             self.rate_limiter.charge("tokens", -self._prompt_tokens)
             for index in range(len(self._answers)):
@@ -304,7 +304,7 @@ class RateLimitReservation:
 
 
 def _decrement(counts: Counter[str], tenant: str) -> None:
-    """Lower a tenant's count by one, and remove it at zero so that an idle counter is empty."""
+    """Lowers a tenant's count by one, and removes it at zero so that an idle counter is empty."""
     counts[tenant] -= 1
     if counts[tenant] <= 0:
         del counts[tenant]

@@ -22,7 +22,7 @@ class RejectionRecorder:
         self._recent_event_times: deque[float] = deque(maxlen=_MAX_DECLINED_EVENTS_PER_S)
 
     def record(self, error: ApiError, tasks: Sequence[Task]) -> None:
-        """Record why a request's tasks were rejected, and add its id to the error's headers.
+        """Records why a request's tasks were rejected, and adds its id to the error's headers.
 
         The id is left out if too many errors came this second, since nothing is recorded under it.
         """

@@ -61,7 +61,7 @@ class QuotaUsage:
         return quota.total + growth <= quota.limit
 
     def resize(self, size: int) -> None:
-        """Set the claim's size, whether or not it fits."""
+        """Sets the claim's size, whether or not it fits."""
         quota = self.quota
         growth = size - self.size
         self.size = size
@@ -75,7 +75,7 @@ class QuotaUsage:
 
 
 def grow_request_memory(memory: QuotaUsage, size: int) -> None:
-    """Grow a request's memory claim from the size of its body to the size of what it produced.
+    """Grows a request's memory claim from the size of its body to the size of what it produced.
 
     The body has already waited for its memory. So a 429 is raised only if the request has more than
     doubled, and no longer fits.
@@ -86,7 +86,7 @@ def grow_request_memory(memory: QuotaUsage, size: int) -> None:
 
 
 def request_memory_error(memory: QuotaUsage) -> ApiError:
-    """Return the 429 for a tenant whose requests hold all of the memory that they may."""
+    """Returns the 429 for a tenant whose requests hold all of the memory that they may."""
     message = (
         f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
         "behind it a quarter of that. Try again in 5 s."

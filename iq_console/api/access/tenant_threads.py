@@ -67,7 +67,7 @@ class TenantThreads:
         prepare: Callable[[bytearray], Result],
         count_other_busy_tenants: Callable[[], int],
     ) -> tuple[Result, float]:
-        """Read a request's body, and return `prepare(body)` with the seconds that the call took.
+        """Reads a request's body, and returns `prepare(body)` with the seconds that the call took.
 
         `prepare` runs on a worker thread. It is retried with backoff while the request's model is
         being replaced. `memory` is left at the size of the body.
@@ -95,7 +95,7 @@ class TenantThreads:
     async def _read_body(
         self, request: Request, tenant: str, memory: QuotaUsage, permits: AsyncExitStack
     ) -> bytearray:
-        """Read a whole body. Once it proves to be large, reading pauses until it is admitted."""
+        """Reads a whole body. Once it proves to be large, reading pauses until it is admitted."""
         declared_bytes = int(request.headers.get("content-length", 0))
         if declared_bytes > MAX_BODY_BYTES_WITH_IMAGES:
             raise body_too_large_error()
@@ -123,7 +123,7 @@ class TenantThreads:
     async def _admit_large_body(
         self, tenant: str, memory: QuotaUsage, size: int, permits: AsyncExitStack
     ) -> None:
-        """Wait until the tenant may hold one more large body of this size, or raise a 429."""
+        """Waits until the tenant may hold one more large body of this size, or raises a 429."""
         with anyio.move_on_after(_LARGE_BODY_WAIT_S):
             if is_end_user(tenant):
                 person_semaphore = self._large_bodies_by_person.setdefault(
@@ -168,7 +168,7 @@ class FairThread:
         count_other_busy_tenants: Callable[[], int],
         work: Callable[[], Result],
     ) -> tuple[Result, float]:
-        """Wait for the caller's turn, and return `work()` with the seconds that the call took.
+        """Waits for the caller's turn, and returns `work()` with the seconds that the call took.
 
         If the client disconnected during the wait, the work is skipped.
         """
@@ -193,7 +193,7 @@ class FairThread:
 
     @asynccontextmanager
     async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        """Wait until the thread is this caller's, and charge it for the time that it is held."""
+        """Waits until the thread is this caller's, and charges it for the time that it is held."""
         waiter = _Waiter(tenant, anyio.Event())
         self._waiters.append(waiter)
         self._wake_next_waiter()

@@ -30,14 +30,14 @@ class VectorEncoding:
     as_base64: bool = False  # It is sent as float32 bytes, and not as a list of numbers.
 
     def validate(self, served_model: ServedModel) -> None:
-        """Raise a 400 if the request asks for more dimensions than the model has."""
+        """Raises a 400 if the request asks for more dimensions than the model has."""
         available = served_model.codec.card.dimensions
         if not 0 < (self.dimensions or 1) <= available:
             problem = f"{served_model.name} has {available}, so ask for 1 to {available}"
             raise invalid_value("dimensions", problem)
 
     def encode(self, embedding: ModelOutput) -> msgspec.Raw:
-        """Return one embedding as JSON that is ready to send."""
+        """Returns one embedding as JSON that is ready to send."""
         vector = embedding[: self.dimensions or None].astype(np.float64)
         if self.normalize:
             vector /= np.linalg.norm(vector) or 1.0

@@ -16,7 +16,7 @@ def iso_timestamp(unix_s: float) -> str:
 
 
 def token_label(generation: Generation, token: int, as_id: bool = False) -> str:
-    """Return a token as log-probabilities show it: its text, or "token_id:N" as in vLLM."""
+    """Returns a token as log-probabilities show it: its text, or "token_id:N" as in vLLM."""
     if as_id:
         return f"token_id:{token}"
     return generation.token_pieces[token].decode(errors="replace")
@@ -28,7 +28,7 @@ def format_logprobs(
     include_textless: bool = False,
     as_ids: bool = False,
 ) -> list[Any]:
-    """Return log-probabilities in the format of OpenAI's chat completions.
+    """Returns log-probabilities in the format of OpenAI's chat completions.
 
     A token with no text, such as EOS, is left out unless `include_textless` is set. Each entry is
     encoded at once, because millions of small objects would take seconds to garbage-collect.
@@ -47,7 +47,7 @@ def format_logprobs(
 
 
 def llama_server_timings(generation: Generation, index: int = 0) -> dict[str, float]:
-    """Return llama-server's `timings` for one answer so far. Time in the queue is not included."""
+    """Returns llama-server's `timings` for one answer so far. Time in the queue is not included."""
     progress = generation.progress[index]
     prefilled = len(generation.tasks[index].tokens) - progress.cached_tokens
     generated = len(progress.tokens)

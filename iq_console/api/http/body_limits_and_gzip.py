@@ -28,7 +28,7 @@ def body_too_large_error() -> ApiError:
 
 
 def discounted_size(data: bytes | bytearray) -> int:
-    """Return the size that JSON counts as against a limit, with a discount for base64 images.
+    """Returns the size that JSON counts as against a limit, with a discount for base64 images.
 
     The text in the JSON is estimated as four times its bytes that are outside base64's alphabet.
     """
@@ -37,7 +37,7 @@ def discounted_size(data: bytes | bytearray) -> int:
 
 
 async def decompressed_chunks(request: Request) -> AsyncIterator[bytes]:
-    """Yield a request's body in chunks, decompressed as its Content-Encoding header says.
+    """Yields a request's body in chunks, decompressed as its Content-Encoding header says.
 
     A compressed body is expanded a little at a time, so the size limits stop a decompression bomb.
     """

@@ -20,7 +20,7 @@ _ITEMS_PER_PIECE = 32
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """Yield a value's JSON in small pieces, which join to what `msgspec.json.encode` returns.
+    """Yields a value's JSON in small pieces, which join to what `msgspec.json.encode` returns.
 
     The keys of all dicts in the value must be strings.
     """
@@ -50,7 +50,7 @@ def json_pieces(value: Any) -> Iterator[bytes]:
 
 
 def chunked_json_response(body: Any, headers: Mapping[str, str]) -> ASGIApp:
-    """Return a JSON response that encodes each chunk only when the client is ready for it.
+    """Returns a JSON response that encodes each chunk only when the client is ready for it.
 
     The response therefore has no Content-Length.
     """
@@ -59,7 +59,7 @@ def chunked_json_response(body: Any, headers: Mapping[str, str]) -> ASGIApp:
 
 
 def send_in_chunks(response: Response) -> ASGIApp:
-    """Wrap a finished response so that a slow client causes no second copy in the write buffer."""
+    """Wraps a finished response so that a slow client causes no second copy in the write buffer."""
     return partial(_send_pieces, response.status_code, response.headers, [response.body])
 
 

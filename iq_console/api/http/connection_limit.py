@@ -25,7 +25,7 @@ class ConnectionTable:
         self._limit = limit
 
     def add(self, address: str, abort: Callable[[], None]) -> Connection:
-        """Register a new connection from a client's address. `abort` must close it at once.
+        """Registers a new connection from a client's address. `abort` must close it at once.
 
         If the table is full, the owner with the most idle connections loses its oldest.
         """
@@ -59,7 +59,7 @@ class Connection:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Protect the connection from being closed as idle, for the length of one request."""
+        """Protects the connection from being closed as idle, for the length of one request."""
         self._unmark_idle()
         self._active_requests += 1
         self.table.busy_left -= 1
@@ -71,7 +71,7 @@ class Connection:
             self._mark_idle()
 
     def remove(self) -> None:
-        """Remove the connection from its table, without closing its socket."""
+        """Removes the connection from its table, without closing its socket."""
         self._unmark_idle()
         self.table.open.discard(self)
 

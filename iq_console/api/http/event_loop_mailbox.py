@@ -24,7 +24,7 @@ class Mailbox:
         self._is_scheduled = False
 
     def post(self, function: Callable[..., None], *arguments: object) -> None:
-        """Have the event loop call `function(*arguments)`, unless the loop has closed."""
+        """Has the event loop call `function(*arguments)`, unless the loop has closed."""
         self._calls.append((function, arguments))
         if not self._is_scheduled:
             self._is_scheduled = True
@@ -40,7 +40,7 @@ class Mailbox:
 
 
 def running_mailbox() -> Mailbox:
-    """Return the mailbox of the running event loop, and create it on first use."""
+    """Returns the mailbox of the running event loop, and creates it on first use."""
     loop = asyncio.get_running_loop()
     mailbox: Mailbox | None = getattr(_thread_state, "mailbox", None)
     if mailbox is None or mailbox.loop is not loop:

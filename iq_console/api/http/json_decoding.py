@@ -51,7 +51,7 @@ class UnsupportedField(NamedTuple):
 def decode_body(
     body: bytearray, struct: type[Body], unsupported: Mapping[str, str] | None = None
 ) -> Body:
-    """Decode and validate a request's body.
+    """Decodes and validate a request's body.
 
     `unsupported` maps the fields of features that this server lacks to advice for the client.
     """
@@ -70,7 +70,7 @@ def decode_body(
 
 
 def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
-    """Decode a JSON object, replacing each lone surrogate with U+FFFD.
+    """Decodes a JSON object, replacing each lone surrogate with U+FFFD.
 
     JavaScript clients send a lone surrogate when they cut a string in the middle of an emoji.
     """
@@ -82,7 +82,7 @@ def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> Body:
-    """Convert decoded JSON to a Struct. A top-level field that is null takes its default.
+    """Converts decoded JSON to a Struct. A top-level field that is null takes its default.
 
     An error names `param` as the field at fault, or else the field that msgspec names.
     """
@@ -103,7 +103,7 @@ def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> 
 
 
 def reject_if_far_too_long(chars: int, context_tokens: int, param: str) -> None:
-    """Raise ContextLengthError for a prompt that has too many characters to fit the context.
+    """Raises ContextLengthError for a prompt that has too many characters to fit the context.
 
     This saves the seconds that tokenizing megabytes of text would take.
     """
@@ -128,7 +128,7 @@ def _too_deep_error() -> ApiError:
 
 
 def _int_if_whole(value: Any) -> Any:
-    """Convert a float such as 40.0 to an int, since some languages write all numbers that way."""
+    """Converts a float such as 40.0 to an int, since some languages write all numbers that way."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return value

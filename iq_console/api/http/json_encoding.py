@@ -21,7 +21,7 @@ def json_response(
 
 
 def json_line(data: Json) -> bytes:
-    """Encode an object as exactly one line of a stream, with Unicode's line breaks escaped."""
+    """Encodes an object as exactly one line of a stream, with Unicode's line breaks escaped."""
     line = msgspec.json.encode(data)
     if not line.isascii():
         for line_break in _UNICODE_LINE_BREAKS:
@@ -30,11 +30,11 @@ def json_line(data: Json) -> bytes:
 
 
 def sse_event(data: Json, name: str | None = None) -> bytes:
-    """Encode an object as one server-sent event, with an `event:` line if it has a name."""
+    """Encodes an object as one server-sent event, with an `event:` line if it has a name."""
     name_line = f"event: {name}\n".encode() if name else b""
     return b"%sdata: %s\n" % (name_line, json_line(data))
 
 
 def pre_encoded(value: Any) -> msgspec.Raw:
-    """Encode a value now, so that encoding the response around it only copies the bytes."""
+    """Encodes a value now, so that encoding the response around it only copies the bytes."""
     return msgspec.Raw(msgspec.json.encode(value))

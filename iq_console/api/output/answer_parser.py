@@ -74,7 +74,7 @@ class AnswerParser:
     async def parse(
         self, token_texts: Sequence[str], finish_reason: str | None
     ) -> list[OutputDelta]:
-        """Parse the texts of an answer's next tokens. The last call gives a `finish_reason`.
+        """Parses the texts of an answer's next tokens. The last call gives a `finish_reason`.
 
         A call that breaks its tool's strict schema raises a 500.
         """
@@ -119,7 +119,7 @@ class AnswerParser:
         return parts
 
     def _apply_reasoning_format(self, part: OutputDelta) -> Iterator[OutputDelta]:
-        """Yield a part, after hiding it or moving it into <think> tags if it is reasoning."""
+        """Yields a part, after hiding it or moving it into <think> tags if it is reasoning."""
         reasoning_format = self._options.reasoning_format
         if isinstance(part, TextDelta) and part.kind == "reasoning":
             if reasoning_format == "hidden":
@@ -144,12 +144,12 @@ class AnswerParser:
 
 
 def join_text(parts: Sequence[OutputDelta], kind: TextKind) -> str:
-    """Concatenate the content, or the reasoning, among an answer's parsed parts."""
+    """Concatenates the content, or the reasoning, among an answer's parsed parts."""
     return "".join(part.text for part in parts if isinstance(part, TextDelta) and part.kind == kind)
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
-    """Return a tool call's arguments as an object, for the dialects that do not send a string.
+    """Returns a tool call's arguments as an object, for the dialects that do not send a string.
 
     If the model wrote invalid JSON, the object holds that text under "unparsed_arguments".
     """

@@ -23,7 +23,7 @@ from scheduler.models.chat.json_schema.simplify import (
 
 
 def reject_if_uncheckable(tool_name: str, schema: Schema) -> None:
-    """Raise a 400 if a strict tool's schema has a feature that `find_violation` cannot check."""
+    """Raises a 400 if a strict tool's schema has a feature that `find_violation` cannot check."""
     text = json.dumps(schema)
     if '"patternProperties"' in text and '"unevaluatedProperties"' in text:
         raise _uncheckable_error(tool_name, "`unevaluatedProperties` beside `patternProperties`")
@@ -40,7 +40,7 @@ def _uncheckable_error(tool_name: str, feature: str) -> ApiError:
 
 
 def find_violation(arguments: str, schema: Schema) -> str | None:
-    """Describe how a tool call's arguments break their schema, or return None if they are valid.
+    """Describes how a tool call's arguments break their schema, or returns None if they are valid.
 
     The schema must have passed `reject_if_uncheckable`.
     """
@@ -63,7 +63,7 @@ def find_violation(arguments: str, schema: Schema) -> str | None:
 
 @cache
 def _validator_class() -> Any:
-    """Build a validator for JSON Schema draft 2020-12 that matches patterns with llguidance.
+    """Builds a validator for JSON Schema draft 2020-12 that matches patterns with llguidance.
 
     It also accepts draft 7's `dependencies` and tuple `items`, which many generators still write.
     """

@@ -68,7 +68,7 @@ class Attachments:
         return self._add(_Image(data))
 
     def add_file(self, part_type: str, name: object = "") -> str:
-        """Add an attachment that no served model can read, such as a PDF or audio."""
+        """Adds an attachment that no served model can read, such as a PDF or audio."""
         return self._add(_File(part_type[:40], name[:200] if isinstance(name, str) else ""))
 
     def _add(self, item: _Image | _File) -> str:
@@ -76,13 +76,13 @@ class Attachments:
         return f"{_TAG}{len(self._items) - 1};"
 
     def mark_all_old(self) -> None:
-        """Treat all attachments so far as an earlier turn's, even if the last message has them."""
+        """Treats all attachments so far as an earlier turn's, even if the last message has them."""
         self._old_count = len(self._items)
 
     def resolve(
         self, messages: Sequence[Message], served_model: ServedModel, cache_scope: str | None
     ) -> tuple[list[Message], PromptImages]:
-        """Replace each placeholder by an image marker or a note, and return the prompt's images."""
+        """Replaces each placeholder by an image marker or a note, and returns the prompt's images."""
         images = PromptImages(self._param)
         in_newest = _placeholder_numbers(_newest_user_message(messages) or {})
         new = {number for number in in_newest if number >= self._old_count}
@@ -121,7 +121,7 @@ class Attachments:
         return resolved, images
 
     def _surplus_images(self, messages: Sequence[Message], new: Set[int]) -> set[int]:
-        """Return the oldest images, which must be dropped to stay within `MAX_IMAGES`."""
+        """Returns the oldest images, which must be dropped to stay within `MAX_IMAGES`."""
         inline = []
         for message in messages:
             for number in _placeholder_numbers(message):
@@ -134,7 +134,7 @@ class Attachments:
 
 
 def _newest_user_message(messages: Sequence[Message]) -> Message | None:
-    """Return the message that the user has just written, if the chat ends with one.
+    """Returns the message that the user has just written, if the chat ends with one.
 
     A user message right after a tool's result does not count. Agents use one to pass on a result's
     images, where the API allows none in the result itself.

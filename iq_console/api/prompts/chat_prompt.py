@@ -108,7 +108,7 @@ class ChatRequest:
 def build_chat_generation(
     chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Validate, render and tokenize a chat, and return a task for each answer that it asks for."""
+    """Validates, render and tokenize a chat, and returns a task for each answer that it asks for."""
     codec = served_model.codec
     sent_count = len(chat.messages)  # `resolve_chat` may add a message.
     chat = resolve_chat(chat, params, served_model, caller)
@@ -163,7 +163,7 @@ def build_chat_generation(
 def count_prompt_tokens(
     chat: ChatRequest, params: SamplingFields, catalog: ModelCatalog, caller: Caller
 ) -> int:
-    """Return the length of the prompt that `build_chat_generation` would make of a chat."""
+    """Returns the length of the prompt that `build_chat_generation` would make of a chat."""
     served_model = find_chat_model(chat, params.model, catalog)
     chat = resolve_chat(chat, params, served_model, caller)
     _, prompt = _tokenize_chat(chat, served_model, caller, params.output_limit)
@@ -171,7 +171,7 @@ def count_prompt_tokens(
 
 
 def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> ServedModel:
-    """Return the model that a chat names. If it names none, images go to a vision model."""
+    """Returns the model that a chat names. If it names none, images go to a vision model."""
     has_images = chat.attachments.has_images
     return catalog.find(name, supports=lambda codec: codec.supports_images or not has_images)
 
@@ -179,7 +179,7 @@ def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> S
 def resolve_chat(
     chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> ChatRequest:
-    """Return a chat that is ready to render, or raise a 400.
+    """Returns a chat that is ready to render, or raises a 400.
 
     This resolves attachments, validates schemas, and applies llama-server's `json_schema` and
     `grammar` fields.
@@ -215,7 +215,7 @@ def resolve_chat(
 
 
 def render_chat(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
-    """Apply the model's chat template to a chat that `resolve_chat` has returned."""
+    """Applies the model's chat template to a chat that `resolve_chat` has returned."""
     messages = _messages_with_additions(chat, served_model.codec)
     # When a grammar restricts the calls, the prompt still lists every tool. The prompt's start then
     # stays the same from one request to the next, and is found in the prefix cache.
@@ -247,14 +247,14 @@ def render_chat(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
 
 
 def past_tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    """Return an entry for the `tool_calls` of an earlier assistant message."""
+    """Returns an entry for the `tool_calls` of an earlier assistant message."""
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
 def _tokenize_chat(
     chat: ChatRequest, served_model: ServedModel, caller: Caller, output_limit: int | None
 ) -> tuple[RenderedPrompt, TokenizedPrompt]:
-    """Render and tokenize a chat, after dropping its oldest messages if it asks for that."""
+    """Renders and tokenize a chat, after dropping its oldest messages if it asks for that."""
 
     def tokenize(messages: Sequence[Message]) -> tuple[RenderedPrompt, TokenizedPrompt]:
         rendered = render_chat(dataclasses.replace(chat, messages=messages), served_model)
@@ -278,7 +278,7 @@ def _tokenize_chat(
 
 
 def _messages_with_additions(chat: ChatRequest, codec: Codec) -> list[Message]:
-    """Add the model's default system prompt and preset messages, and the response schema."""
+    """Adds the model's default system prompt and preset messages, and the response schema."""
     messages = list(chat.messages)
     if codec.card.default_system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
@@ -292,7 +292,7 @@ def _messages_with_additions(chat: ChatRequest, codec: Codec) -> list[Message]:
 
 
 def _prompt_ending(chat: ChatRequest) -> PromptEnding:
-    """Decide whether the model starts a new answer, or continues the final assistant message.
+    """Decides whether the model starts a new answer, or continues the final assistant message.
 
     A grammar matches from the start of an answer, so a structured answer cannot be continued.
     """
@@ -314,7 +314,7 @@ def _chat_sampling(
     stage: AnswerStage,
     tool_schemas: Mapping[str, Schema],
 ) -> SamplingParams:
-    """Return a chat's sampling parameters, with its reasoning budget and its grammar."""
+    """Returns a chat's sampling parameters, with its reasoning budget and its grammar."""
     sampling = params.to_sampling_params(codec, chat.top_logprobs)
     budgets = list(params.reasoning_budgets.values())
     if chat.reasoning_budget is not None:
@@ -345,7 +345,7 @@ def _chat_sampling(
 
 
 def _grammar_param(chat: ChatRequest) -> str:
-    """Return the request field to blame if a structured answer's grammar does not compile."""
+    """Returns the request field to blame if a structured answer's grammar does not compile."""
     return "tools" if chat.tool_choice.required else chat.names.schema_param
 
 
@@ -356,7 +356,7 @@ def _validate_tool(tool: Function) -> Function:
 
 
 def _callable_tool_schemas(chat: ChatRequest) -> dict[str, Schema]:
-    """Return the callable tools' schemas by name. A tool without a schema takes no arguments."""
+    """Returns the callable tools' schemas by name. A tool without a schema takes no arguments."""
     no_arguments = _NO_PARAMETERS | {"additionalProperties": False}
     return {
         tool.name: no_arguments if tool.parameters is None else dict(tool.parameters)
@@ -371,7 +371,7 @@ def _strict_tool_names(chat: ChatRequest) -> frozenset[str]:
 def _tools_to_validate(
     chat: ChatRequest, codec: Codec, tool_schemas: Mapping[str, Schema]
 ) -> frozenset[str]:
-    """Return the strict tools that no grammar enforces, whose calls are validated afterwards."""
+    """Returns the strict tools that no grammar enforces, whose calls are validated afterwards."""
     if chat.is_structured and codec.chat.family.call_syntaxes[0].arguments == JSON_ARGUMENTS:
         return frozenset()
     names = _strict_tool_names(chat)
@@ -381,7 +381,7 @@ def _tools_to_validate(
 
 
 def _messages_without_images(chat: ChatRequest) -> Sequence[Message]:
-    """Return the messages with "[image]" for each image, as the length predictor reads them."""
+    """Returns the messages with "[image]" for each image, as the length predictor reads them."""
     if not chat.images:
         return chat.messages
     return [
@@ -391,7 +391,7 @@ def _messages_without_images(chat: ChatRequest) -> Sequence[Message]:
 
 
 def _tokenize_predicted_output(chat: ChatRequest, served_model: ServedModel) -> Sequence[int]:
-    """Tokenize a client's prediction. It is only a hint, so a part past the context is dropped."""
+    """Tokenizes a client's prediction. It is only a hint, so a part past the context is dropped."""
     context = served_model.context_tokens
     text = chat.predicted_output[: _PREDICTED_CHARS_PER_TOKEN * context]
     if not text:

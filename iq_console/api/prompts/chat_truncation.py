@@ -11,14 +11,14 @@ from scheduler.models.chat.render.normalize_messages import Message
 
 
 def message_chars(message: Message) -> int:
-    """Estimate a message's size in characters, including its reasoning and its tool calls."""
+    """Estimates a message's size in characters, including its reasoning and its tool calls."""
     return len(str([value for value in message.values() if value]))
 
 
 def drop_oldest_messages(
     messages: Sequence[Message], fits: Callable[[Sequence[Message]], bool]
 ) -> Sequence[Message]:
-    """Return a chat's system prompt and as many recent messages as `fits` accepts.
+    """Returns a chat's system prompt and as many recent messages as `fits` accepts.
 
     The last user message is always kept. A binary search finds the earliest turn from which the
     chat fits. That cut is then rounded up to a multiple of a stride, which is a power of two and at

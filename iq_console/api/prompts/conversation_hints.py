@@ -20,7 +20,7 @@ _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)
 
 
 def identify_conversation(messages: Sequence[Message], client_key: Any) -> ConversationHints:
-    """Return a chat's conversation hints. `client_key` is the request's `prompt_cache_key`."""
+    """Returns a chat's conversation hints. `client_key` is the request's `prompt_cache_key`."""
     first_user_text = next((m["content"] for m in messages if m["role"] == "user"), "")
     return ConversationHints(
         key=hash_client_key(client_key),
@@ -30,7 +30,7 @@ def identify_conversation(messages: Sequence[Message], client_key: Any) -> Conve
 
 
 def conversation_key_from_headers(headers: Mapping[str, str]) -> str:
-    """Return the hash of a coding agent's session id, or "" if no header has one."""
+    """Returns the hash of a coding agent's session id, or "" if no header has one."""
     for name in _SESSION_HEADERS:
         if headers.get(name):
             return hash_client_key(headers[name])
@@ -38,14 +38,14 @@ def conversation_key_from_headers(headers: Mapping[str, str]) -> str:
 
 
 def hash_client_key(client_key: Any) -> str:
-    """Hash a string that a client chose, such as a session id, so that it is short and private."""
+    """Hashes a string that a client chose, such as a session id, so that it is short and private."""
     if not client_key or not isinstance(client_key, str):
         return ""
     return hashlib.sha256(client_key.encode(errors="replace")).hexdigest()[:32]
 
 
 def strip_billing_line(system_prompt: str) -> str:
-    """Remove the billing line with which Claude Code starts its system prompt.
+    """Removes the billing line with which Claude Code starts its system prompt.
 
     The line changes with each request, so it would make every turn miss the prefix cache.
     """

@@ -48,7 +48,7 @@ def build_embedding_request(
     truncation: Truncation | None = None,
     add_special: bool = True,
 ) -> GenerationRequest:
-    """Return the task that embeds some texts or lists of token ids.
+    """Returns the task that embeds some texts or lists of token ids.
 
     As in `transformers`, text that spells a special token is read as that token. A list of ids that
     already has the model's special tokens around it does not get them twice.
@@ -86,7 +86,7 @@ def build_rerank_request(
     max_query_tokens: int = 0,
     max_document_tokens: int = 0,
 ) -> GenerationRequest:
-    """Return the task that scores each document against a query. A limit of 0 means no limit."""
+    """Returns the task that scores each document against a query. A limit of 0 means no limit."""
     _check_input_count(len(documents), MAX_INPUTS, param)
     codec = served_model.codec
     # In a prompt template, special tokens would let a document end the turn and score itself.
@@ -117,7 +117,7 @@ def build_rerank_request(
 
 
 def _join_pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _Segments:
-    """Combine a query and a document, with the model's separator tokens or its rerank template."""
+    """Combines a query and a document, with the model's separator tokens or its rerank template."""
     if not codec.card.rerank_template:
         start, separator, end = codec.pair_affixes
         return _Segments([*start, *query.tokens, *separator], [*document.tokens, *end])
@@ -141,7 +141,7 @@ def _join_pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _
 def _concatenate_inputs(
     inputs: Iterable[_Segments], served_model: ServedModel, caller: Caller, param: str
 ) -> GenerationRequest:
-    """Join tokenized inputs into one task. `inputs` is lazy, so its errors are raised here."""
+    """Joins tokenized inputs into one task. `inputs` is lazy, so its errors are raised here."""
     tokens = array("i")
     input_ends = array("i")
     document_starts = array("i")

@@ -38,7 +38,7 @@ class Truncation(NamedTuple):
     drop_start: bool = False  # If this is false, the end of a text is dropped.
 
     def tokenize(self, text: str, parse_special: bool, param: str) -> TokenizedText:
-        """Tokenize a text, or only as much of a long text as could be kept."""
+        """Tokenizes a text, or only as much of a long text as could be kept."""
         if not self.enabled:
             reject_if_far_too_long(len(text), self.limit, param)
             return TokenizedText(text, self.codec.encode_part(text, parse_special))
@@ -52,7 +52,7 @@ class Truncation(NamedTuple):
             chars *= 4
 
     def text_tokens_to_keep(self, text_tokens: int, total_tokens: int, param: str) -> int:
-        """Return how many of an input's text tokens fit the limit, or raise if it is rejected.
+        """Returns how many of an input's text tokens fit the limit, or raises if it is rejected.
 
         `total_tokens` includes the special tokens and the template around the text.
         """
@@ -65,13 +65,13 @@ class Truncation(NamedTuple):
         return text_tokens - excess
 
     def keep(self, items: _TextOrIds, count: int) -> _TextOrIds:
-        """Return the first `count` characters or tokens, or the last if the start is dropped."""
+        """Returns the first `count` characters or tokens, or the last if the start is dropped."""
         if self.drop_start:
             return items[max(0, len(items) - count) :]
         return items[:count]
 
     def cut(self, text: TokenizedText, max_tokens: int) -> TokenizedText:
-        """Truncate a text's tokens to `max_tokens`, and its characters to match."""
+        """Truncates a text's tokens to `max_tokens`, and its characters to match."""
         if len(text.tokens) <= max_tokens:
             return text
         tokens = self.keep(text.tokens, max_tokens)
@@ -81,7 +81,7 @@ class Truncation(NamedTuple):
     def cut_pair(
         self, query: TokenizedText, document: TokenizedText, max_tokens: int
     ) -> tuple[TokenizedText, TokenizedText]:
-        """Truncate a pair to `max_tokens` in all, the longer text first, as `transformers` does."""
+        """Truncates a pair to `max_tokens` in all, the longer text first, as `transformers` does."""
         shorter = min(len(query.tokens), len(document.tokens), max_tokens // 2)
         query_is_longer = len(query.tokens) > len(document.tokens)
         query_tokens = max_tokens - shorter if query_is_longer else shorter
@@ -97,7 +97,7 @@ class TruncationFields(Struct, kw_only=True):
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
 
     def to_truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
-        """Return the request's rule. `by_default` says whether to truncate if it sets no field."""
+        """Returns the request's rule. `by_default` says whether to truncate if it sets no field."""
         limit = served_model.context_tokens
         enabled = by_default if self.truncate is None else self.truncate not in (False, "NONE")
         if self.truncate_prompt_tokens is not None:

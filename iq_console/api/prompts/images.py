@@ -53,7 +53,7 @@ class PromptImages:
         return bool(self._data_by_marker)
 
     def add(self, encoded: object) -> str:
-        """Decode an image from bare base64 or from a `data:` URL, and return its marker."""
+        """Decodes an image from bare base64 or from a `data:` URL, and returns its marker."""
         if not isinstance(encoded, str) or not encoded:
             raise invalid_value(self._param, "an image lacks its data. Send it inline, as base64")
         prefix = _DATA_URL_PREFIX.match(encoded)
@@ -78,7 +78,7 @@ class PromptImages:
         return marker
 
     def require_vision_model(self, served_model: ServedModel) -> None:
-        """Raise a 400 if the prompt has images and the model reads only text."""
+        """Raises a 400 if the prompt has images and the model reads only text."""
         if self and not served_model.codec.supports_images:
             advice = "send none, or name a vision model."
             why = f"an image. {served_model.name} reads only text: {advice}"
@@ -87,7 +87,7 @@ class PromptImages:
     def tokenize_image(
         self, marker: str, served_model: ServedModel, cache_scope: str | None
     ) -> array[int]:
-        """Return one image's tokens, or raise RequestError if the model cannot take the image."""
+        """Returns one image's tokens, or raises RequestError if the model cannot take the image."""
         try:
             image = image_decoding.validate_image(self._data_by_marker[marker], cache_scope or "")
             return served_model.codec.encode_image(image)
@@ -97,7 +97,7 @@ class PromptImages:
     def tokenize(
         self, spans: Sequence[str], served_model: ServedModel, cache_scope: str | None
     ) -> TokenizedPrompt:
-        """Tokenize a prompt, with each image's tokens in place of its marker.
+        """Tokenizes a prompt, with each image's tokens in place of its marker.
 
         The prompt is given as spans of text, and no token crosses from one span into the next.
         """
@@ -128,7 +128,7 @@ class PromptImages:
 
 
 def _split_at_markers(spans: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-    """Return the image markers in a prompt, and the spans before, between and after them."""
+    """Returns the image markers in a prompt, and the spans before, between and after them."""
     markers: list[str] = []
     span_runs: list[list[str]] = [[]]
     for span in spans:

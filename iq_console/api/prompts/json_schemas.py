@@ -17,7 +17,7 @@ _REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def validate_schema(schema: JsonObject, param: str) -> Schema:
-    """Return a schema normalized, or raise a 400 if it is too large or refers to another file."""
+    """Returns a schema normalized, or raises a 400 if it is too large or refers to another file."""
     if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
         message = f"A schema in `{param}` is over {MAX_SCHEMA_CHARS >> 10} KiB."
         raise ApiError(400, message, "invalid_schema", param)
@@ -32,7 +32,7 @@ def validate_schema(schema: JsonObject, param: str) -> Schema:
 
 
 def schema_instruction(schema: Schema) -> str:
-    """Return a system message that shows the model its response schema, or "" if none is needed.
+    """Returns a system message that shows the model its response schema, or "" if none is needed.
 
     A message is needed if the schema has descriptions, or rules that a grammar cannot enforce.
     """
@@ -46,7 +46,7 @@ def schema_instruction(schema: Schema) -> str:
 
 
 def _nested_objects(schema: JsonObject) -> Iterator[Schema]:
-    """Yield every JSON object in a schema, at any depth, starting with the schema itself."""
+    """Yields every JSON object in a schema, at any depth, starting with the schema itself."""
     pending: list[Any] = [schema]
     while pending:
         node = pending.pop()

@@ -61,7 +61,7 @@ def build_raw_generation(
     id_prefix: str,
     schema_param: str = "json_schema",
 ) -> GenerationRequest:
-    """Return a task for each answer to each of a request's tokenized prompts."""
+    """Returns a task for each answer to each of a request's tokenized prompts."""
     if served_model.codec.chat.supports_reasoning:
         _reject_reasoning_fields(params)
     if params.json_schema is not None and not params.grammar:
@@ -96,7 +96,7 @@ def build_raw_generation(
 
 
 def _reject_reasoning_fields(params: SamplingFields) -> None:
-    """Raise a 400 if a request with a raw prompt asks to limit or to hide the model's reasoning.
+    """Raises a 400 if a request with a raw prompt asks to limit or to hide the model's reasoning.
 
     Without a chat template, the server cannot tell where the reasoning starts.
     """
@@ -114,7 +114,7 @@ def tokenize_raw_prompts(
     served_model: ServedModel,
     add_bos: bool = True,
 ) -> list[RawPrompt]:
-    """Tokenize completion prompts. Clients template these, so special tokens in them are parsed.
+    """Tokenizes completion prompts. Clients template these, so special tokens in them are parsed.
 
     Only a prompt that starts with text, and not with a token id, gets the model's BOS token.
     """
@@ -142,7 +142,7 @@ def tokenize_raw_prompts(
 def tokenize_with_images(
     text: str, encoded_images: Sequence[object], served_model: ServedModel, param: str
 ) -> RawPrompt:
-    """Tokenize a prompt with an image at each `MEDIA_MARKER`. Extra images go at the start."""
+    """Tokenizes a prompt with an image at each `MEDIA_MARKER`. Extra images go at the start."""
     images = PromptImages(param)
     markers = [images.add(image) for image in encoded_images]
     first_text, *later_texts = text.split(MEDIA_MARKER)
@@ -162,7 +162,7 @@ def tokenize_with_images(
 def build_infill_prompt(
     infill: InfillInput, served_model: ServedModel, param: str, max_tokens: int | None = None
 ) -> RawPrompt:
-    """Build a fill-in-the-middle (FIM) prompt, cut to `max_tokens` if that is given.
+    """Builds a fill-in-the-middle (FIM) prompt, cut to `max_tokens` if that is given.
 
     The related files are cut first, and then the code that is furthest from the gap. The suffix
     keeps at least a quarter of the tokens.
@@ -196,7 +196,7 @@ def build_infill_prompt(
 
 
 def _cut_to_chars(infill: InfillInput, chars: int) -> InfillInput:
-    """Drop the infill text that is too far from the gap to fit, to save tokenizing it."""
+    """Drops the infill text that is too far from the gap to fit, to save tokenizing it."""
     sizes = list(accumulate(len(name) + len(text) for name, text in reversed(infill.files)))
     kept_count = bisect_right(sizes, chars) + 1  # The last files are kept, with one that overflows.
     files = [(name[:256], text[-chars // 2 :]) for name, text in infill.files[-kept_count:]]
@@ -206,7 +206,7 @@ def _cut_to_chars(infill: InfillInput, chars: int) -> InfillInput:
 def _tokenize_related_files(
     files: Sequence[tuple[str, str]], fim: FimTokens, codec: Codec
 ) -> list[int]:
-    """Tokenize the files that precede an infill prompt.
+    """Tokenizes the files that precede an infill prompt.
 
     If the model has the tokens for it, this is the repository format of Qwen2.5-Coder (arXiv
     2409.12186). Otherwise the files' texts are separated by blank lines.
@@ -227,7 +227,7 @@ def _tokenize_related_files(
 def tokenize_mixed(
     prompt: TextOrTokens, codec: Codec, param: str, parse_special: bool = True
 ) -> list[int]:
-    """Tokenize a string, or a list of strings and token ids, without adding a BOS token."""
+    """Tokenizes a string, or a list of strings and token ids, without adding a BOS token."""
     items = [prompt] if isinstance(prompt, str) else prompt
     if sum(1 for item in items if isinstance(item, str)) > _MAX_TEXT_PIECES:
         raise invalid_value(param, f"it is in over {_MAX_TEXT_PIECES} pieces of text")
@@ -242,12 +242,12 @@ def tokenize_mixed(
 
 
 def detokenize(tokens: Sequence[int], pieces: Sequence[bytes]) -> str:
-    """Return the text of some tokens, skipping the negative ones that represent images."""
+    """Returns the text of some tokens, skipping the negative ones that represent images."""
     return b"".join(pieces[token] for token in tokens if token >= 0).decode(errors="replace")
 
 
 def _char_count(prompt: TextOrTokens) -> int:
-    """Return a prompt's size in characters. A token id counts as its digits."""
+    """Returns a prompt's size in characters. A token id counts as its digits."""
     if isinstance(prompt, str):
         return len(prompt)
     return sum(len(str(item)) for item in prompt)

@@ -52,7 +52,7 @@ class ReasoningFields(SamplingFields, kw_only=True):
 
 
 def reasoning_text(reasoning: Any) -> str:
-    """Return the text of an earlier answer's reasoning, sent as a string or as a list of parts."""
+    """Returns the text of an earlier answer's reasoning, sent as a string or as a list of parts."""
     if isinstance(reasoning, list):
         return "".join(map(reasoning_text, reasoning))
     if isinstance(reasoning, dict):

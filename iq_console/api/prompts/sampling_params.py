@@ -236,7 +236,7 @@ class SamplingFields(Struct, kw_only=True):
         return "separate"
 
     def to_sampling_params(self, codec: Codec, top_logprobs: int | None) -> SamplingParams:
-        """Return the model's default sampling parameters, overridden by those of the request."""
+        """Returns the model's default sampling parameters, overridden by those of the request."""
         self._validate(codec)
         given = {name: getattr(self, name) for name in _COPIED_FIELDS}
         overrides = {name: value for name, value in given.items() if value is not None}
@@ -281,7 +281,7 @@ class SamplingFields(Struct, kw_only=True):
         prompt_param: str = "prompt",
         tool_call_id_prefix: str = "call_",
     ) -> GenerationRequest:
-        """Compile the grammar, and copy each prompt's task once for each of the `n` answers.
+        """Compiles the grammar, and copies each prompt's task once for each of the `n` answers.
 
         With a seed, each copy gets the next seed in turn, so that the answers differ.
         """
@@ -331,7 +331,7 @@ class SamplingFields(Struct, kw_only=True):
         )
 
     def _validate(self, codec: Codec) -> None:
-        """Raise a 400 for the values and combinations that the fields' types cannot rule out."""
+        """Raises a 400 for the values and combinations that the fields' types cannot rule out."""
         if self.lora:
             adapters = self.lora if isinstance(self.lora, list) else [self.lora]
             if any(not isinstance(adapter, dict) or adapter.get("scale") for adapter in adapters):
@@ -348,7 +348,7 @@ class SamplingFields(Struct, kw_only=True):
         check_token_ids(self.stop_token_ids, codec, "stop_token_ids")
 
     def _sampler_order(self, names: list[str] | str) -> tuple[str, ...]:
-        """Parse `samplers`, which is a list of names, names between semicolons, or letters."""
+        """Parses `samplers`, which is a list of names, names between semicolons, or letters."""
         if isinstance(names, str):
             if set(names) <= _SAMPLER_BY_LETTER.keys() and names not in DEFAULT_SAMPLER_ORDER:
                 names = [_SAMPLER_BY_LETTER[letter] for letter in names]
@@ -365,7 +365,7 @@ class SamplingFields(Struct, kw_only=True):
         return order
 
     def _lark_grammar(self, codec: Codec) -> str:
-        """Translate the request's GBNF grammar to the Lark syntax that llguidance takes."""
+        """Translates the request's GBNF grammar to the Lark syntax that llguidance takes."""
         if self.json_schema:
             raise invalid_value("grammar", "it cannot be combined with `json_schema`")
         if self.grammar_lazy:
@@ -378,7 +378,7 @@ class SamplingFields(Struct, kw_only=True):
             raise invalid_grammar("grammar", error) from None
 
     def _dry_params(self) -> DryParams | None:
-        """Return the settings of llama.cpp's DRY repetition penalty, or None if it is off."""
+        """Returns the settings of llama.cpp's DRY repetition penalty, or None if it is off."""
         if not self.dry_multiplier:
             return None
         breakers = self.dry_sequence_breakers
@@ -398,7 +398,7 @@ class SamplingFields(Struct, kw_only=True):
         )
 
     def _logit_bias_by_token(self, codec: Codec) -> dict[int, float]:
-        """Return `logit_bias` by token id. A bias on a text applies to each token of that text."""
+        """Returns `logit_bias` by token id. A bias on a text applies to each token of that text."""
         pairs: list[tuple[int | str, float | bool]]
         if isinstance(self.logit_bias, dict):
             pairs = [
@@ -419,7 +419,7 @@ class SamplingFields(Struct, kw_only=True):
         return biases
 
     def _with_cache_scope(self, caller: Caller) -> Caller:
-        """Apply `cache_prompt` and `cache_salt` to the part of the prefix cache a caller may use.
+        """Applies `cache_prompt` and `cache_salt` to the part of the prefix cache a caller may use.
 
         A salt subdivides the caller's own scope, so no salt can reach another tenant's prefixes.
         """
@@ -432,6 +432,6 @@ class SamplingFields(Struct, kw_only=True):
 
 
 def check_token_ids(tokens: Sequence[int], codec: Codec, param: str) -> None:
-    """Raise a 400 if any of a client's token ids is outside the model's vocabulary."""
+    """Raises a 400 if any of a client's token ids is outside the model's vocabulary."""
     if tokens and not 0 <= min(tokens) <= max(tokens) < len(codec.pieces):
         raise invalid_value(param, f"it has a token outside 0 to {len(codec.pieces) - 1}")

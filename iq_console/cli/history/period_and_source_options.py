@@ -32,7 +32,7 @@ _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def parse_period(since: str | None, until: str | None) -> "Period":
-    """Turn `--since` and `--until` into Unix times. An end that is not given stays open."""
+    """Turns `--since` and `--until` into Unix times. An end that is not given stays open."""
     from scheduler.telemetry.recordings.search_past_runs import Period
 
     period = Period()
@@ -58,7 +58,7 @@ def _parse_time(flag: str, text: str) -> float:
 
 
 def should_read_files(path: Path | None, db: str | None) -> bool:
-    """Say whether to read files rather than the database.
+    """Says whether to read files rather than the database.
 
     A path on the command line wins over a database that is named only by the environment.
     """
@@ -67,7 +67,7 @@ def should_read_files(path: Path | None, db: str | None) -> bool:
 
 @contextmanager
 def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
-    """Open the past runs in the database, or those at `path` or in the state directory."""
+    """Opens the past runs in the database, or those at `path` or in the state directory."""
     if db and not should_read_files(path, db):
         from scheduler.telemetry.postgres.connection import connect
         from scheduler.telemetry.postgres.run_reader import PostgresArchive

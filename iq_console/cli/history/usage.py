@@ -61,7 +61,7 @@ def usage(
 
 
 def _read_usage(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
-    """Read the usage record if there is one, since it outlives recordings, or else the events."""
+    """Reads the usage record if there is one, since it outlives recordings, or else the events."""
     from scheduler.telemetry.recordings.search_past_runs import FolderArchive
     from scheduler.telemetry.recordings.sequential_reader import iso_time
     from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading

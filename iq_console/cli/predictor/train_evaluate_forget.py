@@ -161,7 +161,7 @@ def forget(state_dir: opt.StateDir = None) -> None:
 
 
 def _metrics(scored: Sequence["ScoredPair"]) -> dict[str, Any]:
-    """Return the predictor's metrics, with the baseline's under the key "prompt_length"."""
+    """Returns the predictor's metrics, with the baseline's under the key "prompt_length"."""
     from workloads.predictor_eval.accuracy_metrics import measure_accuracy
 
     predictor = measure_accuracy([pair.predictor for pair in scored])

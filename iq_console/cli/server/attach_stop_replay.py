@@ -87,7 +87,7 @@ def open_console(
     ascii: bool,
     read_only: bool = False,
 ) -> str:
-    """Run the console on a live server or a replay, and return how it ended.
+    """Runs the console on a live server or a replay, and returns how it ended.
 
     The endings are "detach", "quit", "gone" (the server stopped), "hangup" (the terminal was
     closed) and "crash".

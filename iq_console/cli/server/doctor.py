@@ -109,7 +109,7 @@ def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = Fa
 
 
 def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Check]:
-    """Return every check under its name, in the order in which they are printed."""
+    """Returns every check under its name, in the order in which they are printed."""
     from iq_console.cli.server import doctor_checks as checks
     from iq_console.cli.server.doctor_model_checks import ModelChecks
     from iq_console.config.config_file import Config, load_config

@@ -31,7 +31,7 @@ _MIN_FREE_DISK_BYTES = 256 << 20
 
 
 def check_gpu(engine: EngineOptions) -> str:
-    """Check that llama.cpp loads, and that it sees the GPU if the machine has one."""
+    """Checks that llama.cpp loads, and that it sees the GPU if the machine has one."""
     try:
         from scheduler.backends.llama.devices import gpus
     except (ImportError, OSError, RuntimeError) as error:
@@ -56,7 +56,7 @@ def check_gpu(engine: EngineOptions) -> str:
 def check_replicas(
     options: ClusterOptions | None, engine: EngineOptions
 ) -> str | tuple[str, dict[str, Any]]:
-    """Join the Ray cluster, and check that its nodes have the GPUs or cores for every replica."""
+    """Joins the Ray cluster, and checks that its nodes have the GPUs or cores for every replica."""
     if options is None:
         return "one, in the server's own process"
     with closing(Cluster(make_join_request(options, engine))) as cluster:
@@ -75,7 +75,7 @@ def check_replicas(
 
 
 def check_predictor() -> str:
-    """Check that the shipped predictor loads, and say whether DistilBERT is downloaded yet."""
+    """Checks that the shipped predictor loads, and says whether DistilBERT is downloaded yet."""
     from huggingface_hub import try_to_load_from_cache
 
     from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO
@@ -96,7 +96,7 @@ def check_port(host: str, port: int, state_dir: Path) -> str:
 
 
 def check_state_dir(state_dir: Path) -> str:
-    """Check that the state directory, or the nearest parent that exists, can take recordings."""
+    """Checks that the state directory, or the nearest parent that exists, can take recordings."""
     folder = next(path for path in (state_dir, *state_dir.parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -113,7 +113,7 @@ def check_state_dir(state_dir: Path) -> str:
 
 
 def check_config(path: Path | None, problem: str) -> str:
-    """Report the `problem` that reading the config met, or else count its API keys."""
+    """Reports the `problem` that reading the config met, or else count its API keys."""
     if problem:
         raise InferQueueError(problem)
     if path is None:
@@ -123,7 +123,7 @@ def check_config(path: Path | None, problem: str) -> str:
 
 
 def check_database(url: str | None) -> str:
-    """Check that PostgreSQL answers, and that the server could create its tables there."""
+    """Checks that PostgreSQL answers, and that the server could create its tables there."""
     if not url:
         return "none given; runs are kept in recordings"
     from scheduler.telemetry.postgres.connection import connect, migrate, schema_version

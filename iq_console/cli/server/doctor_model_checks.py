@@ -50,7 +50,7 @@ class ModelChecks:
         self._is_mock = self._engine.model == "mock"
 
     def check_model_file(self) -> str:
-        """Check that llama.cpp reads the model, and that a chat model has a chat template."""
+        """Checks that llama.cpp reads the model, and that a chat model has a chat template."""
         if self._is_mock:
             return "MOCK: no model is loaded"
         from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
@@ -70,7 +70,7 @@ class ModelChecks:
         return f"{path} loads"
 
     def check_chat_format(self) -> str:
-        """Check that the chat template renders, and describe the format that was recognised."""
+        """Checks that the chat template renders, and describes the format that was recognised."""
         if self._is_mock:
             return "the mock writes only filler"
         if self._kind != "generates":
@@ -91,7 +91,7 @@ class ModelChecks:
         return " ".join(findings) or "no model is from Ollama's store"
 
     def check_speculative_decoding(self) -> str:
-        """Say for each model whether speculative decoding is on, and where its drafts come from."""
+        """Says for each model whether speculative decoding is on, and where its drafts come from."""
         if not self._engine.speculates:
             return "speculation is off, by --speculation"
         if self._is_mock:
@@ -118,7 +118,7 @@ class ModelChecks:
         return f"speculation is on, with drafts from {sources}"
 
     def check_memory(self) -> str | tuple[str, dict[str, Any]]:
-        """Lay the model out in memory as a server would, and check that it fits."""
+        """Lays the model out in memory as a server would, and checks that it fits."""
         if self._is_mock:
             return "the mock needs none"
         from scheduler.backends.llama.loading import device_layout
@@ -170,7 +170,7 @@ class ModelChecks:
             )
 
     def check_attention(self) -> str:
-        """Say whether a step attends to each request's own KV cache, or to all that is in use."""
+        """Says whether a step attends to each request's own KV cache, or to all that is in use."""
         if self._is_mock or self._kind != "generates":
             return "no KV cache is kept"
         from scheduler.backends.llama import bindings
@@ -194,7 +194,7 @@ class ModelChecks:
         )
 
     def check_models_fit(self) -> str:
-        """Check every configured model, and say whether they can all be loaded at once."""
+        """Checks every configured model, and says whether they can all be loaded at once."""
         if len(self._specs) == 1 and not self._engine.mmproj:
             return "one is listed"
         survey = None
@@ -239,7 +239,7 @@ class ModelChecks:
         return codec.kind
 
     def _model_path(self, name: str | None) -> Path:
-        """Return the file of a model, or of the default model. Raise if it is not downloaded."""
+        """Returns the file of a model, or of the default model. Raise if it is not downloaded."""
         if name is None:
             name = self._survey.default_model_name
         path = pull.cached_path(name)
@@ -248,7 +248,7 @@ class ModelChecks:
         return path
 
     def _open(self, engine: EngineOptions) -> tuple[Codec, EngineOptions]:
-        """Open a model's tokenizer and chat format, but raise rather than download anything."""
+        """Opens a model's tokenizer and chat format, but raises rather than download anything."""
         self._model_path(engine.model)
         if engine.draft and engine.speculates:
             self._model_path(engine.draft)

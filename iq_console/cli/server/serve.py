@@ -125,7 +125,7 @@ def _reject_flags_before_command(context: Context) -> None:
 
 
 def _model_name_problem(options: "ServerOptions") -> str:
-    """Return what is wrong with a model's name, so that one error can report both problems."""
+    """Returns what is wrong with a model's name, so that one error can report both problems."""
     from scheduler.models.sources.pull import check_name
 
     try:
@@ -137,7 +137,7 @@ def _model_name_problem(options: "ServerOptions") -> str:
 
 
 def _start_server(options: "ServerOptions") -> "Server":
-    """Start the server. From here on a SIGTERM or Ctrl-C drains, and a second one stops at once."""
+    """Starts the server. From here on a SIGTERM or Ctrl-C drains, and a second one stops at once."""
     from iq_console.server.lifecycle import Server
 
     server = Server(options)
@@ -152,7 +152,7 @@ def _start_server(options: "ServerOptions") -> "Server":
 
 
 def _wait_until_stopped(server: "Server") -> None:
-    """Block until the server has stopped, and then print its last messages or raise its failure."""
+    """Blocks until the server has stopped, and then print its last messages or raise its failure."""
     while not server.stopped.wait(0.5):
         pass
     for line in server.exit_messages:
@@ -171,7 +171,7 @@ def _exit_now(server: "Server") -> NoReturn:
 
 
 def _print_banner(header: ev.RunStarted) -> None:
-    """Print what is being served: the model, the address, the memory and any warnings."""
+    """Prints what is being served: the model, the address, the memory and any warnings."""
     from iq_console.reports import formatting
     from scheduler.models.sizing.describe_memory_use import describe_memory_use, format_bytes
 
@@ -200,7 +200,7 @@ def _print_banner(header: ev.RunStarted) -> None:
 
 
 def _log_events(server: "Server") -> None:
-    """Log the server's events until it stops.
+    """Logs the server's events until it stops.
 
     This runs on the main thread, so a blocked standard error holds up the log but not the serving.
     """

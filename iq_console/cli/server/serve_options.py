@@ -110,7 +110,7 @@ def server_options(
         ),
     ] = 30,
 ) -> "ServerOptions":
-    """Build the options from the flags alone. `serve` and the console both take these flags."""
+    """Builds the options from the flags alone. `serve` and the console both take these flags."""
     from iq_console.server.options import ServerOptions
     from scheduler.backends.engine_factory import EngineOptions
     from scheduler.telemetry.recordings.recorder import Retention
@@ -168,7 +168,7 @@ def server_options(
 
 
 def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "ServerOptions":
-    """Return the options that the flags and the config file give together.
+    """Returns the options that the flags and the config file give together.
 
     `build` calls `server_options` with the command line's flags. The config may also set a flag
     that only one command has, such as `ascii`; that value is stored in `context.params`.
@@ -179,7 +179,7 @@ def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "Se
     shared_names = inspect.signature(server_options).parameters
 
     def with_config(config: Config) -> "ServerOptions":
-        """Build the options under one version of the config. The server calls this on a reload."""
+        """Builds the options under one version of the config. The server calls this on a reload."""
         flags = flags_from_config(config, config_path, context)
         context.params |= {name: value for name, value in flags.items() if name not in shared_names}
         options = build(**{name: value for name, value in flags.items() if name in shared_names})

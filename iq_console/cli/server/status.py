@@ -51,7 +51,7 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
 
 
 def _read_server(state_dir: Path) -> "LiveSource":
-    """Attach to the server for just long enough to learn its present state."""
+    """Attaches to the server for just long enough to learn its present state."""
     from iq_console.screen.state.event_sources import LiveSource
     from iq_console.server.control_socket import SocketLink
 
@@ -85,7 +85,7 @@ def _print_overview(header: RunStarted, dashboard: "DashboardState", ui: "UiStat
 
 
 def _print_health(header: RunStarted, dashboard: "DashboardState") -> None:
-    """Print the state of the server's parts, models and replicas, with problems in red."""
+    """Prints the state of the server's parts, models and replicas, with problems in red."""
     for part in dashboard.request_log.statuses.values():
         if part.ok:
             print_line(f"ok: {part.part}: {part.text}")
@@ -128,7 +128,7 @@ def _print_tenants(tenants: list["TenantUsage"]) -> None:
 def _figures(
     header: RunStarted, dashboard: "DashboardState", tenants: list["TenantUsage"]
 ) -> dict[str, Any]:
-    """Return what `status --json` prints."""
+    """Returns what `status --json` prints."""
     request_log = dashboard.request_log
     return {
         "source": header.source,

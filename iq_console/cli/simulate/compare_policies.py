@@ -85,7 +85,7 @@ def compare(
 
 
 def _figures(results: dict[str, "PolicyResult"], seeds: int) -> dict[str, Any]:
-    """Return what `compare --json` prints."""
+    """Returns what `compare --json` prints."""
     figures = {
         "source": "simulated",
         "policies": {name: result.summary for name, result in results.items()},
@@ -100,7 +100,7 @@ def _figures(results: dict[str, "PolicyResult"], seeds: int) -> dict[str, Any]:
 
 
 def _print_ratios(results: dict[str, "PolicyResult"]) -> None:
-    """Print each policy's latency as a multiple of the first policy's."""
+    """Prints each policy's latency as a multiple of the first policy's."""
     first = next(iter(results))
     title = f"Latency as a ratio to {first}'s"
     common = results[first].common_requests

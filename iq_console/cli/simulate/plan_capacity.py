@@ -111,7 +111,7 @@ def plan(
 
 
 def _parse_gpu_memory(text: str) -> int:
-    """Turn a size such as "24", "24GiB" or "8192MB" into bytes."""
+    """Turns a size such as "24", "24GiB" or "8192MB" into bytes."""
     size = re.fullmatch(r"(\d*\.?\d+)\s*([gm])?(?:i?b)?", text.strip().lower())
     if size is None:
         raise InferQueueError(f"Cannot read --gpu-memory {text!r}. Write GiB, like 24 or 24GiB.")
@@ -121,7 +121,7 @@ def _parse_gpu_memory(text: str) -> int:
 def _choose_traffic(
     setup: SimulationSetup, agents: int | None, rate: float | None
 ) -> "TrafficSpec":
-    """Decide whether to search for a number of agents or for a rate of requests.
+    """Decides whether to search for a number of agents or for a rate of requests.
 
     A workload that is mostly follow-up turns is taken to be agents, unless --rate is given. Then
     `agents` is 0 if the user named no number of them to provide for.
@@ -138,7 +138,7 @@ def _choose_traffic(
 
 
 def _models_on_one_gpu(settings: Settings) -> int:
-    """Return how many chat models are loaded at once, and so share the GPU's memory."""
+    """Returns how many chat models are loaded at once, and so share the GPU's memory."""
     chat_models = [model for model in settings.models if model.kind == "generates"]
     return max(1, int(min(settings.max_loaded or math.inf, len(chat_models))))
 
@@ -147,7 +147,7 @@ def _models_on_one_gpu(settings: Settings) -> int:
 def _fit_on_gpu(
     path: Path, gpu_bytes: int, kv_type: str, settings: Settings
 ) -> Iterator["GpuMemoryFit"]:
-    """Ask llama.cpp how many slots and KV tokens fit beside the model's weights on such a GPU."""
+    """Asks llama.cpp how many slots and KV tokens fit beside the model's weights on such a GPU."""
     from scheduler.backends.llama import devices
     from scheduler.backends.llama.loading import device_layout
     from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
@@ -180,7 +180,7 @@ def _fit_on_gpu(
 
 
 def _with_host_memory(settings: Settings, shape: "ModelShape", gib: float | None) -> Settings:
-    """Give the simulation as much host memory as a server would have for this model's cache."""
+    """Gives the simulation as much host memory as a server would have for this model's cache."""
     from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 
     token_bytes = shape.kv_bytes_per_token
@@ -233,7 +233,7 @@ def _print_policies(plan: "CapacityPlan", of_agents: bool) -> None:
 
 
 def _suggestion(plan: "CapacityPlan", goal: "LatencyObjective", auto_slots: bool) -> str:
-    """Return the flags to serve with, or why no policy can meet the objective."""
+    """Returns the flags to serve with, or why no policy can meet the objective."""
     from workloads.simulate.capacity_search import is_due_to_rejections
 
     if any(capacity.rate_per_s for capacity in plan.policies.values()):

@@ -51,7 +51,7 @@ class SimulationSetup:
         return replace(self, traffic=replace(self.traffic, **changes))
 
     def at_load(self, load: float) -> "SimulationSetup":
-        """Return this setup with requests arriving at a fraction of the server's capacity."""
+        """Returns this setup with requests arriving at a fraction of the server's capacity."""
         rate_per_s = load * self.scenario.capacity_per_s(self.settings, self.cost)
         return self.with_traffic(rate_per_s=rate_per_s, speed=1.0)
 
@@ -70,7 +70,7 @@ class SimulationSetup:
         starved_after: float = STARVATION_FACTOR,
         score_etas: bool = False,
     ) -> dict[str, "PolicyResult"]:
-        """Simulate each policy with so many seeds, and advance the progress bar after each run."""
+        """Simulates each policy with so many seeds, and advances the progress bar after each run."""
         from workloads.simulate.compare_policies import simulate_policies
 
         return simulate_policies(
@@ -86,7 +86,7 @@ class SimulationSetup:
         )
 
     def describe(self) -> str:
-        """Return the line above the tables, which says what was simulated."""
+        """Returns the line above the tables, which says what was simulated."""
         from workloads.simulate.multi_model_settings import describe_models
 
         settings = self.settings
@@ -201,7 +201,7 @@ def simulation_setup(
     state_dir: opt.LearnedFrom = None,
     shuffle_lengths: opt.ShuffleLengths = False,
 ) -> SimulationSetup:
-    """Read the workload, predict its lengths, and gather the simulated server's settings."""
+    """Reads the workload, predict its lengths, and gather the simulated server's settings."""
     from iq_console.config.config_file import load_config
     from workloads.readers import read_workload
     from workloads.simulate.multi_model_settings import add_workload_models
@@ -254,7 +254,7 @@ def simulation_setup(
 
 
 def _parse_policies(text: str) -> list[str]:
-    """Return the policies' names in the order given, without repeats."""
+    """Returns the policies' names in the order given, without repeats."""
     given = [name.strip() for name in text.split(",")]
     names = [find_policy(name, simulated=True).name for name in given if name]
     if not names:
@@ -269,7 +269,7 @@ class _CostChoice(NamedTuple):
 
 
 def _choose_cost(source: str | None) -> _CostChoice:
-    """Turn `--cost` into a cost model, with a description and any recording's settings."""
+    """Turns `--cost` into a cost model, with a description and any recording's settings."""
     from workloads.analysis.load_recorded_run import RecordedRun
 
     if source is None:
@@ -290,7 +290,7 @@ def _choose_cost(source: str | None) -> _CostChoice:
 def _adjust_rows(
     rows: list["WorkloadRow"], scale: float, max_tokens: int | None, config: "Config"
 ) -> list["WorkloadRow"]:
-    """Apply `--scale`, `--max-tokens`, and the weights that the config gives to tenants."""
+    """Applies `--scale`, `--max-tokens`, and the weights that the config gives to tenants."""
     keys = {key.tenant: key for key in config.keys}
     adjusted = []
     for row in rows:
@@ -306,7 +306,7 @@ def _adjust_rows(
 
 
 def progress_bar(total_runs: int) -> Any:
-    """Return a tqdm bar. Without a terminal, it prints a line every five seconds instead."""
+    """Returns a tqdm bar. Without a terminal, it prints a line every five seconds instead."""
     from tqdm import tqdm
 
     if sys.stderr.isatty():

@@ -23,15 +23,15 @@ class ActionContext(Protocol):
     dialog: Dialog | None  # Setting this opens a dialog.
 
     def send(self, command: Command) -> None:
-        """Send a command to the live server. A read-only screen sends nothing."""
+        """Sends a command to the live server. A read-only screen sends nothing."""
 
     def run_key(self, key: str) -> None:
-        """Do what a key would do if no dialog were open."""
+        """Does what a key would do if no dialog were open."""
 
     def open_help(self) -> None: ...
 
     def open_palette(self) -> None:
-        """Open the menu in which any available action can be found by its description."""
+        """Opens the menu in which any available action can be found by its description."""
 
     def close(self, reason: ExitReason) -> None: ...
 

@@ -48,7 +48,7 @@ def open_burst_form(app: ActionContext) -> None:
 
 
 def _parse_burst(size: str, mix: str, workload: str) -> cmd.Burst:
-    """Turn the burst form's text into a command, or raise an error that the form can show."""
+    """Turns the burst form's text into a command, or raises an error that the form can show."""
     try:
         path = str(Path(workload).expanduser().absolute()) if workload else ""
         if path and not Path(path).is_file():
@@ -79,7 +79,7 @@ def toggle_steady_traffic(app: ActionContext) -> None:
 
 
 def scale_steady_traffic(app: ActionContext, factor: float) -> None:
-    """Multiply the rate of the steady traffic by a factor, starting the traffic if it is off."""
+    """Multiplies the rate of the steady traffic by a factor, starting the traffic if it is off."""
     dashboard = app.ui.dashboard
     per_s = dashboard.request_log.controls.traffic_per_s or _starting_rate(dashboard)
     _set_steady_rate(app, min(cmd.MAX_TRAFFIC_PER_S, max(_MIN_TRAFFIC_PER_S, per_s * factor)))
@@ -93,7 +93,7 @@ def _set_steady_rate(app: ActionContext, per_s: float) -> None:
 
 
 def _starting_rate(dashboard: DashboardState) -> float:
-    """Return the requests a second that would keep the server nearly busy, by its cost model."""
+    """Returns the requests a second that would keep the server nearly busy, by its cost model."""
     header = dashboard.request_log.header
     cost = dashboard.cost_model
     if header is None or cost is None:

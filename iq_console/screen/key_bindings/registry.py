@@ -333,7 +333,7 @@ ACTIONS = [
 
 
 def available_actions(ui: UiState) -> list[Action]:
-    """Return the actions whose keys work now. Of two that share a key, the earlier one has it."""
+    """Returns the actions whose keys work now. Of two that share a key, the earlier one has it."""
     taken_keys: set[str] = set()
     available = []
     for action in ACTIONS:
@@ -347,5 +347,5 @@ def available_actions(ui: UiState) -> list[Action]:
 
 
 def available_keys(ui: UiState) -> dict[str, Key]:
-    """Return the keys that work now, by name."""
+    """Returns the keys that work now, by name."""
     return {key.name: key for action in available_actions(ui) for key in action.keys}

@@ -19,7 +19,7 @@ _MIN_SEEK_S = 2.0
 
 
 def open_recordings_menu(app: ActionContext) -> None:
-    """Offer the bundled recordings, the server's newest ones, and a form for any other file."""
+    """Offers the bundled recordings, the server's newest ones, and a form for any other file."""
     ui = app.ui
     labels = recordings.bundled()
     if ui.recordings_dir:
@@ -73,7 +73,7 @@ def seek_next_mark(app: ActionContext) -> None:
 
 
 def seek(app: ActionContext, direction: int) -> None:
-    """Seek a short way through the replay: forward if `direction` is 1, and back if it is -1."""
+    """Seeks a short way through the replay: forward if `direction` is 1, and back if it is -1."""
     replay = _replay(app)
     length_s = replay.recording.end_s - replay.recording.start_s
     stride_s = max(_MIN_SEEK_S, length_s / _SEEKS_PER_RECORDING)

@@ -25,7 +25,7 @@ _CLIENT_ACTIVE_S = 10.0
 
 
 def _confirm_and_send(app: ActionContext, command: cmd.Command, title: str, question: str) -> None:
-    """Ask before sending a command. It is already built, so a moving selection cannot change it."""
+    """Asks before sending a command. It is already built, so a moving selection cannot change it."""
     app.dialog = Menu.confirm(title, question, partial(app.send, command))
 
 
@@ -37,7 +37,7 @@ def _send_with_notice(app: ActionContext, command: cmd.Command, notice: str) -> 
 def confirm_if_clients_active(
     app: ActionContext, command: cmd.Command, title: str, question: str
 ) -> None:
-    """Send a command that would delay API clients, asking first if any are being served."""
+    """Sends a command that would delay API clients, asking first if any are being served."""
     records, _ = app.ui.dashboard.recent_activity(_CLIENT_ACTIVE_S)
     clients = sorted({r.arrival.tenant for r in records if r.arrival.origin == "api"})
     if not clients:
@@ -62,7 +62,7 @@ def switch_policy(app: ActionContext, policy: str) -> None:
 
 
 def scale_dial(app: ActionContext, factor: float) -> None:
-    """Multiply the dial of the boost policy by a factor, rounded to two significant digits."""
+    """Multiplies the dial of the boost policy by a factor, rounded to two significant digits."""
     dial = float(f"{app.ui.dashboard.request_log.controls.dial * factor:.2g}")
     dial = min(MAX_DIAL, max(MIN_DIAL, dial))
     notice = f"boost's dial is at {dial:g}: lower favours short requests, higher is nearer FIFO."
@@ -78,7 +78,7 @@ def toggle_admission_hold(app: ActionContext) -> None:
 
 
 def quit_or_go_back(app: ActionContext) -> None:
-    """Leave a replay for the live server, or close the console.
+    """Leaves a replay for the live server, or closes the console.
 
     A console that runs the server in its own process asks whether to stop the server or to detach.
     It stops the server unasked only if that is idle and has no API.
@@ -111,7 +111,7 @@ def _request_name(record: RequestRecord) -> str:
 
 
 def _require_request(ui: UiState) -> RequestRecord | None:
-    """Return the selected request if it is in flight, or else tell the operator why not."""
+    """Returns the selected request if it is in flight, or else tell the operator why not."""
     record = ui.dashboard.find_request(ui.selected_request)
     if record is not None and record.end is not None:
         ui.show_notice(f"{_request_name(record)} has already ended.")
@@ -188,7 +188,7 @@ def _require_model(ui: UiState) -> ModelStatus | None:
 
 
 def _fit_together(dashboard: DashboardState, statuses: list[ModelStatus]) -> bool:
-    """Return whether these models can all be loaded at once, in memory and `--max-loaded`."""
+    """Returns whether these models can all be loaded at once, in memory and `--max-loaded`."""
     assert dashboard.request_log.header is not None
     settings = dashboard.request_log.header.settings
     if len(statuses) <= 1:
@@ -200,7 +200,7 @@ def _fit_together(dashboard: DashboardState, statuses: list[ModelStatus]) -> boo
 
 
 def load_model(app: ActionContext) -> None:
-    """Load the selected model, asking first if another model would be unloaded for it."""
+    """Loads the selected model, asking first if another model would be unloaded for it."""
     model = _require_model(app.ui)
     if model is None:
         return
@@ -222,7 +222,7 @@ def unload_model(app: ActionContext) -> None:
 
 
 def toggle_model_pin(app: ActionContext) -> None:
-    """Pin or unpin the selected model, asking first if a pin could shut another model out."""
+    """Pins or unpin the selected model, asking first if a pin could shut another model out."""
     model = _require_model(app.ui)
     if model is None:
         return

@@ -37,7 +37,7 @@ def switch_view(app: ActionContext, direction: int) -> None:
 
 
 def move_selection(app: ActionContext, rows: int) -> None:
-    """Move the current view's selection down by some rows, or scroll the log."""
+    """Moves the current view's selection down by some rows, or scroll the log."""
     ui = app.ui
     match ui.view:
         case "log":
@@ -69,7 +69,7 @@ def _selectable_requests(ui: UiState) -> list[RequestRecord]:
 
 
 def _row_after_move(keys: list[RowKey], selected: RowKey | None, rows: int) -> RowKey | None:
-    """Return the row to select. With none selected, Down picks the first row and Up the last."""
+    """Returns the row to select. With none selected, Down picks the first row and Up the last."""
     if not keys:
         return selected
     if selected is not None and selected in keys:
@@ -82,7 +82,7 @@ def _row_after_move(keys: list[RowKey], selected: RowKey | None, rows: int) -> R
 
 
 def open_request(app: ActionContext) -> None:
-    """Open the dialog of the selected request, or of the first one if none is selected."""
+    """Opens the dialog of the selected request, or of the first one if none is selected."""
     if app.ui.dashboard.find_request(app.ui.selected_request) is None:
         move_selection(app, rows=1)
     if app.ui.selected_request is not None:
@@ -140,7 +140,7 @@ def compare_next_policy(app: ActionContext) -> None:
 
 
 def pan_timeline(app: ActionContext, direction: int) -> None:
-    """Move the timeline by a quarter of its width. On reaching the present, it follows that."""
+    """Moves the timeline by a quarter of its width. On reaching the present, it follows that."""
     ui = app.ui
     start_s, end_s = timeline.time_range(ui)
     ui.timeline_span_s = end_s - start_s

@@ -41,7 +41,7 @@ LAB_PARAMETERS = (
 
 
 def draw_load(ui: UiState, width: int, height: int) -> PaneContent:
-    """Check the last five minutes against Little's law, and show how much more traffic fits."""
+    """Checks the last five minutes against Little's law, and shows how much more traffic fits."""
     return ui.memoized(("load", width), lambda: _load_content(ui.dashboard, width))
 
 
@@ -84,7 +84,7 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
 def _total_offered_load(
     dashboard: DashboardState, records: list[RequestRecord], settings: Settings, cost: CostModel
 ) -> float:
-    """Sum the models' offered loads, each worked out with that model's own slots and costs."""
+    """Sums the models' offered loads, each worked out with that model's own slots and costs."""
     main_model = dashboard.main_model
     load = 0.0
     for model in dashboard.models():
@@ -109,7 +109,7 @@ def _headroom(load: float, waiting: int) -> str:
 
 
 def draw_queue_lab(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw the queue lab, a simulated single-server queue: its settings and its backlog so far."""
+    """Draws the queue lab, a simulated single-server queue: its settings and its backlog so far."""
     lab = ui.lab
     content = PaneContent(title="Queue lab  SIMULATED")
     for index, parameter in enumerate(LAB_PARAMETERS):

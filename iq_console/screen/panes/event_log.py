@@ -21,7 +21,7 @@ _STYLE_BY_KIND = {
 
 
 def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw the log entries that match the filter, and stop `ui.log_scroll` at the oldest."""
+    """Draws the log entries that match the filter, and stops `ui.log_scroll` at the oldest."""
     dashboard = ui.dashboard
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
     on_cluster = bool(dashboard.request_log.replicas)

@@ -31,7 +31,7 @@ def listed_models(ui: UiState) -> list[ModelStatus]:
 
 
 def selected_model(ui: UiState) -> ModelStatus | None:
-    """Return the selected model, unless the filter hides it."""
+    """Returns the selected model, unless the filter hides it."""
     return next((model for model in listed_models(ui) if model.name == ui.selected_model), None)
 
 
@@ -40,7 +40,7 @@ def table_rows(ui: UiState) -> RowDemand:
 
 
 def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw a row for each model, with its state, its memory, its requests and its loads."""
+    """Draws a row for each model, with its state, its memory, its requests and its loads."""
     dashboard = ui.dashboard
     models = listed_models(ui)
     title = f"Models: {_memory_summary(dashboard)}  {dashboard.source_label}"
@@ -71,7 +71,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _memory_summary(dashboard: DashboardState) -> str:
-    """Say how many models are in memory, against the limits on their number and size."""
+    """Says how many models are in memory, against the limits on their number and size."""
     header = dashboard.request_log.header
     if header is None:
         return ""
@@ -121,7 +121,7 @@ def selected_rows(ui: UiState) -> RowDemand:
 
 
 def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
-    """Describe the selected model's slots and keep-alive, or why it failed to load."""
+    """Describes the selected model's slots and keep-alive, or why it failed to load."""
     model = selected_model(ui)
     if model is None:
         hint = "↑/↓ selects a model."
@@ -148,7 +148,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the latest loads, unloads and failures of models, newest first."""
+    """Lists the latest loads, unloads and failures of models, newest first."""
     dashboard = ui.dashboard
     on_cluster = bool(dashboard.request_log.replicas)
     events = [event for event in reversed(dashboard.model_events) if event.state != "loading"]

@@ -30,7 +30,7 @@ def _no_result_yet(ui: UiState, title: str, width: int) -> PaneContent:
 
 
 def _policy_marker(ui: UiState, policy: str, wide: bool = True) -> str:
-    """Return the marker of the policy in force, or of the one that the operator has picked."""
+    """Returns the marker of the policy in force, or of the one that the operator has picked."""
     if policy == ui.dashboard.request_log.controls.policy:
         return "◀ live" if wide else "◀"
     if policy == ui.compared_policy:
@@ -39,7 +39,7 @@ def _policy_marker(ui: UiState, policy: str, wide: bool = True) -> str:
 
 
 def _assumptions(result: WhatIfResult, width: int) -> str:
-    """Say how many requests were simulated, and how many of their lengths are only predicted."""
+    """Says how many requests were simulated, and how many of their lengths are only predicted."""
     simulated = f"{result.requests} requests, played to the end"
     unfinished = result.real.unfinished
     if not unfinished:
@@ -57,7 +57,7 @@ def summary_rows(ui: UiState) -> RowDemand:
 
 
 def draw_summary(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw each policy's simulated mean wait as a bar, with its change from FIFO's."""
+    """Draws each policy's simulated mean wait as a bar, with its change from FIFO's."""
     title = first_that_fits(
         width - 2, "Same traffic under each policy  SIMULATED", "What if  SIMULATED"
     )
@@ -118,7 +118,7 @@ def draw_summary(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _closing_line(ui: UiState, result: WhatIfResult, width: int) -> Text:
-    """Give the picked policy's effect, else a suggested switch, else the simulation's error."""
+    """Gives the picked policy's effect, else a suggested switch, else the simulation's error."""
     current = result.policies.get(ui.dashboard.request_log.controls.policy)
     picked = result.policies.get(ui.compared_policy or "")
     if picked and current and current.mean:
@@ -142,7 +142,7 @@ def table_rows(ui: UiState) -> RowDemand:
 
 
 def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw each policy's latency, throughput and starvation, and its waits by answer length."""
+    """Draws each policy's latency, throughput and starvation, and its waits by answer length."""
     title = "Latency by policy and answer length  SIMULATED"
     result = ui.what_if
     if result is None:
@@ -199,7 +199,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_latency_curves(ui: UiState, width: int, height: int) -> PaneContent:
-    """Plot latency by percentile for FIFO, the picked policy and the policy in force.
+    """Plots latency by percentile for FIFO, the picked policy and the policy in force.
 
     More than three curves could not be told apart on a terminal.
     """

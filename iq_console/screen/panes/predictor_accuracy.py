@@ -50,7 +50,7 @@ def _was_cut_off(record: RequestRecord) -> bool:
 
 
 def _scored_requests(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
-    """Pair the latest finished requests that the predictor answered for with their predictions."""
+    """Pairs the latest finished requests that the predictor answered for with their predictions."""
     # A forced length says nothing about the predictor, but a mock run has no other kind to show.
     include_forced = ui.dashboard.source_label == "MOCK"
     records = [
@@ -69,7 +69,7 @@ def _scored_requests(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]
 
 
 def draw_scatter(ui: UiState, width: int, height: int) -> PaneContent:
-    """Plot actual against predicted length on log scales, with a diagonal for an exact match."""
+    """Plots actual against predicted length on log scales, with a diagonal for an exact match."""
     title = "Actual (up) against predicted tokens"
     points = [point for _, point in _scored_requests(ui)]
     if not points:
@@ -94,7 +94,7 @@ def draw_scatter(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_accuracy(ui: UiState, width: int, height: int) -> PaneContent:
-    """Show the predictor's accuracy figures, and plot its rank correlation over time."""
+    """Shows the predictor's accuracy figures, and plots its rank correlation over time."""
     content = PaneContent(title="Accuracy")
     status = ui.dashboard.request_log.statuses.get("predictor")
     if status:
@@ -117,7 +117,7 @@ def draw_accuracy(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _correlation_plot(points: list[ScoredPrediction], width: int, height: int) -> list[Text]:
-    """Plot Kendall's tau over a sliding window of requests, at up to 16 places."""
+    """Plots Kendall's tau over a sliding window of requests, at up to 16 places."""
     window_ends = np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()
     window_ends = sorted(set(window_ends))
     if len(window_ends) < 2:
@@ -133,7 +133,7 @@ def _correlation_plot(points: list[ScoredPrediction], width: int, height: int) -
 
 
 def listed_underestimates(ui: UiState) -> list[RequestRecord]:
-    """Return the requests whose output exceeded its predicted median by the largest factor."""
+    """Returns the requests whose output exceeded its predicted median by the largest factor."""
     factors = [
         (point.actual / point.median, record)
         for record, point in _scored_requests(ui)

@@ -48,13 +48,13 @@ def _uncached_tokens(record: RequestRecord) -> int:
 
 
 def _started_requests(dashboard: DashboardState) -> list[RequestRecord]:
-    """Return the requests that have started, in the order that they did."""
+    """Returns the requests that have started, in the order that they did."""
     started = (record for record in dashboard.all_requests() if record.started_s is not None)
     return sorted(started, key=lambda record: record.started_s or 0)
 
 
 def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw three meters: the KV cache in use, host memory in use, and the cache hit rate."""
+    """Draws three meters: the KV cache in use, host memory in use, and the cache hit rate."""
     dashboard = ui.dashboard
     content = PaneContent(
         title=f"Cache  {dashboard.source_label}",
@@ -129,7 +129,7 @@ def _hit_meter(dashboard: DashboardState, bar_width: int) -> Text:
 
 
 def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the conversations with the most cached tokens, each under its first request's id."""
+    """Lists the conversations with the most cached tokens, each under its first request's id."""
     dashboard = ui.dashboard
     columns = (
         Column("first", 6, drop_order=1),
@@ -175,7 +175,7 @@ def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _conversation_state(latest_turn: RequestRecord | None, now: float) -> str:
-    """Return the turn's phase while it runs, and then the time since it ended or called a tool."""
+    """Returns the turn's phase while it runs, and then the time since it ended or called a tool."""
     if latest_turn is None:
         return "idle"
     end = latest_turn.end
@@ -190,7 +190,7 @@ def listed_misses(ui: UiState) -> list[RequestRecord]:
 
 
 def draw_misses(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the latest requests that missed the prefix cache, each with the cause."""
+    """Lists the latest requests that missed the prefix cache, each with the cause."""
     records = listed_misses(ui)
     senders = sender_column(records[:200], width)
     columns = (

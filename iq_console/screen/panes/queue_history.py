@@ -22,7 +22,7 @@ _PEAK_WIDTH = len(" peak 0.00s")
 
 
 def draw_queue_history(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw the queue's length and the longest waits over time, above the policy in force.
+    """Draws the queue's length and the longest waits over time, above the policy in force.
 
     There are no totals by policy. A policy inherits the queue that the one before it left, so such
     totals would mislead.
@@ -72,7 +72,7 @@ def _strip(label: str, values: list[float], format: Callable[[float], str], styl
 def _policy_band(
     dashboard: DashboardState, column_at: Callable[[float], int], columns: int
 ) -> Text:
-    """Draw each policy's name, followed by a line for as long as that policy was in force."""
+    """Draws each policy's name, followed by a line for as long as that policy was in force."""
     runs = groupby(dashboard.controls_history, lambda controls: controls.policy)
     switches = [next(run) for _, run in runs]
     end_columns = [*(column_at(switch.t) for switch in switches[1:]), columns]

@@ -41,7 +41,7 @@ _STATE_EXPLANATIONS: dict[ReplicaState, str] = {
 
 
 def listed_replicas(ui: UiState) -> list[ReplicaChanged]:
-    """Return the latest event of each replica that matches the filter."""
+    """Returns the latest event of each replica that matches the filter."""
     wanted = ui.filter.casefold()
     return [
         replica
@@ -64,7 +64,7 @@ def table_rows(ui: UiState) -> RowDemand:
 
 
 def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw a row for each replica, with its state, its hardware, its load and its models."""
+    """Draws a row for each replica, with its state, its hardware, its load and its models."""
     dashboard = ui.dashboard
     all_replicas = dashboard.request_log.replicas.values()
     up = sum(1 for replica in all_replicas if replica.is_working)
@@ -113,7 +113,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
-    """Explain the selected replica's state, and list the requests that it is running."""
+    """Explains the selected replica's state, and lists the requests that it is running."""
     replica = ui.dashboard.request_log.replicas.get(ui.selected_replica or "")
     if replica is None:
         hint = "↑/↓ selects a replica."
@@ -131,7 +131,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the latest changes in the replicas' states, newest first."""
+    """Lists the latest changes in the replicas' states, newest first."""
     dashboard = ui.dashboard
     lines = []
     for event in list(reversed(dashboard.replica_events))[:height]:

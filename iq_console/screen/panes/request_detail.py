@@ -25,7 +25,7 @@ _JUST_ARRIVED_S = 2.0
 
 
 def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Say in a few words why a queued request is waiting, such as "paused for ann"."""
+    """Says in a few words why a queued request is waiting, such as "paused for ann"."""
     reason = dashboard.wait_reasons()[record.arrival.id]
     if record.phases[-1][1] == "paused" and reason not in _REASONS_SHOWN_OVER_A_PAUSE:
         preempted_for_request = record.gave_way_to is not None
@@ -66,7 +66,7 @@ def draw_request_detail(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Say how a request ended, or that it runs, or where it is in the queue and why."""
+    """Says how a request ended, or that it runs, or where it is in the queue and why."""
     if record.end is not None:
         return f"{record.end.outcome.replace('_', ' ').capitalize()} ({record.end.reason})."
     if not is_waiting(record):
@@ -88,7 +88,7 @@ def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
 
 
 def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Describe a request's sender, token counts, cache hit, drafts and replicas."""
+    """Describes a request's sender, token counts, cache hit, drafts and replicas."""
     arrival = record.arrival
     sender = arrival.tenant
     if len(dashboard.models()) > 1:
@@ -111,7 +111,7 @@ def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
 
 
 def _prediction_lines(record: RequestRecord, width: int) -> list[Text]:
-    """Describe a request's predicted length, and draw its distribution as a histogram."""
+    """Describes a request's predicted length, and draws its distribution as a histogram."""
     if record.prediction is None:
         return []
     lengths = predicted_lengths(record)

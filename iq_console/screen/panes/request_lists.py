@@ -51,7 +51,7 @@ def listed_running(ui: UiState) -> list[RequestRecord]:
 
 
 def _filter_and_sort(ui: UiState, records: list[RequestRecord]) -> list[RequestRecord]:
-    """Apply the operator's filter and sort. With neither, this returns `records` itself."""
+    """Applies the operator's filter and sort. With neither, this returns `records` itself."""
     matching = ui.filter_requests(records)
     return ui.sorted(matching, _SORT_KEYS) if ui.view in ui.sorts else matching
 
@@ -69,7 +69,7 @@ def queue_rows(ui: UiState) -> RowDemand:
 
 
 def draw_queue(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the waiting requests, each with its predicted length, ETA and wait reason.
+    """Lists the waiting requests, each with its predicted length, ETA and wait reason.
 
     Only the rows on show are looked at, so a key press costs little even with thousands waiting.
     """
@@ -131,7 +131,7 @@ def draw_queue(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _empty_queue_text(ui: UiState, width: int) -> str:
-    """Say that the queue is empty or, before a server's first request, how to send one."""
+    """Says that the queue is empty or, before a server's first request, how to send one."""
     if ui.filter:
         return "Nothing that matches waits."
     request_log = ui.dashboard.request_log
@@ -145,7 +145,7 @@ def _empty_queue_text(ui: UiState, width: int) -> str:
 
 
 def _queue_indices(dashboard: DashboardState) -> dict[int, int]:
-    """Return each waiting request's index in the whole queue, by id."""
+    """Returns each waiting request's index in the whole queue, by id."""
     return dashboard.memoized(
         "queue indices", lambda: {r.arrival.id: index for index, r in enumerate(dashboard.queue())}
     )
@@ -182,7 +182,7 @@ def running_rows(ui: UiState) -> RowDemand:
 
 
 def draw_running(ui: UiState, width: int, height: int) -> PaneContent:
-    """List the running requests, each with its progress and as much of its text as fits."""
+    """Lists the running requests, each with its progress and as much of its text as fits."""
     key = ("running", width, height, selected_index(ui, ui.dashboard.running()))
     return ui.memoized(key, lambda: _running_content(ui, width, height))
 
@@ -217,7 +217,7 @@ def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _running_title(dashboard: DashboardState) -> str:
-    """Return a title such as "Running 3/8" and, under `--slots auto`, what limits the batch."""
+    """Returns a title such as "Running 3/8" and, under `--slots auto`, what limits the batch."""
     running = len(dashboard.running())
     slots = dashboard.slots
     title = f"Running {running}/{slots}" if slots else "Running 0"
@@ -233,7 +233,7 @@ def _running_title(dashboard: DashboardState) -> str:
 def _progress_row(
     record: RequestRecord, width: int, senders: Column, models: ModelLabels, with_answer: bool
 ) -> Text:
-    """Draw a running request's progress through its prefill, or towards its predicted length."""
+    """Draws a running request's progress through its prefill, or towards its predicted length."""
     phase = record.phases[-1][1]
     if phase == "prefill":
         done = record.computed
@@ -273,7 +273,7 @@ def _progress_row(
 
 
 def _text_lines(record: RequestRecord, width: int, count: int) -> list[Text]:
-    """Return exactly `count` lines of a running request's prompt and the end of its answer."""
+    """Returns exactly `count` lines of a running request's prompt and the end of its answer."""
     lines = []
     if count > 1 or not record.answer:
         lines.append(Text(prompt_preview(record), "dim"))
@@ -296,7 +296,7 @@ def wait_bars_rows(ui: UiState) -> RowDemand:
 
 
 def draw_wait_bars(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw the wait and service time of the running and latest finished requests, on one scale."""
+    """Draws the wait and service time of the running and latest finished requests, on one scale."""
     dashboard = ui.dashboard
     finished = (r for r in reversed(dashboard.request_log.ended) if r.started_s is not None)
     records = ui.filter_requests([*dashboard.running(), *islice(finished, 200)])[:height]

@@ -34,7 +34,7 @@ _SORT_KEYS: SortKeys[TenantUsage] = {
 
 
 def listed_tenants(ui: UiState) -> list[TenantUsage]:
-    """Return each API key's tenant followed by its people, leaving out what the filter hides.
+    """Returns each API key's tenant followed by its people, leaving out what the filter hides.
 
     Rows that `ui.tenant_rows` has a place for keep their order, and new rows come after them.
     """
@@ -50,12 +50,12 @@ def listed_tenants(ui: UiState) -> list[TenantUsage]:
 
 
 def selected_tenant(ui: UiState) -> TenantUsage | None:
-    """Return the selected tenant, unless the filter hides it."""
+    """Returns the selected tenant, unless the filter hides it."""
     return next((row for row in listed_tenants(ui) if row.name == ui.selected_tenant), None)
 
 
 def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw a row for each tenant. The rows stay in place while one is selected."""
+    """Draws a row for each tenant. The rows stay in place while one is selected."""
     if ui.selected_tenant is None:
         ui.tenant_rows = {}
     tenants = listed_tenants(ui)
@@ -88,7 +88,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _row_name(tenant: TenantUsage) -> str:
-    """Return a key's name, or a person's name indented under their key's."""
+    """Returns a key's name, or a person's name indented under their key's."""
     return f"  {tenant.name.partition('/')[2]}" if tenant.is_person else tenant.name
 
 
@@ -137,7 +137,7 @@ def _tenant_row(table: Table, tenant: TenantUsage, bar_width: int) -> Text:
 
 
 def _share_bar(tenant: TenantUsage, width: int, style: str) -> Text:
-    """Draw a tenant's share as a bar, with a tick where its fair share lies."""
+    """Draws a tenant's share as a bar, with a tick where its fair share lies."""
     bar = Text(("█" * round(tenant.share * width)).ljust(width), style)
     if tenant.fair_share is None:
         return bar
@@ -146,7 +146,7 @@ def _share_bar(tenant: TenantUsage, width: int, style: str) -> Text:
 
 
 def _limit_labels(tenant: TenantUsage) -> list[Text]:
-    """Return a label such as "3/10 req/min" for each of a key's limits, the fullest first."""
+    """Returns a label such as "3/10 req/min" for each of a key's limits, the fullest first."""
     limits = tenant.limits
     if limits is None:
         return []
@@ -165,7 +165,7 @@ def _limit_labels(tenant: TenantUsage) -> list[Text]:
 
 
 def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
-    """Describe the selected tenant in full, including what its row is too narrow for."""
+    """Describes the selected tenant in full, including what its row is too narrow for."""
     tenant = selected_tenant(ui)
     if tenant is None:
         hint = "↑/↓ selects a tenant."

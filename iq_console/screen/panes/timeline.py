@@ -57,7 +57,7 @@ class _RowLabels:
 
 
 def time_range(ui: UiState) -> tuple[float, float]:
-    """Return the start and end of the time on show. An idle server's ends at its last request."""
+    """Returns the start and end of the time on show. An idle server's ends at its last request."""
     dashboard = ui.dashboard
     request_log = dashboard.request_log
     last_end = request_log.ended[-1].end if request_log.ended and not request_log.live else None
@@ -75,7 +75,7 @@ def time_range(ui: UiState) -> tuple[float, float]:
 
 
 def listed_requests(ui: UiState) -> list[RequestRecord]:
-    """Return the requests that have a row, in order of arrival."""
+    """Returns the requests that have a row, in order of arrival."""
     if ui.timeline_side_by_side:
         return _burst_requests(ui.dashboard, bursts_ago=0)
     start_s, end_s = time_range(ui)
@@ -97,7 +97,7 @@ def _requests_within(ui: UiState, start_s: float, end_s: float) -> list[RequestR
 
 
 def draw_timeline(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draw the requests under a time axis and the operator's marks, scrolled to the newest."""
+    """Draws the requests under a time axis and the operator's marks, scrolled to the newest."""
     if ui.timeline_side_by_side:
         return _draw_side_by_side(ui, width, height)
     dashboard = ui.dashboard
@@ -136,7 +136,7 @@ def draw_timeline(ui: UiState, width: int, height: int) -> PaneContent:
 def _place_labels(
     labels: Sequence[tuple[float, str]], start_s: float, end_s: float, width: int
 ) -> str:
-    """Write each label at its time's column. A later label cuts off one that it overlaps."""
+    """Writes each label at its time's column. A later label cuts off one that it overlaps."""
     line = ""
     for t, label in labels:
         if start_s <= t <= end_s:
@@ -180,7 +180,7 @@ class _BurstRun(NamedTuple):
         return [(end_s or now) - arrival_s for arrival_s, end_s in self.arrivals_and_ends()]
 
     def heading(self, now: float) -> str:
-        """Return the run's mean latency and its title. A real run may still be under way."""
+        """Returns the run's mean latency and its title. A real run may still be under way."""
         latencies = self.latencies(now)
         finished = all(end_s for _, end_s in self.arrivals_and_ends())
         mean_s = sum(latencies) / max(1, len(latencies))
@@ -188,7 +188,7 @@ class _BurstRun(NamedTuple):
 
 
 def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestRecord]:
-    """Return the requests of one of the operator's bursts, where 0 is the latest.
+    """Returns the requests of one of the operator's bursts, where 0 is the latest.
 
     They are the injected requests that follow the burst's mark, whose text gives their number.
     """
@@ -206,7 +206,7 @@ def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestR
 
 
 def _runs_to_compare(ui: UiState, burst: list[RequestRecord]) -> list[_BurstRun]:
-    """Pair a burst with its earlier real run if it is a repeat, or else with its simulation."""
+    """Pairs a burst with its earlier real run if it is a repeat, or else with its simulation."""
     if not burst:
         return []
     dashboard = ui.dashboard

@@ -44,7 +44,7 @@ def _length_distribution(survival: tuple[float, ...], cap: int) -> LengthDistrib
 
 
 def predicted_lengths(record: ev.RequestRecord) -> LengthDistribution:
-    """Return the predicted distribution of a request's output length, or else the prior."""
+    """Returns the predicted distribution of a request's output length, or else the prior."""
     prediction = record.prediction
     if prediction is None:
         return PRIOR_LENGTHS
@@ -52,7 +52,7 @@ def predicted_lengths(record: ev.RequestRecord) -> LengthDistribution:
 
 
 def sender_name(record: ev.RequestRecord) -> str:
-    """Return a request's tenant, or "injected" or "typed" if the operator made the request."""
+    """Returns a request's tenant, or "injected" or "typed" if the operator made the request."""
     arrival = record.arrival
     if arrival.tenant == "local" and arrival.origin in ("injected", "typed"):
         return arrival.origin
@@ -100,7 +100,7 @@ class DashboardState:
         self._memo_valid_for = (self.events_applied, self.now)
 
     def apply(self, event: ev.AnyEvent) -> None:
-        """Update the dashboard with the next event of the run."""
+        """Updates the dashboard with the next event of the run."""
         request_log = self.request_log
         record = None
         if isinstance(event, ev.Started | ev.Paused | ev.Ended):
@@ -155,7 +155,7 @@ class DashboardState:
             self._cache_usage_by_model[sample.model] = sample.cache
 
     def _apply_ranking(self, ranking: ev.Ranked) -> None:
-        """Take a new queue order, and note the requests that changed places with another.
+        """Takes a new queue order, and notes the requests that changed places with another.
 
         Places are compared among the requests still waiting, so nothing counts as a move when the
         whole queue advances.
@@ -198,7 +198,7 @@ class DashboardState:
         self.samples = deque(self.samples, maxlen=min(wanted, _MAX_KEPT_SAMPLES))
 
     def memoized(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """Return `compute()`, reusing the result for `key` until an event comes or time moves."""
+        """Returns `compute()`, reusing the result for `key` until an event comes or time moves."""
         if self._memo_valid_for != (self.events_applied, self.now):
             self._memo = {}
             self._memo_valid_for = (self.events_applied, self.now)
@@ -216,7 +216,7 @@ class DashboardState:
         return header.source.upper() if header else ""
 
     def unix_time(self, run_s: float) -> float:
-        """Convert seconds since the start of the run to Unix time."""
+        """Converts seconds since the start of the run to Unix time."""
         header = self.request_log.header
         return run_s + (header.started_at if header else 0.0)
 
@@ -295,7 +295,7 @@ class DashboardState:
     # Requests
 
     def queue(self) -> list[ev.RequestRecord]:
-        """Return the waiting and paused requests, in the order that they will be served.
+        """Returns the waiting and paused requests, in the order that they will be served.
 
         Of the requests that the server has not ranked yet, paused ones come first, and new ones
         last.
@@ -315,7 +315,7 @@ class DashboardState:
         return self._running
 
     def all_requests(self) -> list[ev.RequestRecord]:
-        """Return the finished requests that are still kept, and then those in flight."""
+        """Returns the finished requests that are still kept, and then those in flight."""
         return [*self.request_log.ended, *self.request_log.live.values()]
 
     def find_request(self, id: int | None) -> ev.RequestRecord | None:
@@ -325,12 +325,12 @@ class DashboardState:
         return self.request_log.live.get(id) or next(ended, None)
 
     def places_moved(self, id: int) -> int:
-        """Return how many places a request has just moved up the queue, or a negative for down."""
+        """Returns how many places a request has just moved up the queue, or a negative for down."""
         places, at_s = self._queue_moves.get(id, (0, 0.0))
         return places if self.now - at_s < _QUEUE_MOVE_SHOWN_S else 0
 
     def wait_reasons(self) -> dict[int, str]:
-        """Return each queued request's wait reason by id, or "" if it has not been ranked yet."""
+        """Returns each queued request's wait reason by id, or "" if it has not been ranked yet."""
         if self._wait_reasons is None:
             unavailable = {m.name: m.state for m in self.models() if m.state != "loaded"}
             self._wait_reasons = {
@@ -339,7 +339,7 @@ class DashboardState:
         return self._wait_reasons
 
     def _wait_reason(self, record: ev.RequestRecord, unavailable: Mapping[str, str]) -> str:
-        """Return the reason from the last ranking, unless a hold, load or pause overrides it."""
+        """Returns the reason from the last ranking, unless a hold, load or pause overrides it."""
         controls = self.request_log.controls
         arrival = record.arrival
         position = self.queue_positions.get(arrival.id)
@@ -362,7 +362,7 @@ class DashboardState:
         return zip(self.queue(), self.wait_reasons().values(), strict=True)
 
     def waiting_counts(self) -> Counter[tuple[str, str, str]]:
-        """Count the queued requests by sender, model and wait reason."""
+        """Counts the queued requests by sender, model and wait reason."""
         if self._waiting_counts is None:
             self._waiting_counts = Counter(
                 (sender_name(record), record.arrival.model, reason)
@@ -380,7 +380,7 @@ class DashboardState:
         return takewhile(lambda sample: sample.t > self.now - span_s, reversed(self.samples))
 
     def recent_samples(self) -> dict[str, list[ev.Sample]]:
-        """Return the samples of the last few seconds by replica, newest first."""
+        """Returns the samples of the last few seconds by replica, newest first."""
         limit = _RECENT_SAMPLES_PER_MODEL * len(self.models())
         by_replica: dict[str, list[ev.Sample]] = {}
         for sample in self._samples_newest_first(_RECENT_SAMPLES_S):
@@ -390,24 +390,24 @@ class DashboardState:
         return by_replica
 
     def peak_waiting(self) -> int:
-        """Return the longest queue of the last few seconds, for a pane height that stays steady."""
+        """Returns the longest queue of the last few seconds, for a pane height that stays steady."""
         sampled = (sample.waiting for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.queue()), *sampled])
 
     def peak_running(self) -> int:
-        """Return the largest batch of the last few seconds, for a pane height that stays steady."""
+        """Returns the largest batch of the last few seconds, for a pane height that stays steady."""
         sampled = (sample.running for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.running()), *sampled])
 
     def recent_activity(self, span_s: float) -> tuple[list[ev.RequestRecord], list[ev.Sample]]:
-        """Return the requests that were in flight in the last `span_s`, and that time's samples."""
+        """Returns the requests that were in flight in the last `span_s`, and that time's samples."""
         start_s = self.now - span_s
         ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= start_s]
         samples = [sample for sample in self.samples if sample.t >= start_s]
         return [*ended, *self.request_log.live.values()], samples
 
     def cache_hit_rate(self, span_s: float) -> float | None:
-        """Return the fraction of recent prompt tokens that were found in the prefix cache."""
+        """Returns the fraction of recent prompt tokens that were found in the prefix cache."""
         records, _ = self.recent_activity(span_s)
         started = [record for record in records if record.started_s is not None]
         prompt_tokens = sum(record.arrival.prompt_tokens for record in started)
@@ -416,7 +416,7 @@ class DashboardState:
         return sum(record.cached_tokens for record in started) / prompt_tokens
 
     def tenant_usage(self) -> list[TenantUsage]:
-        """Return the recent use of each API key's tenant, at most a second out of date."""
+        """Returns the recent use of each API key's tenant, at most a second out of date."""
         if self._tenant_usage is None or self._tenant_usage_second != int(self.now):
             delayed = [
                 (record, reason)

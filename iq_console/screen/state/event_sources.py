@@ -32,7 +32,7 @@ class LiveSource:
         self._run_started_at = float("inf")
 
     def advance(self) -> None:
-        """Apply the events that have arrived, and move the dashboard's clock to the present."""
+        """Applies the events that have arrived, and moves the dashboard's clock to the present."""
         events = self.link.take_events()
         self.server_gone = events is None
         if events:
@@ -58,12 +58,12 @@ class ReplaySource:
         return self.dashboard.now >= self.recording.end_s
 
     def advance(self) -> None:
-        """Play the part of the recording that is due since the last call."""
+        """Plays the part of the recording that is due since the last call."""
         elapsed_s = time.monotonic() - self._played_at if self.playing else 0.0
         self.play_to(min(self.dashboard.now + elapsed_s * self.speed, self.recording.end_s))
 
     def play_to(self, to_s: float) -> None:
-        """Apply the events up to a later time of the recording to the current dashboard."""
+        """Applies the events up to a later time of the recording to the current dashboard."""
         while self._next_event is not None and self._next_event.t <= to_s:
             self.dashboard.apply(self._next_event)
             self._next_event = next(self._events, None)
@@ -71,7 +71,7 @@ class ReplaySource:
         self._played_at = time.monotonic()
 
     def seek(self, to_s: float) -> None:
-        """Jump to any time of the recording, building a new dashboard from the events before it."""
+        """Jumps to any time of the recording, building a new dashboard from the events before it."""
         to_s = min(max(to_s, self.recording.start_s), self.recording.end_s)
         self.dashboard = DashboardState()
         self._events = self.recording.events(to_s - HISTORY_S, to_s)
@@ -79,7 +79,7 @@ class ReplaySource:
         self.play_to(to_s)
 
     def toggle_pause(self) -> None:
-        """Pause or resume the replay. A replay that has ended starts again from the beginning."""
+        """Pauses or resume the replay. A replay that has ended starts again from the beginning."""
         if self.at_end:
             self.seek(self.recording.start_s)
             self.playing = True
@@ -87,7 +87,7 @@ class ReplaySource:
             self.playing = not self.playing
 
     def step(self) -> None:
-        """Pause the replay at the next mark, or the next change in a request's state."""
+        """Pauses the replay at the next mark, or the next change in a request's state."""
         self.playing = False
         while self._next_event is not None:
             event = self._next_event
@@ -96,7 +96,7 @@ class ReplaySource:
                 return
 
     def change_speed(self, steps: int) -> None:
-        """Double the replay's speed `steps` times, or halve it if `steps` is negative."""
+        """Doubles the replay's speed `steps` times, or halve it if `steps` is negative."""
         index = _REPLAY_SPEEDS.index(self.speed) + steps
         self.speed = _REPLAY_SPEEDS[min(max(index, 0), len(_REPLAY_SPEEDS) - 1)]
 

@@ -33,7 +33,7 @@ class ModelStatus(NamedTuple):
 
 
 def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
-    """Return the status of every model that the server lists, in the server's order."""
+    """Returns the status of every model that the server lists, in the server's order."""
     header = request_log.header
     if header is None:
         return []
@@ -53,7 +53,7 @@ def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
 
 
 def _sole_model_status(header: RunStarted) -> ModelStatus:
-    """Describe the model of an older recording, which lists none and always has one loaded."""
+    """Describes the model of an older recording, which lists none and always has one loaded."""
     name = header.model.name
     size_bytes = sum(footprint.total_bytes for footprint in header.model.memory)
     settings = replace(header.settings.single_model, name=name, size_bytes=size_bytes)

@@ -64,7 +64,7 @@ class WhatIfRunner:
         self._refresh_interval_s = _FIRST_REFRESH_S
 
     def update(self, dashboard: DashboardState, low_cpu: bool) -> None:
-        """Collect a finished simulation, or start one if it is due. This never blocks."""
+        """Collects a finished simulation, or starts one if it is due. This never blocks."""
         if dashboard is not self._dashboard:  # A replay has opened, closed or jumped.
             self._dashboard = dashboard
             self.result = None
@@ -147,21 +147,21 @@ class WhatIfRunner:
 
 
 def _count_predictions(dashboard: DashboardState) -> tuple[int, int]:
-    """Count the requests at the head of the queue that have a predicted length, and that do not."""
+    """Counts the requests at the head of the queue that have a predicted length, and that do not."""
     head = dashboard.queue()[:MAX_REQUESTS]
     predicted = sum(1 for record in head if record.prediction and record.prediction.by != "prior")
     return predicted, len(head) - predicted
 
 
 def _traffic_fingerprint(dashboard: DashboardState) -> tuple[object, ...]:
-    """Return a value that stays the same for as long as a new simulation would add nothing."""
+    """Returns a value that stays the same for as long as a new simulation would add nothing."""
     request_log = dashboard.request_log
     second = int(dashboard.now) if request_log.live else None
     return sum(request_log.totals.values()), request_log.controls, second
 
 
 def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
-    """Return the recent requests, less those of held tenants, whose waits no policy caused."""
+    """Returns the recent requests, less those of held tenants, whose waits no policy caused."""
     held_tenants: set[str] = set()
     for controls in reversed(dashboard.controls_history):
         held_tenants.update(controls.held_tenants)
@@ -175,7 +175,7 @@ def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
 def _traffic_window(
     dashboard: DashboardState, records: list[RequestRecord]
 ) -> TrafficWindow | None:
-    """Package requests for the helper process, with the settings and step times of their period."""
+    """Packages requests for the helper process, with the settings and step times of their period."""
     header = dashboard.request_log.header
     cost = dashboard.cost_model
     if header is None or cost is None:
@@ -193,7 +193,7 @@ def _traffic_window(
 
 
 def _measured_settings(dashboard: DashboardState, settings: Settings) -> Settings:
-    """Return the server's settings with the measured costs, load times and number of replicas.
+    """Returns the server's settings with the measured costs, load times and number of replicas.
 
     The main model gets no cost here, because the simulation fits one to the window's steps.
     """

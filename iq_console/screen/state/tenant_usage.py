@@ -28,7 +28,7 @@ DelayedRequests = Sequence[tuple[ev.RequestRecord, str]]
 
 
 def api_key_name(tenant: str) -> str:
-    """Return the tenant of the API key behind a name: `web` for both `web` and `web/ann`."""
+    """Returns the tenant of the API key behind a name: `web` for both `web` and `web/ann`."""
     return tenant.partition("/")[0]
 
 
@@ -123,7 +123,7 @@ class UsageTracker:
     def usage_by_key(
         self, request_log: RequestLog, delayed: DelayedRequests, now: float
     ) -> list[TenantUsage]:
-        """Return a row for each API key's tenant, with the rows of its people inside it."""
+        """Returns a row for each API key's tenant, with the rows of its people inside it."""
         if request_log.header is None:
             return []
         settings = request_log.header.settings
@@ -138,11 +138,11 @@ class UsageTracker:
         return keys
 
     def _sum_usage(self, request_log: RequestLog, now: float) -> dict[str, TenantUsage]:
-        """Return a row by name for every key and person, with finished and live requests summed."""
+        """Returns a row by name for every key and person, with finished and live requests summed."""
         rows: dict[str, TenantUsage] = {}
 
         def rows_for(tenant: str) -> list[TenantUsage]:
-            """Return the rows that a tenant's requests count in, its key's first."""
+            """Returns the rows that a tenant's requests count in, its key's first."""
             key = api_key_name(tenant)
             if key not in rows:
                 rows[key] = TenantUsage(key, limits=self._limits_from_arrivals.get(key))
@@ -184,7 +184,7 @@ class UsageTracker:
 
 
 def _assign_fair_shares(keys: list[TenantUsage], settings: Settings) -> None:
-    """Split the server by weight among the keys with a recent request admitted.
+    """Splits the server by weight among the keys with a recent request admitted.
 
     This follows the scheduler's rule. A key's weight is multiplied by that of its class, and by its
     number of active people up to the key's `crowd`. Its people split its share equally.
@@ -214,7 +214,7 @@ def _mark_blockers(
     settings: Settings,
     delayed: DelayedRequests,
 ) -> None:
-    """Set `blocks_others` on the keys and people that keep others waiting.
+    """Sets `blocks_others` on the keys and people that keep others waiting.
 
     Each model has its own slots, so each is judged apart: once between keys, and once between
     people.
@@ -244,7 +244,7 @@ def _mark_blockers(
 def _find_blockers(
     slots_held: Counter[str], waiting: set[tuple[str, str]], rows: dict[str, TenantUsage]
 ) -> list[str]:
-    """Return the tenants over their fair share of slots, if a tenant under its share is waiting.
+    """Returns the tenants over their fair share of slots, if a tenant under its share is waiting.
 
     `waiting` holds pairs of a tenant and a wait reason. The slots are split among only the tenants
     that run or wait now. Slots do not divide evenly, so a tenant may round its share up, unless it

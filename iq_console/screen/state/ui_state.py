@@ -117,12 +117,12 @@ class UiState:
         return self._notice if time.monotonic() < self._notice_expires_at else ""
 
     def show_notice(self, text: str) -> None:
-        """Show a message in the header for a few seconds. An empty text clears the last one."""
+        """Shows a message in the header for a few seconds. An empty text clears the last one."""
         self._notice = text
         self._notice_expires_at = time.monotonic() + _NOTICE_SHOWN_S
 
     def memoized(self, key: Hashable, compute: Callable[[], Item]) -> Item:
-        """Return `compute()`, reusing the result until the dashboard, filter or sort changes."""
+        """Returns `compute()`, reusing the result until the dashboard, filter or sort changes."""
         return self.dashboard.memoized((key, self.filter, self.sorts.get(self.view)), compute)
 
     @property
@@ -133,14 +133,14 @@ class UiState:
         return list(sort_keys)[self.sort_choice.key_number % len(sort_keys)]
 
     def sorted(self, items: Sequence[Item], sort_keys: SortKeys[Item]) -> list[Item]:
-        """Sort a table's rows by whichever of its sort keys the operator has chosen."""
+        """Sorts a table's rows by whichever of its sort keys the operator has chosen."""
         rows = sorted(items, key=sort_keys[self._sort_key_name(sort_keys)])
         if self.sort_choice.reverse:
             rows.reverse()  # Unlike `sorted(reverse=True)`, this also reverses rows that tie.
         return rows
 
     def sort_suffix(self, sort_keys: SortKeys[Any]) -> str:
-        """Describe the chosen sort for the end of a pane's title, as in ", by wait, reversed"."""
+        """Describes the chosen sort for the end of a pane's title, as in ", by wait, reversed"."""
         name = self._sort_key_name(sort_keys)
         suffix = f", by {name}" if name else ""
         return f"{suffix}, reversed" if self.sort_choice.reverse else suffix
@@ -151,7 +151,7 @@ class UiState:
         return self.filter.casefold() in name.casefold()
 
     def filter_requests(self, records: list[RequestRecord]) -> list[RequestRecord]:
-        """Return the requests that match the filter. With no filter, that is the same list."""
+        """Returns the requests that match the filter. With no filter, that is the same list."""
         if not self.filter:
             return records
         if self.filter.startswith(TENANT_FILTER):
@@ -172,7 +172,7 @@ class UiState:
         return [record for record in records if wanted in searchable_text(record)]
 
     def diagnosis(self) -> Diagnosis:
-        """Return the server's bottleneck over the last minute, worked out once for each sample."""
+        """Returns the server's bottleneck over the last minute, worked out once for each sample."""
         key = (id(self.dashboard), self.dashboard.last_sample.seq)
         if self._diagnosis is None or self._diagnosis_key != key:
             self._diagnosis = _diagnose_last_minute(self.dashboard)

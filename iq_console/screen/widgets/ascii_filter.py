@@ -31,7 +31,7 @@ _BRAILLE_BY_DOT_COUNT = " ..:::###"
 
 
 def to_ascii(text: str) -> str:
-    """Return text in ASCII only. Every character keeps its width, so columns stay aligned."""
+    """Returns text in ASCII only. Every character keeps its width, so columns stay aligned."""
     text = text.translate(_TRANSLATION)
     return text if text.isascii() else "".join(map(_fallback, text))
 

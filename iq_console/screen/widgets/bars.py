@@ -31,19 +31,19 @@ _EIGHTHS_HIGH = "▁▂▃▄▅▆▇█"
 
 
 def gauge(fraction: float, width: int, style: str = "green") -> Text:
-    """Draw a meter that is always `width` wide, with a fraction of it filled."""
+    """Draws a meter that is always `width` wide, with a fraction of it filled."""
     filled = round(min(1.0, max(0.0, fraction)) * width)
     return Text.assemble(("█" * filled, style), ("░" * (width - filled), "dim"))
 
 
 def bar(fraction: float, width: int) -> str:
-    """Draw a bar that is a fraction of `width` long, to the nearest eighth of a character."""
+    """Draws a bar that is a fraction of `width` long, to the nearest eighth of a character."""
     whole, eighths = divmod(round(8 * width * fraction), 8)
     return "█" * whole + _EIGHTHS_WIDE[eighths]
 
 
 def stacked_bar(parts: Sequence[tuple[float, Symbol]], total: float, width: int) -> Text:
-    """Draw amounts end to end, on a scale where `total` is `width` long. Any excess is cut off."""
+    """Draws amounts end to end, on a scale where `total` is `width` long. Any excess is cut off."""
     text = Text()
     so_far = 0.0
     for amount, symbol in parts:
@@ -54,7 +54,7 @@ def stacked_bar(parts: Sequence[tuple[float, Symbol]], total: float, width: int)
 
 
 def sparkline(values: Sequence[float], top: float, width: int) -> str:
-    """Draw values from zero to `top` as bar heights, repeating or skipping some to fill `width`."""
+    """Draws values from zero to `top` as bar heights, repeating or skipping some to fill `width`."""
     if not values or width < 1:
         return ""
     picked = (values[x * len(values) // width] for x in range(width))
@@ -64,7 +64,7 @@ def sparkline(values: Sequence[float], top: float, width: int) -> str:
 def phase_strip(
     timeline: RequestTimeline, start_s: float, end_s: float, now: float, width: int
 ) -> Text:
-    """Draw a request's phases (waiting, prefill, decode, paused) from `start_s` to `end_s`."""
+    """Draws a request's phases (waiting, prefill, decode, paused) from `start_s` to `end_s`."""
     phases, ended_s = timeline
     phase_starts = [t for t, _ in phases]
     last_s = now if ended_s is None else ended_s

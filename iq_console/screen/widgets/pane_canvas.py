@@ -52,7 +52,7 @@ class Canvas(Widget):
         self._rendered: dict[_LineKey | None, Strip] = {}
 
     def show(self, content: PaneContent, region: Region) -> None:
-        """Move the canvas to a region of the screen, and draw new content there."""
+        """Moves the canvas to a region of the screen, and draws new content there."""
         if region != self._region:
             self._region = region
             self.display = bool(region)

@@ -33,13 +33,13 @@ class PaneContent:
     click_targets: list[ClickTarget] = field(default_factory=list)
 
     def add_click_target(self, left: int, right: int, kind: ClickKind, value: object) -> None:
-        """Make some columns of the line that will be appended next respond to a click."""
+        """Makes some columns of the line that will be appended next respond to a click."""
         self.click_targets.append(ClickTarget(len(self.lines), left, right, kind, value))
 
     def add_selectable_row(
         self, line: Text, width: int, kind: ClickKind, value: object, selected: object
     ) -> None:
-        """Append a row that a click selects, highlighted if its `value` is the `selected` one."""
+        """Appends a row that a click selects, highlighted if its `value` is the `selected` one."""
         self.add_click_target(0, width, kind, value)
         if value == selected:
             line = Text(line.plain, "reverse bold")
@@ -61,5 +61,5 @@ class RowDemand(NamedTuple):
 
     @classmethod
     def for_table(cls, rows: int, minimum: int, preferred: int, stretch: int = 0) -> RowDemand:
-        """Ask for a table's `rows`, heading included, and for no more than that at any level."""
+        """Asks for a table's `rows`, heading included, and for no more than that at any level."""
         return cls(min(rows, minimum), min(rows, preferred), rows, stretch)

@@ -13,7 +13,7 @@ POLICY_KEY_RANGE = f"1-{list(POLICY_BY_KEY)[-1]}"
 
 
 def policy_digit(policy: str) -> str:
-    """Return the digit that selects a policy, or a space if it has none."""
+    """Returns the digit that selects a policy, or a space if it has none."""
     return next((key for key, name in POLICY_BY_KEY.items() if name == policy), " ")
 
 
@@ -22,7 +22,7 @@ def policy_colour(policy: str) -> str:
 
 
 def policy_label(policy: str) -> Text:
-    """Return a label such as "1 fifo". A recording may name a policy that has no key or colour."""
+    """Returns a label such as "1 fifo". A recording may name a policy that has no key or colour."""
     if policy not in LIVE:
         return Text(sanitize(policy))
     return Text(f"{policy_digit(policy)} {policy}", policy_colour(policy))

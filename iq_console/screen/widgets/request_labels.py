@@ -20,19 +20,19 @@ DRAFT_COLOUR = "cyan"  # The colour of output that came from accepted speculativ
 
 
 def selected_index(ui: UiState, records: Iterable[RequestRecord]) -> int | None:
-    """Return the position of the selected request among `records`, if it is there."""
+    """Returns the position of the selected request among `records`, if it is there."""
     return index_of(ui.selected_request, (record.arrival.id for record in records))
 
 
 def add_request_row(
     content: PaneContent, line: Text, record: RequestRecord, ui: UiState, width: int
 ) -> None:
-    """Append a request's row to a pane, clickable, and highlighted if the request is selected."""
+    """Appends a request's row to a pane, clickable, and highlighted if the request is selected."""
     content.add_selectable_row(line, width, "request", record.arrival.id, ui.selected_request)
 
 
 def sender_label(record: RequestRecord, width: int) -> Text:
-    """Name a request's sender. If `key/person` is too wide, only the person is named."""
+    """Names a request's sender. If `key/person` is too wide, only the person is named."""
     name = sender_name(record)
     if name != record.arrival.tenant:
         return Text(name, "italic")
@@ -45,21 +45,21 @@ def sender_label(record: RequestRecord, width: int) -> Text:
 def sender_column(
     records: Iterable[RequestRecord], pane_width: int, heading: str = "tenant"
 ) -> Column:
-    """Return a column as wide as these requests' senders, up to a fifth of the pane."""
+    """Returns a column as wide as these requests' senders, up to a fifth of the pane."""
     limit = max(8, pane_width // 5)
     widest = max((sender_label(record, limit).cell_len for record in records), default=0)
     return Column(heading, max(3, len(heading), min(limit, widest)))
 
 
 def prompt_preview(record: RequestRecord) -> str:
-    """Return the start of a request's prompt, or the reason why it has no text to show."""
+    """Returns the start of a request's prompt, or the reason why it has no text to show."""
     arrival = record.arrival
     placeholder = "(private)" if arrival.private else "(filler, forced length)"
     return sanitize(arrival.text[:240]) or placeholder
 
 
 def _answer_text(record: RequestRecord) -> Text:
-    """Return the kept end of a request's answer as one line, with accepted drafts in colour."""
+    """Returns the kept end of a request's answer as one line, with accepted drafts in colour."""
     answer = record.answer
     text = Text()
     done = 0
@@ -71,7 +71,7 @@ def _answer_text(record: RequestRecord) -> Text:
 
 
 def answer_lines(record: RequestRecord, width: int) -> list[Text]:
-    """Wrap a request's answer into lines, with accepted drafts in colour."""
+    """Wraps a request's answer into lines, with accepted drafts in colour."""
     answer = _answer_text(record)
     lines = []
     end = 0
@@ -83,7 +83,7 @@ def answer_lines(record: RequestRecord, width: int) -> list[Text]:
 
 
 def answer_tail(record: RequestRecord, width: int) -> Text:
-    """Return as much of the end of a request's answer as fits on one line."""
+    """Returns as much of the end of a request's answer as fits on one line."""
     answer = _answer_text(record)
     start = max(0, len(answer) - max(1, width))
     while start < len(answer) and cell_len(answer.plain[start:]) >= width:

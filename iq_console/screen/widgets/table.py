@@ -48,7 +48,7 @@ class Table:
         return any(column and column.name == name for column in self._columns)
 
     def row(self, *cells: str | Text) -> Text:
-        """Format a row from a cell for every column, including the columns that were dropped."""
+        """Formats a row from a cell for every column, including the columns that were dropped."""
         parts: list[str | Text] = []
         gap = 0  # Adjacent spaces become one part, since each part of a line takes time to draw.
         for column, cell in zip(self._columns, cells, strict=True):
@@ -73,14 +73,14 @@ def _min_table_width(columns: Sequence[Column]) -> int:
 
 
 def index_of(selected: object, values: Iterable[object]) -> int | None:
-    """Return the position of the selected id or name among a table's, if it is there."""
+    """Returns the position of the selected id or name among a table's, if it is there."""
     if selected is None:
         return None
     return next((index for index, value in enumerate(values) if value == selected), None)
 
 
 def visible_rows(count: int, selected_index: int | None, height: int) -> range:
-    """Return the indices of the rows to draw: the first page, or one centred on the selection."""
+    """Returns the indices of the rows to draw: the first page, or one centred on the selection."""
     height = max(1, height)
     first = 0
     if selected_index is not None:

@@ -13,10 +13,10 @@ MIN_WRAP_WIDTH = 8
 
 
 def paragraph(text: str, width: int, style: str = "") -> list[Text]:
-    """Wrap text into lines. Control characters are made harmless, so it may be a client's text."""
+    """Wraps text into lines. Control characters are made harmless, so it may be a client's text."""
     return [Text(line, style) for line in wrap(sanitize(text), max(MIN_WRAP_WIDTH, width))]
 
 
 def first_that_fits(width: int, *wordings: str) -> str:
-    """Return the first of the wordings that fits the width, or the last if none does."""
+    """Returns the first of the wordings that fits the width, or the last if none does."""
     return next((wording for wording in wordings if cell_len(wording) <= width), wordings[-1])

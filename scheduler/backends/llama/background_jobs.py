@@ -39,7 +39,7 @@ class BackgroundJobs:
         self._threads: dict[str, threading.Thread] = {}
 
     def start(self, lane: str, job: Callable[[], T]) -> Future[T | str] | None:
-        """Start a job, or return None if its lane is busy.
+        """Starts a job, or returns None if its lane is busy.
 
         If the job raises `RequestError`, the future's result is the error's message.
         """
@@ -54,7 +54,7 @@ class BackgroundJobs:
         return future
 
     def wait_briefly(self) -> None:
-        """Wait a moment for the jobs, so that a worker with no other work does not spin."""
+        """Waits a moment for the jobs, so that a worker with no other work does not spin."""
         for thread in self._threads.values():
             thread.join(_IDLE_WAIT_S / len(self._threads))
 

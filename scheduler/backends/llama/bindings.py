@@ -30,12 +30,12 @@ abort_listeners: list[Callable[[str], None]] = []
 
 
 def native_function(name: str, return_type: Any, *argument_types: Any) -> Any:
-    """Bind a function of llama.cpp, or of a library that it links, by its symbol name."""
+    """Binds a function of llama.cpp, or of a library that it links, by its symbol name."""
     return ctypes.CFUNCTYPE(return_type, *argument_types)((name, llama.llama_cpp._lib))
 
 
 def _function_holding_gil(name: str, return_type: Any, *argument_types: Any) -> Any:
-    """Bind a short function of llama.cpp so that calling it does not release the GIL.
+    """Binds a short function of llama.cpp so that calling it does not release the GIL.
 
     An ordinary ctypes call releases the GIL, and the worker would then have to win it back from
     the console's thread for every token.
@@ -93,7 +93,7 @@ def ran_out_of_memory() -> bool:
 
 
 def first_error() -> str:
-    """Return the first error in llama.cpp's log, which is the cause of any that follow."""
+    """Returns the first error in llama.cpp's log, which is the cause of any that follow."""
     errors = [text for level, text in log_messages if level == "error"]
     return errors[0] if errors else "it gave no reason"
 

@@ -77,7 +77,7 @@ def _handles_of_type(device_type: int) -> list[int]:
 
 
 def gpus() -> list[Device]:
-    """Return the GPUs that llama.cpp would use by default.
+    """Returns the GPUs that llama.cpp would use by default.
 
     A card that two back ends offer is listed once. Integrated GPUs are used only if there is no
     discrete one, and then only those of the first back end.
@@ -93,7 +93,7 @@ def gpus() -> list[Device]:
 
 
 def gpu_usage(devices: Sequence[Device]) -> tuple[int, int, int] | None:
-    """Return the devices' used bytes, total bytes and highest utilization in percent, right now."""
+    """Returns the devices' used bytes, total bytes and highest utilization in percent, right now."""
     if not devices:
         return None
     current = [Device.read(device.handle) for device in devices]
@@ -103,6 +103,6 @@ def gpu_usage(devices: Sequence[Device]) -> tuple[int, int, int] | None:
 
 
 def describe_devices(devices: Sequence[Device]) -> str:
-    """Name a set of devices for the operator, as in "2 x RTX 4090". An empty set is "CPU"."""
+    """Names a set of devices for the operator, as in "2 x RTX 4090". An empty set is "CPU"."""
     counts = Counter(device.description or device.name for device in devices)
     return " + ".join(f"{n} x {name}" if n > 1 else name for name, n in counts.items()) or "CPU"

@@ -55,7 +55,7 @@ def can_speculate(path: Path) -> bool:
 
 
 def _vocabulary_mismatch(draft: LlamaCodec, target: LlamaCodec) -> str:
-    """Describe the first difference between two vocabularies, or return "" if they agree."""
+    """Describes the first difference between two vocabularies, or returns "" if they agree."""
     draft_pieces = draft.pieces_with_special
     target_pieces = target.pieces_with_special
     if abs(len(draft_pieces) - len(target_pieces)) > _MAX_VOCABULARY_PADDING:
@@ -68,7 +68,7 @@ def _vocabulary_mismatch(draft: LlamaCodec, target: LlamaCodec) -> str:
 
 
 def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> int:
-    """Check that the model at `path` can draft for `target`, and return the bytes that it needs."""
+    """Checks that the model at `path` can draft for `target`, and returns the bytes that it needs."""
     draft = LlamaCodec(path)
     if target.kind != "generates" or draft.kind != "generates":
         raise InferQueueError(
@@ -94,7 +94,7 @@ def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> i
 def load_drafter(
     path: Path, target: LlamaCodec, options: EngineOptions, kv_tokens: int
 ) -> LlamaDrafter | None:
-    """Load a draft model, or log an error and return None if its file is no longer usable.
+    """Loads a draft model, or logs an error and return None if its file is no longer usable.
 
     The file was checked when the model was first listed, but may have changed since.
     """
@@ -192,7 +192,7 @@ class LlamaDrafter:
         self._loaded.close()
 
     def _sync_sequence(self, id: int) -> _DraftSequence:
-        """Return a request's sequence, cut back to the tokens that the request really has."""
+        """Returns a request's sequence, cut back to the tokens that the request really has."""
         tokens, _ = self._requests[id]
         sequence = next((s for s in self._sequences if s.request_id == id), None)
         if sequence is None:
@@ -206,7 +206,7 @@ class LlamaDrafter:
         return sequence
 
     def _assign_sequence(self, id: int) -> _DraftSequence:
-        """Give a new request the idle sequence that shares the longest prefix with it.
+        """Gives a new request the idle sequence that shares the longest prefix with it.
 
         A prefix counts only if it is over half of the sequence, so that a shared system prompt
         does not evict another conversation. With no such match, the oldest sequence is taken.
@@ -232,7 +232,7 @@ class LlamaDrafter:
     def _decode(
         self, inputs: Mapping[_DraftSequence, Sequence[int]], samples: bool, timed: bool = True
     ) -> bool:
-        """Append tokens to sequences in one forward pass. False if that failed."""
+        """Appends tokens to sequences in one forward pass. False if that failed."""
         num_tokens = sum(map(len, inputs.values()))
         self._evict_for(num_tokens, inputs)
         if not 0 < num_tokens <= self._loaded.step_tokens:
@@ -257,7 +257,7 @@ class LlamaDrafter:
         return not status
 
     def _evict_for(self, num_tokens: int, inputs: Mapping[_DraftSequence, Sequence[int]]) -> None:
-        """Clear sequences outside `inputs`, the idle ones first, until `num_tokens` more fit."""
+        """Clears sequences outside `inputs`, the idle ones first, until `num_tokens` more fit."""
         for sequence in sorted(self._sequences, key=lambda s: s.request_id in self._requests):
             used_cells = sum(len(s.tokens) for s in self._sequences)
             if used_cells + num_tokens <= self._loaded.kv_tokens:

@@ -109,7 +109,7 @@ class _LoadedEncoder:
 def measure_encoder(
     options: EngineOptions, codec: LlamaCodec
 ) -> tuple[int, tuple[MemoryFootprint, ...]]:
-    """Return an embedding model's context length and memory use, without loading its weights."""
+    """Returns an embedding model's context length and memory use, without loading its weights."""
     encoder = _LoadedEncoder(options, codec, weights=False)
     encoder.close()
     return encoder.context_tokens, encoder.footprints
@@ -178,7 +178,7 @@ class EmbeddingEngine:
         return result
 
     def _inputs_of(self, item: BatchItem) -> Iterator[_Input]:
-        """Yield the inputs that end within a batch item's range of its request's tokens."""
+        """Yields the inputs that end within a batch item's range of its request's tokens."""
         task = self._tasks[item.id]
         first = bisect_right(task.input_ends, item.start)
         stop = bisect_right(task.input_ends, item.start + item.num_tokens)
@@ -189,7 +189,7 @@ class EmbeddingEngine:
             yield _Input(item.id, tokens, document_start)
 
     def _forward(self, inputs: list[_Input]) -> list[_Floats]:
-        """Return the model's pooled output for each input. Only a lone input may exceed a step."""
+        """Returns the model's pooled output for each input. Only a lone input may exceed a step."""
         context = self._encoder.context
         longest = max((len(input.tokens) for input in inputs), default=0)
         for start in range(0, longest, self.step_tokens):
@@ -217,7 +217,7 @@ class EmbeddingEngine:
             llama.llama_memory_clear(memory, erase)
 
     def _relevance_logit(self, labels: _Floats) -> _Floats:
-        """Turn a reranker's output for each label into the log-odds that a document is relevant."""
+        """Turns a reranker's output for each label into the log-odds that a document is relevant."""
         if len(labels) != 2:
             return labels[:1]
         if self.codec.card.architecture in _SOFTMAX_ARCHITECTURES:
@@ -227,7 +227,7 @@ class EmbeddingEngine:
             return np.diff(no_then_yes)
 
     def _embed_with_token_types(self, pairs: list[_Input]) -> _Floats | None:
-        """Look up the input embeddings of query-document pairs, adding BERT's token type.
+        """Looks up the input embeddings of query-document pairs, adding BERT's token type.
 
         llama.cpp gives every token the first type, so it cannot tell a document from its query.
         The result is None for a model that needs no token types.

@@ -138,7 +138,7 @@ class LlamaEngine:
             request.sampler.close()
 
     def execute(self, plan: StepPlan) -> StepResult:
-        """Run one step: apply the plan's KV cache operations, then decode and sample its batch."""
+        """Runs one step: apply the plan's KV cache operations, then decodes and sample its batch."""
         result = StepResult()
         for op in plan.ops:
             self._apply_cache_op(op, result)
@@ -161,7 +161,7 @@ class LlamaEngine:
         return result
 
     def _forward_pass(self, items: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
-        """Call `llama_decode` once on these items and their drafts, and sample from the logits."""
+        """Calls `llama_decode` once on these items and their drafts, and samples from the logits."""
         sequences = self.sequences
         runs = []
         first_rows = {}  # This maps a request that samples to its first row of logits.
@@ -200,7 +200,7 @@ class LlamaEngine:
     def _sample_and_verify(
         self, logits: Logits, first_rows: Mapping[int, int], plan: StepPlan, result: StepResult
     ) -> None:
-        """Sample each request's next token, and a further token for each accepted draft token.
+        """Samples each request's next token, and a further token for each accepted draft token.
 
         Every position is sampled as if there were no draft. The next row of logits is used only if
         the sampled token equals the draft token that the row was computed from, so speculative
@@ -241,7 +241,7 @@ class LlamaEngine:
         return request.sampler
 
     def _record_token(self, request: _Request, sampler: Sampler, output: RequestOutput) -> None:
-        """Append the sampled token to a request, and check whether the request has finished."""
+        """Appends the sampled token to a request, and checks whether the request has finished."""
         if sampler.failure:
             output.failure = sampler.failure
             return
@@ -259,7 +259,7 @@ class LlamaEngine:
         )
 
     def _handle_failed_decode(self, id: int, status: int) -> RequestOutput:
-        """Have a request recomputed after its first failed step, and fail it after its second."""
+        """Has a request recomputed after its first failed step, and fails it after its second."""
         request = self._requests[id]
         self.sequences.invalid.add(request.seq_id)
         if request.was_retried:
@@ -290,7 +290,7 @@ class LlamaEngine:
             result.copy_s += perf_counter() - started
 
     def _handle_special_items(self, batch: list[BatchItem], result: StepResult) -> None:
-        """Put an output in `result` for each batch item that stays out of the forward passes.
+        """Puts an output in `result` for each batch item that stays out of the forward passes.
 
         Those are items whose KV cache was lost, images, and items whose sampler is not ready.
         """
@@ -308,7 +308,7 @@ class LlamaEngine:
             self._prepare_costly_samplers(costly_items, result)
 
     def _prepare_costly_samplers(self, items: list[BatchItem], result: StepResult) -> None:
-        """Prepare costly samplers within each API key's time budget, and defer the other items.
+        """Prepares costly samplers within each API key's time budget, and defer the other items.
 
         All streams wait for a step, so one key's costly requests take turns. The request that has
         gone longest without a token is first.
@@ -332,7 +332,7 @@ class LlamaEngine:
             request.last_sampled_at = perf_counter()
 
     def _poll_preparation(self, request: _Request) -> bool:
-        """Start the background job that a request's sampler needs, if any. True once it is over."""
+        """Starts the background job that a request's sampler needs, if any. True once it is over."""
         if request.preparation is None:
             sampler = request.sampler
             job: Callable[[], object]
@@ -346,7 +346,7 @@ class LlamaEngine:
         return request.preparation is not None and request.preparation.done()
 
     def note_running(self, ids: Container[int]) -> None:
-        """Discard the partly prefilled image of any request that is no longer running."""
+        """Discards the partly prefilled image of any request that is no longer running."""
         if self._image_prefiller is not None:
             self._image_prefiller.keep_only(ids)
 
@@ -369,7 +369,7 @@ class LlamaEngine:
     # The methods below load and unload the model.
 
     def _load(self, options: EngineOptions) -> LoadedModel:
-        """Load the model, and its projector and draft model if it has them."""
+        """Loads the model, and its projector and draft model if it has them."""
         loaded = load_model(Path(options.model or ""), options, options.threads)
         try:
             if options.mmproj is not None:
@@ -395,7 +395,7 @@ class LlamaEngine:
         return loaded
 
     def _describe(self, loaded: LoadedModel) -> ModelInfo:
-        """Add the model's name, chat format, draft model and notices to what the loader found."""
+        """Adds the model's name, chat format, draft model and notices to what the loader found."""
         chat = self.codec.chat
         notices = [*loaded.info.notices, chat.template_error, chat.warning]
         if self._options.draft and self._options.speculates and not loaded.draft_rows:

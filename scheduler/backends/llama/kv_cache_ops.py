@@ -47,7 +47,7 @@ class HostPageStore:
         self.spare_buffers: deque[_Buffer] = deque(maxlen=_MAX_SPARE_BUFFERS)
 
     def allocate(self, size_bytes: int) -> _Buffer:
-        """Return a buffer for a new page, reusing a spare buffer if one has exactly this size."""
+        """Returns a buffer for a new page, reusing a spare buffer if one has exactly this size."""
         for index, buffer in enumerate(self.spare_buffers):
             if len(buffer) == size_bytes:
                 del self.spare_buffers[index]
@@ -88,30 +88,30 @@ class SequenceTable:
         return len(self.llama_ids)
 
     def llama_id(self, seq_id: int) -> int:
-        """Return llama.cpp's id for a sequence, assigning a free id at its first use."""
+        """Returns llama.cpp's id for a sequence, assigning a free id at its first use."""
         if seq_id not in self.llama_ids:
             self.llama_ids[seq_id] = self._free_ids.pop()
         return self.llama_ids[seq_id]
 
     def position(self, seq_id: int, cell: int) -> int:
-        """Return the RoPE position of a sequence's cell. The two differ only after an image."""
+        """Returns the RoPE position of a sequence's cell. The two differ only after an image."""
         lags = self._lags_up_to(seq_id, cell)
         return cell - lags[-1][1] if lags else cell
 
     def set_position(self, seq_id: int, cell: int, position: int) -> None:
-        """Record the RoPE position of the first cell after an image."""
+        """Records the RoPE position of the first cell after an image."""
         if position != self.position(seq_id, cell):
             earlier = self._position_lags.get(seq_id, ())
             self._position_lags[seq_id] = (*earlier, (cell, cell - position))
 
     def truncate(self, seq_id: int, cells: int) -> None:
-        """Remove the few cells after a sequence's first `cells`, such as a rejected draft's."""
+        """Removes the few cells after a sequence's first `cells`, such as a rejected draft's."""
         start = self.position(seq_id, cells)
         if not bindings.memory_seq_rm(self._memory, self.llama_id(seq_id), start, -1):
             self.invalid.add(seq_id)
 
     def rewind(self, seq_id: int, cells: int) -> None:
-        """Cut a sequence back to `cells`, however far that is.
+        """Cuts a sequence back to `cells`, however far that is.
 
         A state cannot be rewound, so a sequence that has one becomes invalid instead.
         """
@@ -122,7 +122,7 @@ class SequenceTable:
             self.truncate(seq_id, cells)
 
     def apply(self, op: ops.CacheOp) -> None:
-        """Carry out one operation on a sequence or a page. A failure invalidates the sequence."""
+        """Carries out one operation on a sequence or a page. A failure invalidates the sequence."""
         self._update_position_lags(op)
         match op:
             case ops.DiscardPage(page):
@@ -153,7 +153,7 @@ class SequenceTable:
                 self._check(seq_id, self._clear_state(self.llama_id(seq_id)))
 
     def export_kv(self, op: ops.ExportKV) -> ops.KVPayload | None:
-        """Serialize a request's KV cache for migration. None if any part of it is missing."""
+        """Serializes a request's KV cache for migration. None if any part of it is missing."""
         buffers = [self.pages.get(page) for page in op.pages]
         lags = [self._host.position_lags.get(page, ()) for page in op.pages]
         if op.cells:
@@ -165,7 +165,7 @@ class SequenceTable:
         return ops.KVPayload(pages, tuple(lags)) if len(pages) == len(buffers) else None
 
     def import_kv(self, op: ops.ImportKV, payload: ops.KVPayload) -> None:
-        """Store the KV cache that a migrated request brought along, as pages in host memory."""
+        """Stores the KV cache that a migrated request brought along, as pages in host memory."""
         for page, data, lags in zip(op.pages, payload.pages, payload.lags, strict=True):
             self.pages[page] = np.frombuffer(data, np.uint8)
             if lags:
@@ -189,7 +189,7 @@ class SequenceTable:
         return tuple(lag for lag in self._position_lags[seq_id] if lag[0] <= cell)
 
     def _update_position_lags(self, op: ops.CacheOp) -> None:
-        """Copy, cut or drop the position lags along with the cells that an operation affects."""
+        """Copies, cut or drop the position lags along with the cells that an operation affects."""
         sequence_lags = self._position_lags
         page_lags = self._host.position_lags
         match op:
@@ -207,7 +207,7 @@ class SequenceTable:
                 sequence_lags.pop(seq_id, None)
 
     def _fork(self, seq_id: int, source_seq_id: int, cells: int) -> bool:
-        """Share the first cells of a source sequence with a new one. False if that failed."""
+        """Shares the first cells of a source sequence with a new one. False if that failed."""
         llama_id = self.llama_id(seq_id)
         if not self._is_all_state:
             end = self.position(seq_id, cells)
@@ -215,7 +215,7 @@ class SequenceTable:
         return self._clear_state(llama_id) and source_seq_id not in self.invalid
 
     def _read_cells(self, seq_id: int, start: int, end: int) -> _Buffer | None:
-        """Serialize a range of cells, by way of the scratch sequence. None if that failed."""
+        """Serializes a range of cells, by way of the scratch sequence. None if that failed."""
         llama_id = self.llama_id(seq_id)
         if self._is_all_state:
             return np.empty(0, np.uint8)
@@ -227,7 +227,7 @@ class SequenceTable:
         return buffer
 
     def _append_cells(self, buffer: _Buffer | None, llama_id: int) -> bool:
-        """Restore a page to the end of a sequence. False if that failed.
+        """Restores a page to the end of a sequence. False if that failed.
 
         Deserializing wipes its destination, so the cells pass through the scratch sequence.
         """
@@ -240,7 +240,7 @@ class SequenceTable:
         return restored
 
     def _clear_state(self, llama_id: int) -> bool:
-        """Remove a sequence's state, leaving the cells that can be shared, cut and saved in parts.
+        """Removes a sequence's state, leaving the cells that can be shared, cut and saved in parts.
 
         llama.cpp has no call for that. So a sliding window is replaced by a dummy of one cell,
         which is then removed, and a recurrent state is overwritten from the empty scratch sequence.
@@ -258,7 +258,7 @@ class SequenceTable:
         return replaced and bool(llama.llama_memory_seq_rm(memory, llama_id, _UNUSED_POSITION, -1))
 
     def _make_dummy_window(self) -> _Buffer | None:
-        """Serialize a sliding window that holds one token, at a position that is never used."""
+        """Serializes a sliding window that holds one token, at a position that is never used."""
         batch = TokenBatch(1, self._scratch + 1)
         batch.fill([(self._scratch, _UNUSED_POSITION, [0], 1)])
         llama.llama_decode(self._context, batch.struct)

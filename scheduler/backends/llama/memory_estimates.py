@@ -23,7 +23,7 @@ _PROBE_TOKENS = 4096
 def estimate_memory(
     options: EngineOptions, codec: LlamaCodec, on_gpu: bool, room_bytes: int
 ) -> tuple[MemoryEstimate, int, int]:
-    """Return a model's memory estimate, its longest context in tokens, and its number of slots.
+    """Returns a model's memory estimate, its longest context in tokens, and its number of slots.
 
     `room_bytes` is the memory that all models share. It limits the slots of a model that keeps a
     recurrent state or a sliding window for each.

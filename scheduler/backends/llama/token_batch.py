@@ -38,7 +38,7 @@ class TokenBatch:
         )
 
     def fill(self, runs: Iterable[TokenRun], all_logits: bool = False) -> None:
-        """Replace the batch's tokens. With `all_logits`, every token gets an output row."""
+        """Replaces the batch's tokens. With `all_logits`, every token gets an output row."""
         table = ctypes.addressof(self._seq_id_table)
         rows = [
             (

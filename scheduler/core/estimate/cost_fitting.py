@@ -63,7 +63,7 @@ class CostFitter:
         return replace(model, copy_s=self._copy_rate.cell_s, image_s=self._image_rate.cell_s)
 
     def observe(self, work: StepWork, seconds: float, steps: int = 1) -> None:
-        """Take in `steps` equal steps that took `seconds` together.
+        """Takes in `steps` equal steps that took `seconds` together.
 
         `work` is that of each step, except for `work.reshapes`, which is the total of them all.
         """
@@ -79,15 +79,15 @@ class CostFitter:
             self._update_slowdowns(work, seconds, steps)
 
     def observe_copy(self, cells: int, seconds: float) -> None:
-        """Take in the time of copying some cells to or from host memory."""
+        """Takes in the time of copying some cells to or from host memory."""
         self._copy_rate.add(cells, seconds)
 
     def observe_image(self, cells: int, seconds: float) -> None:
-        """Take in the time of encoding some cells of an image."""
+        """Takes in the time of encoding some cells of an image."""
         self._image_rate.add(cells, seconds)
 
     def close_period(self) -> tuple[MeasuredSteps, ...]:
-        """Return the steps observed since the previous call, and refit the model if that is due."""
+        """Returns the steps observed since the previous call, and refit the model if that is due."""
         period = tuple(
             MeasuredSteps(StepWork(decodes, *map(int, counts)), int(steps), seconds)
             for (decodes, _), (*counts, steps, seconds) in self._period_totals.items()
@@ -110,7 +110,7 @@ class CostFitter:
         return period
 
     def end_warm_up(self) -> None:
-        """Make the table that the warm-up measured most of the prior, so later fits keep it."""
+        """Makes the table that the warm-up measured most of the prior, so later fits keep it."""
         self.close_period()
         scale = self._usual.batch_s(8) / self._prior.batch_s(8)
         scaled_prior = self._prior.scaled(scale, scale)
@@ -163,14 +163,14 @@ class _MovingRate:
 
 
 def _updated_slowdown(slowdown: float, seconds: float, expected_s: float) -> float:
-    """Move a slowdown factor towards the ratio of some steps' time to their expected time."""
+    """Moves a slowdown factor towards the ratio of some steps' time to their expected time."""
     weight = min(0.2, seconds / _SLOWDOWN_WINDOW_S, 2 * slowdown * expected_s / _SLOWDOWN_WINDOW_S)
     # The ratio is capped, since one stalled step, as in a stopped process, is no change of speed.
     return slowdown + weight * (min(seconds / expected_s, 8 * slowdown) - slowdown)
 
 
 def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostModel:
-    """Fit a cost model to measured steps, by non-negative least squares.
+    """Fits a cost model to measured steps, by non-negative least squares.
 
     The unknowns are factors on the prior's terms, each weakly pulled towards 1. So a term that the
     measurements leave open keeps the prior's proportions, and a term that is zero stays zero.
@@ -195,7 +195,7 @@ def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostMod
 
 
 def _design_row(measured: MeasuredSteps) -> list[float]:
-    """Return how much some steps use of each rise in the table, and of each of `_LINEAR_TERMS`.
+    """Returns how much some steps use of each rise in the table, and of each of `_LINEAR_TERMS`.
 
     The table is fitted as its rises, so that non-negative coefficients keep it from ever falling.
     """
@@ -210,7 +210,7 @@ def _design_row(measured: MeasuredSteps) -> list[float]:
 
 
 def _well_measured_indexes(measurements: Collection[MeasuredSteps]) -> set[int]:
-    """Return the indexes of the table whose batch sizes ran long enough to outweigh the prior."""
+    """Returns the indexes of the table whose batch sizes ran long enough to outweigh the prior."""
     seconds = defaultdict[int, float](float)
     for measured in measurements:
         if measured.work.decodes:
@@ -220,7 +220,7 @@ def _well_measured_indexes(measurements: Collection[MeasuredSteps]) -> set[int]:
 
 
 def _optimistic_where_unmeasured(cost: CostModel, measured_indexes: Collection[int]) -> CostModel:
-    """Lower the costs of batch sizes that have not been measured, so that they will be tried.
+    """Lowers the costs of batch sizes that have not been measured, so that they will be tried.
 
     A batch size that seemed expensive would never be chosen, and so its true cost never learned. So
     its extra rows cost as little as the measured rows below, but at least half of what was fitted.

@@ -43,7 +43,7 @@ class LengthCalibration:
     def correct(
         self, id: int, predicted: LengthDistribution, by: str, model: str = ""
     ) -> LengthDistribution:
-        """Return the calibrated form of a request's prediction, which the predictor `by` made."""
+        """Returns the calibrated form of a request's prediction, which the predictor `by` made."""
         if by in _UNCORRECTED_SOURCES or len(predicted.survival) < len(GRID):
             return predicted
         errors = self._errors[model, by]
@@ -52,7 +52,7 @@ class LengthCalibration:
         return errors.correct(predicted, log_median)
 
     def record_answer(self, id: int, ended: Ended) -> None:
-        """Learn from the true length of a request that has ended, and forget the request."""
+        """Learns from the true length of a request that has ended, and forgets the request."""
         if id not in self._in_flight:
             return
         errors, log_median = self._in_flight.pop(id)
@@ -77,7 +77,7 @@ class _PredictorErrors:
         self._seen += 1
 
     def correct(self, predicted: LengthDistribution, log_median: float) -> LengthDistribution:
-        """Blend a prediction with the fitted errors around its median, by how many were seen."""
+        """Blends a prediction with the fitted errors around its median, by how many were seen."""
         if self._seen - self._seen_at_fit > min(64, self._seen_at_fit // 8):
             self._fit()
         if not self._seen_at_fit:
@@ -103,7 +103,7 @@ class _PredictorErrors:
 def kaplan_meier(
     grid: Floats, values: Floats, censored: NDArray[np.bool_], prior: Floats, prior_weight: float
 ) -> Floats:
-    """Return a smoothed Kaplan-Meier estimate of the survival function of `values`, on `grid`.
+    """Returns a smoothed Kaplan-Meier estimate of the survival function of `values`, on `grid`.
 
     A `censored` value is known only to be a lower bound. The survival function `prior` counts as
     `prior_weight` further values.

@@ -81,7 +81,7 @@ class Estimates:
         return _SLACK_SIZES * self.mean_size_s
 
     def prefill_s(self, request: Request) -> float:
-        """Return the time to restore a request's offloaded tokens and prefill its uncached ones."""
+        """Returns the time to restore a request's offloaded tokens and prefill its uncached ones."""
         if not request.prefilling:
             return 0.0
         cost = self.cost
@@ -91,12 +91,12 @@ class Estimates:
         return cost.prompt_s(left, done) + cost.copy_s * request.offloaded_tokens + images_s
 
     def size_s(self, request: Request) -> float:
-        """Return a request's expected remaining work: its prefill and the rest of its answer."""
+        """Returns a request's expected remaining work: its prefill and the rest of its answer."""
         tokens = request.predicted_length.expected_remaining(request.generated)
         return self.prefill_s(request) + self.token_s * request.token_cost * tokens
 
     def gittins_index_s(self, request: Request) -> float:
-        """Return a request's Gittins index in seconds: its work for each chance of finishing soon.
+        """Returns a request's Gittins index in seconds: its work for each chance of finishing soon.
 
         In a crowded prefix cache, a cache miss counts as extra work. Its cells evict other
         conversations, whose recomputation evicts more.
@@ -115,11 +115,11 @@ class Estimates:
         return self.token_s * max(token_cost * index, _MIN_INDEX_TOKENS)
 
     def boost_s(self, index_s: float) -> float:
-        """Return the head start that `boost` gives to a request with this Gittins index."""
+        """Returns the head start that `boost` gives to a request with this Gittins index."""
         return -math.log(-math.expm1(-self.gamma * index_s)) / (self.gamma * self.replicas)
 
     def is_close_to(self, other: Estimates) -> bool:
-        """Return whether two estimates differ too little to be worth sorting the queue again."""
+        """Returns whether two estimates differ too little to be worth sorting the queue again."""
         if self.replicas != other.replicas:
             return False
         if abs(self.recompute_share - other.recompute_share) >= 0.05:
@@ -134,7 +134,7 @@ class Estimates:
 
 
 def decay_rate(sizes: Floats) -> float:
-    """Return Boost's gamma for a sample of sizes (Yu and Scully, arXiv 2404.08826).
+    """Returns Boost's gamma for a sample of sizes (Yu and Scully, arXiv 2404.08826).
 
     It is the positive root of gamma = rate * (E[exp(gamma * size)] - 1), where `rate` is the
     arrival rate that gives the assumed load.
@@ -183,7 +183,7 @@ class TrafficHistory:
         )
 
     def add(self, request: DispatcherRequest) -> None:
-        """Count a request that has completed."""
+        """Counts a request that has completed."""
         self.completed += 1
         self.draft_savings.add(request)
         row = _Completed(
@@ -198,7 +198,7 @@ class TrafficHistory:
     def estimates(
         self, models: Sequence[tuple[ModelSettings, CostModel]], dial: float, replicas: int = 1
     ) -> dict[str, Estimates]:
-        """Return the current estimates of each model, by name.
+        """Returns the current estimates of each model, by name.
 
         All the models get the same mean size and gamma, so that ranks and fair shares compare
         across them. Those two come only from the models that generate text, if there are any, since
@@ -261,7 +261,7 @@ class TrafficHistory:
 
 
 def _cell_s(cost: CostModel, model: ModelSettings) -> float:
-    """Return what each cell of a request's context adds to the cost of its tokens.
+    """Returns what each cell of a request's context adds to the cost of its tokens.
 
     A full KV cache takes no more requests, so a step's fixed cost is shared out over its cells.
     """
@@ -269,7 +269,7 @@ def _cell_s(cost: CostModel, model: ModelSettings) -> float:
 
 
 def _runaway_discounts(outputs: Floats) -> Floats:
-    """Return the share of each answer that counts in the statistics, which is 1 for most.
+    """Returns the share of each answer that counts in the statistics, which is 1 for most.
 
     An answer that looped until its context was full would otherwise decide the boosts, the slack of
     the fair shares and the typical context for the next few thousand requests.

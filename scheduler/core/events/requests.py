@@ -153,7 +153,7 @@ class QueuePosition(Struct, frozen=True, array_like=True):
     latest_s: Seconds
 
     def starts_in_s(self, now: float) -> tuple[float, float] | None:
-        """Return the range of the start in seconds from `now`, or None if it is empty or past."""
+        """Returns the range of the start in seconds from `now`, or None if it is empty or past."""
         if self.reason == "held" or self.latest_s <= max(now, self.earliest_s):
             return None
         return max(0.0, self.earliest_s - now), self.latest_s - now

@@ -50,7 +50,7 @@ class EvictionPolicy:
         self._needs_checkpoints = needs_checkpoints
 
     def value(self, node: PrefixNode, start: int) -> CacheValue:
-        """Return how much evicting a cached prefix from position `start` on would lose."""
+        """Returns how much evicting a cached prefix from position `start` on would lose."""
         if node.claims:
             claimants = [request for request, end in node.claims.items() if end > start]
             if any(request in self._host_reservations for request in claimants):
@@ -72,7 +72,7 @@ class EvictionPolicy:
         return IDLE, density * (self.cost.prompt_s(1, node.end) or 1.0)
 
     def should_offload(self, node: PrefixNode, start: int, value: CacheValue, size: int) -> bool:
-        """Return whether copying evicted cells to host memory is likely to save time overall.
+        """Returns whether copying evicted cells to host memory is likely to save time overall.
 
         The cells are a node's resident ones from `start` on, and would take `size` of host memory.
         """
@@ -90,7 +90,7 @@ class EvictionPolicy:
         return copy_s <= reuse_chance * (recompute_s - copy_s)
 
     def _is_unusable(self, node: PrefixNode, start: int) -> bool:
-        """Return whether cached cells are useless, as no saved recurrent state follows them."""
+        """Returns whether cached cells are useless, as no saved recurrent state follows them."""
         if not self._needs_checkpoints or node.children:
             return False
         return max(node.checkpoints, default=0) <= start

@@ -39,7 +39,7 @@ class _Priority(NamedTuple):
 
 
 def can_drop_last_page(node: PrefixNode) -> bool:
-    """Return whether a cached prefix ends in an offloaded page that nothing else depends on."""
+    """Returns whether a cached prefix ends in an offloaded page that nothing else depends on."""
     return bool(node.pages) and not node.children and not node.ref_count
 
 
@@ -81,18 +81,18 @@ class HostMemory:
         self._count(page.tenant, -page.size)
 
     def update_node(self, node: PrefixNode) -> None:
-        """Note whether a prefix-tree node still has pages or checkpoints in host memory."""
+        """Notes whether a prefix-tree node still has pages or checkpoints in host memory."""
         if node.pages or node.checkpoints:
             self.nodes[node] = None
         else:
             self.nodes.pop(node, None)
 
     def forget_node(self, node: PrefixNode) -> None:
-        """Stop tracking a prefix-tree node that has been merged into its child."""
+        """Stops tracking a prefix-tree node that has been merged into its child."""
         self.nodes.pop(node, None)
 
     def mark_evictable(self, node: PrefixNode) -> None:
-        """List a prefix-tree node for eviction from host memory, if it has anything to evict."""
+        """Lists a prefix-tree node for eviction from host memory, if it has anything to evict."""
         if self._heap_entries > 4 * _MAX_NODES:
             self._clear_heaps()
             self._heaps_built_s = -math.inf
@@ -102,11 +102,11 @@ class HostMemory:
             self._heap_entries += 1
 
     def has_space(self, size: int) -> bool:
-        """Return whether host memory can take a page of this size without evicting another."""
+        """Returns whether host memory can take a page of this size without evicting another."""
         return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
 
     def victim_for(self, size: int, value: CacheValue, tenant: str) -> PrefixNode | None:
-        """Return the node to evict from host memory for a new page, or None if none yields.
+        """Returns the node to evict from host memory for a new page, or None if none yields.
 
         A node yields if its tenant is less protected by its quota, or if it is worth no more.
         """
@@ -127,7 +127,7 @@ class HostMemory:
         return None if priority.is_reserved or priority > new_priority else node
 
     def victim_over_limit(self) -> PrefixNode | None:
-        """Return a node to evict if host memory is over its limit, even a reserved node."""
+        """Returns a node to evict if host memory is over its limit, even a reserved node."""
         if self.cells <= self.idle_limit:
             return None
         lowest = self._lowest_priority(self._quotas.protections(self.cells_by_tenant))
@@ -150,7 +150,7 @@ class HostMemory:
         return min(candidates, key=itemgetter(0), default=None)
 
     def _top_of(self, heap: _Heap) -> tuple[CacheValue, PrefixNode] | None:
-        """Return a tenant's least valuable offloaded node, mending old heap entries on the way."""
+        """Returns a tenant's least valuable offloaded node, mending old heap entries on the way."""
         while heap:
             pushed_value, serial, node = heap[0]
             if node not in self.nodes or not (node.checkpoints or can_drop_last_page(node)):
@@ -163,7 +163,7 @@ class HostMemory:
         return None
 
     def _value_of(self, node: PrefixNode) -> CacheValue:
-        """Return the eviction value of a node's last offloaded page, or else first checkpoint."""
+        """Returns the eviction value of a node's last offloaded page, or else first checkpoint."""
         start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
         return self._eviction.value(node, start)
 

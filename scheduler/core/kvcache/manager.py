@@ -64,7 +64,7 @@ class KVCacheManager:
             self._max_window_cells = self.store.sizes.window_tokens + step_tokens
 
     def set_conditions(self, now: float, cost: CostModel, lru: bool) -> None:
-        """Tell eviction the time, the current costs, and whether it is to be plain LRU."""
+        """Tells eviction the time, the current costs, and whether it is to be plain LRU."""
         self.eviction.now = now
         self.eviction.cost = cost
         self.eviction.lru = lru
@@ -81,7 +81,7 @@ class KVCacheManager:
         return self.store.has_ops or bool(self.stale_claims)
 
     def take_ops(self) -> list[CacheOp]:
-        """Return the cache operations that the engine has yet to carry out, in order."""
+        """Returns the cache operations that the engine has yet to carry out, in order."""
         return self.store.take_ops()
 
     # How the cells are used.
@@ -121,7 +121,7 @@ class KVCacheManager:
     def cells_left_after(
         self, request: ReplicaRequest, without: Sequence[ReplicaRequest] = ()
     ) -> int:
-        """Return the KV cells available once `request` starts and `without` are preempted."""
+        """Returns the KV cells available once `request` starts and `without` are preempted."""
         running_cells = self._paths.cells
         leaving = None
         if without:
@@ -135,7 +135,7 @@ class KVCacheManager:
         return self.capacity - max(running_cells, window_cells)
 
     def protected_cells(self, takers: Collection[ReplicaRequest]) -> dict[str, int]:
-        """Return, by tenant, the idle cells that quotas keep out of these requests' reach."""
+        """Returns, by tenant, the idle cells that quotas keep out of these requests' reach."""
         return protected_idle_cells(self.store, self.capacity, takers)
 
     def _window_cells(self, without: Sequence[ReplicaRequest] = ()) -> int:
@@ -150,23 +150,23 @@ class KVCacheManager:
     # Waiting requests.
 
     def claim(self, request: ReplicaRequest) -> None:
-        """Look up a waiting request in the prefix cache, and mark its cache hit as wanted."""
+        """Looks up a waiting request in the prefix cache, and marks its cache hit as wanted."""
         self.claims.claim(request, self.eviction.cost)
 
     def awaits_prefix(self, request: ReplicaRequest) -> bool:
-        """Return whether a request should wait for another that is prefilling their prefix."""
+        """Returns whether a request should wait for another that is prefilling their prefix."""
         match = self.claims.match_of(request)
         return match is not None and match.pending_node is not None
 
     def common_tokens(self, request: ReplicaRequest) -> int:
-        """Return how many tokens a waiting request has in common with any cached prompt."""
+        """Returns how many tokens a waiting request has in common with any cached prompt."""
         match = self.claims.match_of(request)
         return match.common if match else 0
 
     def shared_with_running(
         self, request: ReplicaRequest, leaving: Counter[PrefixNode] | None = None
     ) -> int:
-        """Return how many cells of a waiting request's cache hit running requests use already.
+        """Returns how many cells of a waiting request's cache hit running requests use already.
 
         `leaving` counts, for each node, the running requests that should be ignored.
         """
@@ -184,7 +184,7 @@ class KVCacheManager:
     def allocate(
         self, request: ReplicaRequest, offload_idle: bool = False, spare_cells: int = 0
     ) -> list[CacheOp]:
-        """Pin and restore a request's cache hit, and take cells for the rest of its tokens.
+        """Pins and restore a request's cache hit, and takes cells for the rest of its tokens.
 
         `offload_idle` also moves idle prefixes to host memory. `spare_cells` are freed first, and
         are left free. The operations that free those are returned, and the rest stay queued.
@@ -224,13 +224,13 @@ class KVCacheManager:
     # Running requests.
 
     def grow(self, request: ReplicaRequest, cells: int) -> None:
-        """Make sure that a running request has this many cells in all, evicting if need be."""
+        """Makes sure that a running request has this many cells in all, evicting if need be."""
         leaf = self._allocations[request].leaf
         if cells > leaf.end:
             self._paths.grow(leaf, cells)
 
     def keep_free(self, cells: int) -> None:
-        """Evict unprotected idle prefixes until this many cells are free, or none is left."""
+        """Evicts unprotected idle prefixes until this many cells are free, or none is left."""
         if self.store.free < cells:
             protected = sum(self.protected_cells(self._allocations).values())
             cells = max(0, min(cells, self.available - protected))
@@ -238,7 +238,7 @@ class KVCacheManager:
             self.store.return_cells(cells)
 
     def advance(self, request: ReplicaRequest, cells: int, new_tokens: Sequence[int]) -> None:
-        """Record that a step filled a request's cells this far, before `request.computed` moves."""
+        """Records that a step filled a request's cells this far, before `request.computed` moves."""
         leaf = self._allocations[request].leaf
         if cells > leaf.end:
             self._paths.grow(leaf, cells)
@@ -252,7 +252,7 @@ class KVCacheManager:
             self.store.save_checkpoint(leaf, IN_USE_VALUE)
 
     def next_checkpoint(self, request: ReplicaRequest) -> int:
-        """Return the position of a request's next checkpoint, or one beyond the cache if none.
+        """Returns the position of a request's next checkpoint, or one beyond the cache if none.
 
         A prefill chunk must end there, since a state can be saved only between steps.
         """
@@ -263,7 +263,7 @@ class KVCacheManager:
         return min((at for at in positions if at > request.computed), default=self.capacity + 1)
 
     def prefill_rank(self, request: ReplicaRequest) -> Rank:
-        """Return the best rank among a running request and those that wait for its prefill."""
+        """Returns the best rank among a running request and those that wait for its prefill."""
         leaf = self._allocations[request].leaf
         waiting = (other.rank for other, wanted in leaf.claims.items() if wanted > leaf.resident)
         return min((request.rank, *waiting))
@@ -271,7 +271,7 @@ class KVCacheManager:
     # Preempting and ending a request.
 
     def offload_size(self, request: ReplicaRequest) -> int:
-        """Return the host memory that a request's unshared cells would take once offloaded."""
+        """Returns the host memory that a request's unshared cells would take once offloaded."""
         sizes = self.store.sizes
         cells = request.computed
         if request in self._allocations:
@@ -282,7 +282,7 @@ class KVCacheManager:
         return sizes.page_size(cells)
 
     def can_offload(self, request: ReplicaRequest) -> bool:
-        """Return whether a request's cells would survive its preemption, and not be recomputed."""
+        """Returns whether a request's cells would survive its preemption, and not be recomputed."""
         if not request.computed:
             return False
         return self.store.host.limit is None or self.can_reserve_host_memory(
@@ -290,7 +290,7 @@ class KVCacheManager:
         )
 
     def can_reserve_host_memory(self, request: ReplicaRequest, cells: int) -> bool:
-        """Return whether this much host memory can be reserved for a request.
+        """Returns whether this much host memory can be reserved for a request.
 
         It must fit beside the other reservations, and beside other tenants' cache within quota.
         """
@@ -306,7 +306,7 @@ class KVCacheManager:
         return left >= protected_host_cells(self.store, host.limit, tenant, self.host_reservations)
 
     def preempt(self, request: ReplicaRequest) -> None:
-        """Unpin a running request's cells, and reserve host memory for them if there is enough.
+        """Unpins a running request's cells, and reserve host memory for them if there is enough.
 
         Nothing is copied yet: the cells stay in the KV cache until another request needs the space.
         The caller must `claim` them for the request next.
@@ -318,7 +318,7 @@ class KVCacheManager:
             self._unpin(request, IN_USE_VALUE)
 
     def release(self, request: ReplicaRequest, turn_kind: int = 0) -> None:
-        """Forget a request that has ended or left. Cells that others could reuse stay cached."""
+        """Forgets a request that has ended or left. Cells that others could reuse stay cached."""
         self.host_reservations.pop(request, None)
         self.claims.unclaim(request)
         if request in self._allocations:
@@ -328,7 +328,7 @@ class KVCacheManager:
         self.claims.forget_root_if_empty(request)
 
     def discard(self, request: ReplicaRequest, all_idle: bool) -> None:
-        """Drop a running request's own KV cells, and with `all_idle` every idle prefix too."""
+        """Drops a running request's own KV cells, and with `all_idle` every idle prefix too."""
         leaf = self._allocations[request].leaf
         self._unpin(request, None)
         if all_idle:
@@ -338,13 +338,13 @@ class KVCacheManager:
             self.store.truncate(leaf, leaf.start)
 
     def evict_all(self) -> None:
-        """Empty the KV cache for a model's unloading. What is worth its copy is offloaded."""
+        """Empties the KV cache for a model's unloading. What is worth its copy is offloaded."""
         self.store.evict_all()
 
     def _unpin(
         self, request: ReplicaRequest, value: CacheValue | None, turn_kind: int | None = None
     ) -> None:
-        """Turn a running request's cells into an idle prefix, which eviction may take.
+        """Turns a running request's cells into an idle prefix, which eviction may take.
 
         `value` is what a checkpoint at its end is worth, or None if the cells will not be reused.
         """
@@ -362,7 +362,7 @@ class KVCacheManager:
 
 
 def _checkpoint_positions(request: ReplicaRequest, match: PrefixMatch) -> list[int]:
-    """Return the positions in a request's prompt from which a later prompt may well continue."""
+    """Returns the positions in a request's prompt from which a later prompt may well continue."""
     positions = [request.last_message_end, request.prompt_tokens - 1]
     if match.common - match.cells >= MIN_SHARED_TOKENS:
         positions.append(match.common)  # Here the prompt parts from another that is cached.

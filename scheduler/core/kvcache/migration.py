@@ -9,7 +9,7 @@ from scheduler.core.step_plan import ExportKV, KVLayout
 
 
 def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
-    """Queue a copy of a preempted request's cached cells, and return the layout of the copy.
+    """Queues a copy of a preempted request's cached cells, and returns the layout of the copy.
 
     This replica's cache keeps the cells too. Returns None if they cannot be copied out.
     """
@@ -47,7 +47,7 @@ def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None
 
 
 def import_kv(cache: KVCacheManager, request: ReplicaRequest, layout: KVLayout) -> None:
-    """Put a migrated request's cells into host memory, before the request's first `claim`.
+    """Puts a migrated request's cells into host memory, before the request's first `claim`.
 
     If host memory has no space, nothing is imported, and the request will recompute its cells.
     """

@@ -38,7 +38,7 @@ class PrefixClaims:
         self._claims: dict[ReplicaRequest, _Claim] = {}
 
     def claim(self, request: ReplicaRequest, cost: CostModel) -> None:
-        """Find a waiting request's cache hit, record its size on the request, and claim it."""
+        """Finds a waiting request's cache hit, record its size on the request, and claim it."""
         self.unclaim(request)
         if request.token_ids is None and request.state is State.WAITING:
             return
@@ -63,17 +63,17 @@ class PrefixClaims:
                 node.claims.pop(request, None)
 
     def match_of(self, request: ReplicaRequest) -> PrefixMatch | None:
-        """Return the cache hit that a request has claimed, or None if it has no claim."""
+        """Returns the cache hit that a request has claimed, or None if it has no claim."""
         claim = self._claims.get(request)
         return claim.match if claim else None
 
     def track_inherited(self, node: PrefixNode) -> None:
-        """Record the waiting requests' claims that a tree node inherited in a split or merge."""
+        """Records the waiting requests' claims that a tree node inherited in a split or merge."""
         for request in node.claims:
             self._claims[request].nodes.append(node)
 
     def note_new_prefill(self, parent: PrefixNode, leaf: PrefixNode) -> None:
-        """Flag the waiting requests that share a prefix with one that has begun its prefill."""
+        """Flags the waiting requests that share a prefix with one that has begun its prefill."""
         for request in parent.claims:
             match = self._claims[request].match
             worthwhile = _shortest_hit_to_wait_for(request, match)
@@ -84,13 +84,13 @@ class PrefixClaims:
                 self._store.stale_claims[request] = None
 
     def note_prefill_progress(self, leaf: PrefixNode, cells: int) -> None:
-        """Flag the waiting requests whose shared prefix a prefill completes at `cells`."""
+        """Flags the waiting requests whose shared prefix a prefill completes at `cells`."""
         for request, wanted in leaf.claims.items():
             if leaf.resident < wanted <= cells:
                 self._store.stale_claims[request] = None
 
     def root_of(self, request: ReplicaRequest) -> PrefixNode:
-        """Return the root of the prefix tree for a request's cache scope, creating it if new."""
+        """Returns the root of the prefix tree for a request's cache scope, creating it if new."""
         scope = _scope_of(request)
         if scope not in self.roots:
             if len(self.roots) >= _MAX_ROOTS:
@@ -107,7 +107,7 @@ class PrefixClaims:
     def _match(
         self, root: PrefixNode, request: ReplicaRequest, use_host: bool
     ) -> tuple[PrefixMatch, int]:
-        """Return a request's longest cache hit, and how many cells must be restored to use it."""
+        """Returns a request's longest cache hit, and how many cells must be restored to use it."""
         # The last token is always computed again, for its logits.
         limit = request.tokens - 1
         match = match_prefix(root, request.token_ids, limit, self._needs_checkpoints, use_host)
@@ -115,14 +115,14 @@ class PrefixClaims:
         return match, sum(page.end - page.start for page in pages if page.end <= match.page_end)
 
     def _is_restore_quicker(self, match: PrefixMatch, offloaded: int, cost: CostModel) -> bool:
-        """Return whether restoring a cache hit from host memory is as quick as recomputing it."""
+        """Returns whether restoring a cache hit from host memory is as quick as recomputing it."""
         useful = offloaded - (match.page_end - match.cells)
         restore_s = cost.copy_s * self._store.sizes.page_size(offloaded)
         return restore_s <= cost.prompt_s(useful, match.cells - useful)
 
 
 def _shortest_hit_to_wait_for(request: ReplicaRequest, match: PrefixMatch) -> int:
-    """Return how much of a request's prompt another must be prefilling, to be worth waiting for."""
+    """Returns how much of a request's prompt another must be prefilling, to be worth waiting for."""
     return min(match.cells + MIN_SHARED_TOKENS, request.tokens - 1)
 
 

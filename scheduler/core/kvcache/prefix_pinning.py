@@ -28,7 +28,7 @@ class PinnedPrefixes:
         self._claims = claims
 
     def pin(self, match: PrefixMatch) -> PrefixNode:
-        """Protect a cache hit's nodes from eviction, and return the last of those nodes."""
+        """Protects a cache hit's nodes from eviction, and returns the last of those nodes."""
         node = match.node
         while node.parent is not None and match.cells <= node.start:
             node = node.parent
@@ -39,7 +39,7 @@ class PinnedPrefixes:
         return node
 
     def restore(self, last: PrefixNode, cells: int) -> PrefixNode:
-        """Restore a pinned cache hit from host memory, and return the node ending at `cells`.
+        """Restores a pinned cache hit from host memory, and returns the node ending at `cells`.
 
         The rest of the path's last page is unpinned again.
         """
@@ -53,7 +53,7 @@ class PinnedPrefixes:
         return upper
 
     def add_leaf(self, request: ReplicaRequest, parent: PrefixNode, spare_cells: int) -> PrefixNode:
-        """Give a request a new leaf of the prefix tree, for the tokens after its cache hit.
+        """Gives a request a new leaf of the prefix tree, for the tokens after its cache hit.
 
         The caller has set `spare_cells` aside. They are freed once the request has its own cells.
         """
@@ -75,7 +75,7 @@ class PinnedPrefixes:
         return leaf
 
     def grow(self, leaf: PrefixNode, end: int) -> None:
-        """Give a running request KV cells up to position `end`, evicting idle ones if need be."""
+        """Gives a running request KV cells up to position `end`, evicting idle ones if need be."""
         self._store.take_cells(end - leaf.end, leaf.tenant)
         self.cells += end - leaf.end
         leaf.end = end
@@ -83,7 +83,7 @@ class PinnedPrefixes:
     def unpin(
         self, leaf: PrefixNode, conversation: int, now: float, turn_kind: int | None, compact: bool
     ) -> None:
-        """Turn a running request's cells into an idle prefix, and free those it never filled.
+        """Turns a running request's cells into an idle prefix, and frees those it never filled.
 
         The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
         """
@@ -104,7 +104,7 @@ class PinnedPrefixes:
             self._compact([node for node in path if node.end > node.start])
 
     def _compact(self, path: list[PrefixNode]) -> None:
-        """Merge a cached prefix's nodes where it no longer branches, and drop old checkpoints."""
+        """Merges a cached prefix's nodes where it no longer branches, and drops old checkpoints."""
         kept = path[:1]
         for parent in path[1:]:
             child = kept[-1]
@@ -134,7 +134,7 @@ class PinnedPrefixes:
 
 
 def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
-    """Mark the short cached branches that a conversation leaves as it continues from `parent`."""
+    """Marks the short cached branches that a conversation leaves as it continues from `parent`."""
     for child in parent.resident_children:
         if child.conversation == conversation and not child.ref_count:
             branch = list(child.subtree())
@@ -144,7 +144,7 @@ def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
 
 
 def _can_merge(parent: PrefixNode, child: PrefixNode) -> bool:
-    """Return whether a prefix-tree node has only this child, and the same users as the child."""
+    """Returns whether a prefix-tree node has only this child, and the same users as the child."""
     return (
         parent.ref_count == child.ref_count
         and parent.conversation == child.conversation

@@ -74,7 +74,7 @@ class PrefixNode:
             del self.children[child.first_token]
 
     def path(self) -> list[PrefixNode]:
-        """Return this node and its ancestors, nearest first, without the root."""
+        """Returns this node and its ancestors, nearest first, without the root."""
         nodes = []
         node = self
         while node.parent is not None:
@@ -83,21 +83,21 @@ class PrefixNode:
         return nodes
 
     def subtree(self) -> Iterator[PrefixNode]:
-        """Yield this node and its descendants, each parent before its children."""
+        """Yields this node and its descendants, each parent before its children."""
         nodes = [self]
         for node in nodes:
             nodes += node.all_children()
             yield node
 
     def sequence_leaf(self) -> PrefixNode:
-        """Return the node, at or below this one, whose engine sequence holds these cells."""
+        """Returns the node, at or below this one, whose engine sequence holds these cells."""
         node = self
         while not node.seq_id:
             node = node.resident_children[0]
         return node
 
     def match_end(self, token_ids: array[int] | None, limit: int) -> int:
-        """Return the position, at most `limit`, where this node's tokens and a prompt's part."""
+        """Returns the position, at most `limit`, where this node's tokens and a prompt's part."""
         end = min(self.end, limit)
         if self.tokens is None or token_ids is None or end <= self.start:
             return end
@@ -108,18 +108,18 @@ class PrefixNode:
         return self.start + first_difference if differs[first_difference] else end
 
     def matches_up_to(self, token_ids: array[int], position: int) -> bool:
-        """Return whether this node's tokens equal those of a prompt up to `position`."""
+        """Returns whether this node's tokens equal those of a prompt up to `position`."""
         count = max(0, position - self.start)
         if self.tokens is None or position > self.end:
             return False
         return self.tokens[:count] == token_ids[self.start : self.start + count]
 
     def round_up_to_page(self, position: int) -> int:
-        """Round a token position up to the end of its host page, since pages restore whole."""
+        """Rounds a token position up to the end of its host page, since pages restore whole."""
         return next((page.end for page in self.pages if page.start < position < page.end), position)
 
     def split(self, at: int) -> PrefixNode:
-        """Move the tokens before position `at` into a new parent, and return that parent.
+        """Moves the tokens before position `at` into a new parent, and returns that parent.
 
         `at` must not be inside a page.
         """
@@ -149,7 +149,7 @@ class PrefixNode:
         return upper
 
     def absorb_parent(self) -> PrefixNode:
-        """Merge the parent into this node, and return the parent, which has left the tree.
+        """Merges the parent into this node, and returns the parent, which has left the tree.
 
         This node must be the parent's only child, and all the parent's cells must be resident.
         """
@@ -164,7 +164,7 @@ class PrefixNode:
         return upper
 
     def _replace_with(self, other: PrefixNode) -> None:
-        """Put another node, with the same first token, in this node's place in the tree."""
+        """Puts another node, with the same first token, in this node's place in the tree."""
         assert self.parent is not None
         other.parent = self.parent
         other.first_token = self.first_token
@@ -191,7 +191,7 @@ def match_prefix(
     needs_checkpoint: bool,
     use_host: bool,
 ) -> PrefixMatch:
-    """Find the longest cached prefix of a prompt, of at most `limit` tokens.
+    """Finds the longest cached prefix of a prompt, of at most `limit` tokens.
 
     With `needs_checkpoint`, the hit must end at a saved state. Offloaded cells count only with
     `use_host`.

@@ -12,7 +12,7 @@ from scheduler.core.request import ReplicaRequest, State
 def protected_idle_cells(
     store: TieredStore, capacity: int, takers: Iterable[ReplicaRequest]
 ) -> dict[str, int]:
-    """Return, by tenant, the idle cells of the KV cache that the `takers` should not evict.
+    """Returns, by tenant, the idle cells of the KV cache that the `takers` should not evict.
 
     Cells are protected if they are within their tenant's quota of the KV cache, and eviction would
     lose them because that tenant's quota of host memory cannot hold them.
@@ -42,7 +42,7 @@ def protected_idle_cells(
 def protected_host_cells(
     store: TieredStore, host_limit: int, taker: str, reservations: Mapping[ReplicaRequest, int]
 ) -> float:
-    """Return the host memory that tenants other than `taker` use within their quotas.
+    """Returns the host memory that tenants other than `taker` use within their quotas.
 
     What those tenants have reserved for their preempted requests is left out.
     """

@@ -34,17 +34,17 @@ _QUICK_GAP_S = 15.0
 
 
 def pace_of(gap_s: float) -> int:
-    """Return the pace of a turn that arrived `gap_s` after its conversation's previous turn."""
+    """Returns the pace of a turn that arrived `gap_s` after its conversation's previous turn."""
     return QUICK if gap_s < _QUICK_GAP_S else SLOW
 
 
 def turn_kind(pace: int, called_tool: bool) -> int:
-    """Number the six kinds of turn, which are the three paces without and with a tool call."""
+    """Numbers the six kinds of turn, which are the three paces without and with a tool call."""
     return 2 * pace + 1 if called_tool else 2 * pace
 
 
 def _prior_survival(median_s: float, return_chance: float) -> Floats:
-    """Return the share of conversations that have not returned by each of `_EDGES_S`."""
+    """Returns the share of conversations that have not returned by each of `_EDGES_S`."""
     return 1 - return_chance + return_chance / (1 + (_EDGES_S / median_s) ** 1.2)
 
 
@@ -72,7 +72,7 @@ class ReuseForecast(Struct, frozen=True):
 
     @classmethod
     def from_survivals(cls, survivals: list[Floats]) -> ReuseForecast:
-        """Build a forecast from each kind's share of conversations still away at each edge."""
+        """Builds a forecast from each kind's share of conversations still away at each edge."""
         densities = []
         for away in survivals:
             kept_s = np.append(0.0, np.cumsum(np.diff(_EDGES_S) * (away[1:] + away[:-1]) / 2))
@@ -84,7 +84,7 @@ class ReuseForecast(Struct, frozen=True):
         return cls(tuple(densities), tuple(1 - float(away[-1]) for away in survivals))
 
     def hit_density(self, kind: int, idle_s: float) -> float:
-        """Return the chance of reuse for each further second that an idle prefix is kept."""
+        """Returns the chance of reuse for each further second that an idle prefix is kept."""
         idle_s = max(0.0, idle_s)
         bucket = bisect_right(_BUCKET_STARTS_S, idle_s) - 1
         # The divisor breaks ties within a bucket against the prefix that has been idle longer.
@@ -103,7 +103,7 @@ class TurnGap:
     returned_s: float = math.inf  # This stays infinite until the next turn arrives.
 
     def note_return(self, now: float) -> None:
-        """Record that the conversation's next turn has arrived. Only the first return counts."""
+        """Records that the conversation's next turn has arrived. Only the first return counts."""
         self.returned_s = min(self.returned_s, now)
 
 
@@ -117,14 +117,14 @@ class ReusePredictor:
         self._seen_at_fit = 0
 
     def turn_ended(self, kind: int, now: float) -> TurnGap:
-        """Open a gap, on which the caller calls `note_return` if the conversation returns."""
+        """Opens a gap, on which the caller calls `note_return` if the conversation returns."""
         gap = TurnGap(kind, now)
         self._gaps.append(gap)
         self._seen += 1
         return gap
 
     def refit_if_due(self, now: float) -> ReuseForecast | None:
-        """Return a new forecast if enough turns have ended since the last fit, and else None."""
+        """Returns a new forecast if enough turns have ended since the last fit, and else None."""
         if self._seen - self._seen_at_fit < min(256, 16 + self._seen_at_fit // 8):
             return None
         self._seen_at_fit = self._seen
@@ -143,7 +143,7 @@ class ReusePredictor:
 
 
 def _fit_survival(closed_s: Floats, open_s: Floats, prior: Floats) -> Floats:
-    """Estimate the share of conversations still away at each edge, from gaps of one kind.
+    """Estimates the share of conversations still away at each edge, from gaps of one kind.
 
     A gap that is still open counts as away for as long as it has lasted, and as nothing after.
     """

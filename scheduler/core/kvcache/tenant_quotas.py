@@ -36,7 +36,7 @@ class _ActiveTenant(NamedTuple):
 
 
 def key_of(tenant: str) -> str:
-    """Return the name of a tenant's API key. A person behind a trusted key is "key/person"."""
+    """Returns the name of a tenant's API key. A person behind a trusted key is "key/person"."""
     return tenant.partition("/")[0]
 
 
@@ -52,7 +52,7 @@ class CacheQuotas:
         return len(self._active) > 1
 
     def mark_active(self, request: Request, now: float) -> None:
-        """Count a request's tenant as active, and forget the tenants that have gone quiet."""
+        """Counts a request's tenant as active, and forgets the tenants that have gone quiet."""
         weight = request.weight
         if request.spec.key_share:
             _, weight = request.spec.key_share  # Asking for a lower class does not lower the quota.
@@ -63,7 +63,7 @@ class CacheQuotas:
             self._active.popitem(last=False)
 
     def divide(self, total: float, used: Mapping[str, int]) -> dict[str, CacheQuota]:
-        """Return the quota of `total` for each active tenant that has `used` some of it."""
+        """Returns the quota of `total` for each active tenant that has `used` some of it."""
         people_of_key = defaultdict[str, dict[str, float]](dict)  # Each person has a weight of 1.
         key_used = Counter[str]()
         key_weights: dict[str, float] = {}
@@ -84,7 +84,7 @@ class CacheQuotas:
         return quotas
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:
-        """Return how well each active tenant is protected from eviction.
+        """Returns how well each active tenant is protected from eviction.
 
         `used` is each tenant's use of whatever has run out, including the amount being asked for.
         """
@@ -98,7 +98,7 @@ class CacheQuotas:
 def _divide_by_weight(
     total: float, used: Mapping[str, float], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """Divide `total` by weight, after giving the heavy users what the light users leave unused."""
+    """Divides `total` by weight, after giving the heavy users what the light users leave unused."""
     per_weight = total / sum(weights.values())
     heavy = {name for name, weight in weights.items() if used[name] > per_weight * weight}
     if heavy:

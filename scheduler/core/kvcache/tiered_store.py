@@ -74,20 +74,20 @@ class TieredStore:
         self._ops.append(op)
 
     def take_ops(self) -> list[CacheOp]:
-        """Return the cache operations that are queued for the engine, and empty the queue."""
+        """Returns the cache operations that are queued for the engine, and empties the queue."""
         ops = self._ops
         self._ops = []
         self._cancellable_saves.clear()
         return ops
 
     def confirm_save(self, page: HostPage) -> None:
-        """Keep a queued copy to host memory from being cancelled, since its page will be read."""
+        """Keeps a queued copy to host memory from being cancelled, since its page will be read."""
         self._cancellable_saves.pop(page.id, None)
 
     # The shape of the tree.
 
     def split(self, node: PrefixNode, at: int) -> PrefixNode:
-        """Split a prefix-tree node at a position, and return the new parent with its start."""
+        """Splits a prefix-tree node at a position, and returns the new parent with its start."""
         upper = node.split(at)
         self._update_indexes(node)
         self._update_indexes(upper)
@@ -99,12 +99,12 @@ class TieredStore:
         self._mark_claims_stale(node)
 
     def truncate(self, node: PrefixNode, end: int) -> None:
-        """Drop an idle cached prefix from position `end` on, with all that continues it."""
+        """Drops an idle cached prefix from position `end` on, with all that continues it."""
         for descendant in reversed(list(node.subtree())):
             self._truncate_leaf(descendant, end if descendant is node else descendant.start)
 
     def drop_idle(self, root: PrefixNode) -> None:
-        """Drop every idle cell of a prefix tree, and every checkpoint in that tree."""
+        """Drops every idle cell of a prefix tree, and every checkpoint in that tree."""
         nodes = root.all_children()
         for node in nodes:
             if node.ref_count:
@@ -115,7 +115,7 @@ class TieredStore:
                 self.truncate(node, node.start)
 
     def resident_nodes(self) -> dict[PrefixNode, None]:
-        """Return every node that has cells in the KV cache, as an ordered set."""
+        """Returns every node that has cells in the KV cache, as an ordered set."""
         nodes: dict[PrefixNode, None] = {}
         for node in self._sequence_leaves:
             while node.parent is not None and node not in nodes:
@@ -124,7 +124,7 @@ class TieredStore:
         return nodes
 
     def resident_cells_by_tenant(self) -> Counter[str]:
-        """Return each tenant's cells in the KV cache, both running and idle."""
+        """Returns each tenant's cells in the KV cache, both running and idle."""
         used = Counter[str]()
         for node in self.resident_nodes():
             used[node.tenant] += (node.end if node.writer else node.resident) - node.start
@@ -133,7 +133,7 @@ class TieredStore:
     # Taking cells and sequences of the KV cache.
 
     def take_cells(self, cells: int, tenant: str = "") -> None:
-        """Take free cells for one of a tenant's requests, evicting idle prefixes as needed."""
+        """Takes free cells for one of a tenant's requests, evicting idle prefixes as needed."""
         while self.free < cells:
             if self.quotas.has_several_tenants:
                 # One page goes at a time, since after each another tenant may be over its quota.
@@ -144,11 +144,11 @@ class TieredStore:
         self.free -= cells
 
     def return_cells(self, cells: int) -> None:
-        """Free KV cells that a request took and never filled."""
+        """Frees KV cells that a request took and never filled."""
         self.free += cells
 
     def open_sequence(self, node: PrefixNode) -> None:
-        """Give an engine sequence to a prefix-tree node that has no cells in the KV cache yet.
+        """Gives an engine sequence to a prefix-tree node that has no cells in the KV cache yet.
 
         The node takes over its parent's sequence if there is one, and otherwise forks another.
         """
@@ -171,7 +171,7 @@ class TieredStore:
         parent.resident_children.append(node)
 
     def restore(self, node: PrefixNode) -> None:
-        """Bring a node's offloaded cells back into the KV cache.
+        """Brings a node's offloaded cells back into the KV cache.
 
         It goes page by page, so that what it evicts can take its place in host memory.
         """
@@ -190,12 +190,12 @@ class TieredStore:
     # Eviction from the KV cache.
 
     def evict_all(self) -> None:
-        """Empty the KV cache, offloading what is worth its copy. No request may be running."""
+        """Empties the KV cache, offloading what is worth its copy. No request may be running."""
         while self._sequence_leaves:
             self._evict(math.inf)
 
     def offload_idle(self) -> None:
-        """Evict the idle prefixes that no request waits for, as far as host memory has space."""
+        """Evicts the idle prefixes that no request waits for, as far as host memory has space."""
 
         def can_offload(node: PrefixNode) -> bool:
             size = self.sizes.page_size(node.resident - node.start)
@@ -206,7 +206,7 @@ class TieredStore:
             self._evict(math.inf, [node])
 
     def _least_protected(self, used: Mapping[str, int]) -> list[PrefixNode]:
-        """Return the idle prefixes of the tenants that are least protected by their quotas."""
+        """Returns the idle prefixes of the tenants that are least protected by their quotas."""
         protections = self.quotas.protections(used)
         idle_leaves = defaultdict(list)
         for node in self._sequence_leaves:
@@ -215,7 +215,7 @@ class TieredStore:
         return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
 
     def _evict(self, wanted_free: float, candidates: Iterable[PrefixNode] | None = None) -> None:
-        """Evict pages from the end of the least valuable idle prefix among `candidates`.
+        """Evicts pages from the end of the least valuable idle prefix among `candidates`.
 
         By default, every prefix is a candidate. Eviction stops when `wanted_free` cells are free,
         or when the next page is at another level of value, since another prefix may be cheaper.
@@ -236,14 +236,14 @@ class TieredStore:
             self._offload_or_drop(node, start, value)
 
     def _last_page_start(self, node: PrefixNode) -> int:
-        """Return where the next page to evict from a prefix begins. No page splits an image."""
+        """Returns where the next page to evict from a prefix begins. No page splits an image."""
         start = max(node.start, node.resident - self._page_cells)
         while node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start]):
             start -= 1
         return start
 
     def _offload_or_drop(self, node: PrefixNode, start: int, value: CacheValue) -> None:
-        """Evict a prefix's cells from `start` on, copying them to host memory if that pays."""
+        """Evicts a prefix's cells from `start` on, copying them to host memory if that pays."""
         size = self.sizes.page_size(node.resident - start)
         # The later pages that are already offloaded would be useless without this one.
         is_worth_saving = node.pages or self._eviction.should_offload(node, start, value, size)
@@ -256,7 +256,7 @@ class TieredStore:
             self.truncate(node, start)
 
     def _truncate_leaf(self, node: PrefixNode, end: int) -> None:
-        """Drop a leaf of the prefix tree from `end` on, from both the KV cache and host memory."""
+        """Drops a leaf of the prefix tree from `end` on, from both the KV cache and host memory."""
         parent = node.parent
         assert parent is not None and not node.children
         self._mark_claims_stale(node)
@@ -276,7 +276,7 @@ class TieredStore:
             self.host.mark_evictable(parent)
 
     def _trim_sequence(self, node: PrefixNode, end: int) -> None:
-        """Free the KV cells of a leaf of the prefix tree, from position `end` on.
+        """Frees the KV cells of a leaf of the prefix tree, from position `end` on.
 
         If none remain, the leaf's sequence passes to its parent, unless another covers the parent.
         """
@@ -302,7 +302,7 @@ class TieredStore:
     # Host memory.
 
     def save_checkpoint(self, node: PrefixNode, value: CacheValue) -> None:
-        """Save a sequence's recurrent state to host memory, if that has space at this value."""
+        """Saves a sequence's recurrent state to host memory, if that has space at this value."""
         position = node.resident
         size = self.sizes.checkpoint_size(position)
         if position not in node.checkpoints and self._make_host_space(size, value, node.tenant):
@@ -311,7 +311,7 @@ class TieredStore:
             self._queue_save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
     def load_checkpoint(self, node: PrefixNode, checkpoint: HostPage, seq_id: int) -> None:
-        """Load a saved recurrent state into a sequence, and return the checkpoint to its node."""
+        """Loads a saved recurrent state into a sequence, and returns the checkpoint to its node."""
         self._ops.append(LoadCheckpoint(checkpoint.id, seq_id, checkpoint.size))
         self.confirm_save(checkpoint)
         node.checkpoints[checkpoint.end] = checkpoint
@@ -323,7 +323,7 @@ class TieredStore:
         self._mark_claims_stale(node)
 
     def import_node(self, request_id: int, node: PrefixNode, layout: KVLayout) -> bool:
-        """Add a node whose cells a migrating request brought, as pages of host memory.
+        """Adds a node whose cells a migrating request brought, as pages of host memory.
 
         Returns False, and leaves the node out of the tree, if host memory has no space.
         """
@@ -346,13 +346,13 @@ class TieredStore:
         return True
 
     def set_host_limit(self, cells: int) -> None:
-        """Set the limit on host memory, and evict what is over it. Reserved pages go last."""
+        """Sets the limit on host memory, and evicts what is over it. Reserved pages go last."""
         self.host.set_limit(cells)
         while victim := self.host.victim_over_limit():
             self._evict_from_host(victim)
 
     def _make_host_space(self, size: int, value: CacheValue, tenant: str) -> bool:
-        """Evict from host memory until a new page fits. Returns False if the page cannot stay."""
+        """Evicts from host memory until a new page fits. Returns False if the page cannot stay."""
         if self.host.limit is None and value[0] == RESERVED:
             return True
         if size > self.host.idle_limit:

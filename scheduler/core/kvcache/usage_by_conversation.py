@@ -24,7 +24,7 @@ class _Cells:
 
 
 def cache_usage(cache: KVCacheManager) -> CacheUsage:
-    """Walk the prefix tree, and return its cells by conversation.
+    """Walks the prefix tree, and returns its cells by conversation.
 
     Raises AssertionError if the walk disagrees with the manager's running totals.
     """

@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
         )
 
     def masked_pairs(self, cost: CostModel, used_cells: int) -> int:
-        """Return how many pairs of a row and another sequence's cell attention masks out."""
+        """Returns how many pairs of a row and another sequence's cell attention masks out."""
         if cost.dense:
             return max(0, self.rows * used_cells - self.own_pairs)
         if self.equal_tokens:
@@ -42,7 +42,7 @@ class _Pass(NamedTuple):
         return max(0, self.rows * min(self.cells, used_cells) - self.own_pairs)
 
     def overhead_s(self, cost: CostModel, used_cells: int) -> float:
-        """Return a forward pass's cost on this backend, beyond its tokens and their attention."""
+        """Returns a forward pass's cost on this backend, beyond its tokens and their attention."""
         masked_s = cost.masked_s * self.masked_pairs(cost, used_cells)
         upload_s = cost.upload_s if self.rows >= UPLOAD_ROWS else 0.0
         return masked_s + cost.pool_s * used_cells + upload_s
@@ -51,7 +51,7 @@ class _Pass(NamedTuple):
 def split_into_passes(
     decodes: Sequence[BatchItem], chunks: Sequence[BatchItem], cost: CostModel, used_cells: int
 ) -> tuple[StepWork, frozenset[int]]:
-    """Return a step's work, and the ids of the requests whose chunks should start a new pass.
+    """Returns a step's work, and the ids of the requests whose chunks should start a new pass.
 
     The decodes share the first pass. Each prefill chunk joins the pass before it, unless a new pass
     is quicker. `used_cells` is how many cells of the whole KV cache are occupied.

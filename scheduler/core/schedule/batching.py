@@ -24,7 +24,7 @@ _PREFILL_PER_UPLOAD = 4
 
 
 def build_batch(view: ReplicaView, cost: CostModel) -> StepPlan:
-    """Return a plan, without cache operations, that has every decode and some prefill chunks."""
+    """Returns a plan, without cache operations, that has every decode and some prefill chunks."""
     decodes = decode_batch(view, cost)
     prefills = [request for request in view.running.values() if request.prefilling]
     if not prefills:
@@ -62,7 +62,7 @@ def build_batch(view: ReplicaView, cost: CostModel) -> StepPlan:
 
 
 def decode_batch(view: ReplicaView, cost: CostModel, without: int | None = None) -> StepPlan:
-    """Return a plan with one token for each decoding request, except the one with id `without`."""
+    """Returns a plan with one token for each decoding request, except the one with id `without`."""
     batch = [
         BatchItem(request.id, request.computed, 1, True)
         for request in view.running.values()
@@ -73,7 +73,7 @@ def decode_batch(view: ReplicaView, cost: CostModel, without: int | None = None)
 
 
 def draft_budget(decodes: list[BatchItem], view: ReplicaView, step_s: float) -> DraftBudget:
-    """Return what drafts may add to a decode step. They delay others no more than a prefill may."""
+    """Returns what drafts may add to a decode step. They delay others no more than a prefill may."""
     settings = view.settings
     running = view.running
     gap_s = settings.token_gap_s
@@ -92,14 +92,14 @@ def draft_budget(decodes: list[BatchItem], view: ReplicaView, step_s: float) -> 
 
 
 def is_at_image(request: ReplicaRequest) -> bool:
-    """Return whether the next token that a request must prefill is part of an image."""
+    """Returns whether the next token that a request must prefill is part of an image."""
     if not request.spec.image_tokens or not request.token_ids:
         return False
     return request.token_ids[request.computed] < 0
 
 
 def _has_streams(view: ReplicaView, cost: CostModel) -> bool:
-    """Return whether the decoding requests need protection from a long step.
+    """Returns whether the decoding requests need protection from a long step.
 
     Short prompts that arrived together are best prefilled together. So answers that have only their
     first token are not protected, unless one of the prompts is long.
@@ -117,7 +117,7 @@ def _has_streams(view: ReplicaView, cost: CostModel) -> bool:
 def _is_quicker_to_wait(
     request: ReplicaRequest, view: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
 ) -> bool:
-    """Return whether a prefill finishes sooner by waiting for the running answers to end.
+    """Returns whether a prefill finishes sooner by waiting for the running answers to end.
 
     It could then use large chunks, which on a CPU cost about half as much for each token.
     """
@@ -144,7 +144,7 @@ def _with_prefill_chunks(
     budget_s: float,
     min_tokens: int,
 ) -> StepPlan:
-    """Add a chunk of each prompt in turn to the decodes, until the time or the tokens run out."""
+    """Adds a chunk of each prompt in turn to the decodes, until the time or the tokens run out."""
     token_budget = (view.settings.step_tokens or FOREVER) - len(decodes.batch)
     chunks: list[BatchItem] = []
     for request in prefills:
@@ -170,7 +170,7 @@ def _with_prefill_chunks(
 
 
 def _align_with_images(request: ReplicaRequest, tokens: int) -> int:
-    """Adjust a prefill chunk's length to either the text up to an image, or one whole image."""
+    """Adjusts a prefill chunk's length to either the text up to an image, or one whole image."""
     token_ids = request.token_ids
     start = request.computed
     if token_ids is None:

@@ -33,7 +33,7 @@ class ChunkedCopy:
         return not self._queued
 
     def take_for_step(self, decodes: StepPlan, view: ReplicaView, cost: CostModel) -> list[CacheOp]:
-        """Return the operations to carry out before one decode step, within a prefill's budget.
+        """Returns the operations to carry out before one decode step, within a prefill's budget.
 
         All that remain are returned if there is no stream to protect, or no spare cell left.
         """
@@ -58,7 +58,7 @@ class ChunkedCopy:
         return ops
 
     def take_all(self, later_ops: Iterable[CacheOp]) -> list[CacheOp]:
-        """Return all the operations that remain, followed by `later_ops`."""
+        """Returns all the operations that remain, followed by `later_ops`."""
         ops = [*self._spare_ops, *self._queued, *later_ops]
         self._spare_ops = []
         self._queued.clear()
@@ -66,7 +66,7 @@ class ChunkedCopy:
 
 
 def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> ChunkedCopy | None:
-    """Allocate a starting request's KV cache.
+    """Allocates a starting request's KV cache.
 
     Returns a `ChunkedCopy` if the copies that this takes would stall streams, and otherwise None.
     """
@@ -91,7 +91,7 @@ def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> Chu
 
 
 def _should_offload_idle(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Return whether idle prefixes would cost a request more time than offloading and restoring.
+    """Returns whether idle prefixes would cost a request more time than offloading and restoring.
 
     On some backends every step pays for each occupied cell, even for those that it does not use.
     """

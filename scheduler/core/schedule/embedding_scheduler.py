@@ -36,7 +36,7 @@ class EmbeddingScheduler(Scheduler):
         self.input_ends: dict[int, Sequence[int]] = {}
 
     def _build_batch(self) -> StepPlan:
-        """Batch whole inputs in order of rank, for at most the `--token-gap` of other models."""
+        """Batches whole inputs in order of rank, for at most the `--token-gap` of other models."""
         view = self.view
         self.input_ends = {id: ends for id, ends in self.input_ends.items() if id in self.requests}
         running = list(self.running.values())
@@ -66,7 +66,7 @@ class EmbeddingScheduler(Scheduler):
         return StepPlan([], batch, StepWork(prefill=sum(item.num_tokens for item in batch)))
 
     def _evict_all(self) -> None:
-        """Evict nothing, so that inputs which are done stay done while the model is unloaded."""
+        """Evicts nothing, so that inputs which are done stay done while the model is unloaded."""
 
     def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
         super()._return_to_dispatcher(request, with_kv=False)  # There is no KV cache to export.

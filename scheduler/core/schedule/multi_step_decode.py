@@ -22,7 +22,7 @@ _FAIR_SHARE_REVIEW_STEPS = 16
 
 
 def steps_until_reschedule(view: ReplicaView) -> int:
-    """Return how many steps may pass before a waiting request could deserve to start."""
+    """Returns how many steps may pass before a waiting request could deserve to start."""
     if not view.queue:
         return FOREVER
     steps = view.policy.steady_steps(view)
@@ -41,7 +41,7 @@ def steps_until_reschedule(view: ReplicaView) -> int:
 
 
 def next_reschedule_s(view: ReplicaView) -> float:
-    """Return the next time at which a stalled answer's time slice begins or ends."""
+    """Returns the next time at which a stalled answer's time slice begins or ends."""
     next_slice_s, _ = preempted_time_limit.next_due(view)
     times_s = [next_slice_s]
     if view.queue:
@@ -54,7 +54,7 @@ def next_reschedule_s(view: ReplicaView) -> float:
 def repeats(
     view: ReplicaView, decodes: Sequence[BatchItem], steps_to_review: int, steps_in_time: float
 ) -> int:
-    """Return how many times a decode-only batch may run before the scheduler is asked again.
+    """Returns how many times a decode-only batch may run before the scheduler is asked again.
 
     It stops at the next review, whether that is due by steps or by the clock, and before any
     request passes its `max_tokens` or the free cells run out.

@@ -28,7 +28,7 @@ _MAX_LOAD_FOR_OTHER_KEY = 0.75
 
 
 def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
-    """Return when the next time slice must begin, and the longest-stalled answer, which gets it.
+    """Returns when the next time slice must begin, and the longest-stalled answer, which gets it.
 
     The time is early enough that every other stalled answer can have its slice afterwards.
     """
@@ -51,14 +51,14 @@ def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
 
 
 def slice_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Return the length of the time slice that a stalled answer would get."""
+    """Returns the length of the time slice that a stalled answer would get."""
     return _slice_s(_resume_s(request, view), view.settings.max_stall_s or 0.0)
 
 
 def allows_preempting(
     victims: list[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Return whether the stall limit can still be kept if `victims` are preempted for `waiting`."""
+    """Returns whether the stall limit can still be kept if `victims` are preempted for `waiting`."""
     limit_s = view.settings.max_stall_s
     answering = [victim for victim in victims if victim.generated]
     if limit_s is None or not answering:
@@ -70,7 +70,7 @@ def allows_preempting(
 
 
 def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaRequest | None:
-    """Return a stalled answer that should resume in place of a new request of the same API key.
+    """Returns a stalled answer that should resume in place of a new request of the same API key.
 
     A key that has too many stalled answers continues one of those before it starts another.
     """
@@ -90,7 +90,7 @@ def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaReques
 
 
 def _resume_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Return how long a preempted answer takes, once it has a slot, to give its next token."""
+    """Returns how long a preempted answer takes, once it has a slot, to give its next token."""
     token_gap_s = view.settings.token_gap_s
     step_s = view.estimates.step_s + token_gap_s
     if request.prefilling:
@@ -107,7 +107,7 @@ def _slice_s(resume_s: float, limit_s: float) -> float:
 
 
 def _load(view: ReplicaView, newly_stalled: Sequence[ReplicaRequest] = ()) -> float:
-    """Return the share of the slots' time that the stalled answers need for their time slices."""
+    """Returns the share of the slots' time that the stalled answers need for their time slices."""
     slices_s = sum(slice_s(request, view) for request in (*view.stalled.values(), *newly_stalled))
     return slices_s / (view.batch_rows * (view.settings.max_stall_s or math.inf))
 

@@ -26,7 +26,7 @@ _TOLERATED_OVERSIZE = 1.1
 
 
 def preemption_cost_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Return the time to offload and restore a request's cells, or else to recompute them."""
+    """Returns the time to offload and restore a request's cells, or else to recompute them."""
     cost = view.estimates.cost
     if view.kv_cache.can_offload(request):
         return 2 * cost.copy_s * view.kv_cache.offload_size(request)
@@ -34,7 +34,7 @@ def preemption_cost_s(request: ReplicaRequest, view: ReplicaView) -> float:
 
 
 def victim_for_memory(view: ReplicaView) -> ReplicaRequest | None:
-    """Return a request to preempt if the KV cache lacks a cell for each decode's next token."""
+    """Returns a request to preempt if the KV cache lacks a cell for each decode's next token."""
     cache = view.kv_cache
     running = view.running.values()
     left = cache.available - sum(1 for request in running if not request.prefilling)
@@ -50,7 +50,7 @@ def victim_for_memory(view: ReplicaView) -> ReplicaRequest | None:
 
 
 def victims_of_oversized_batch(view: ReplicaView) -> list[ReplicaRequest]:
-    """Return the requests to preempt if far more are running than the batch size now allows."""
+    """Returns the requests to preempt if far more are running than the batch size now allows."""
     if not view.policy.pauses or len(view.running) <= _TOLERATED_OVERSIZE * view.slots + 1:
         return []
     for request in view.running.values():
@@ -68,7 +68,7 @@ def victims_of_oversized_batch(view: ReplicaView) -> list[ReplicaRequest]:
 def victims_for(
     waiting: ReplicaRequest, view: ReplicaView, exempt_ids: Collection[int]
 ) -> list[ReplicaRequest] | None:
-    """Return the requests to preempt so that a waiting one fits, or None if that is not worth it.
+    """Returns the requests to preempt so that a waiting one fits, or None if that is not worth it.
 
     Under a policy that never preempts, only a slot that was lent for a time slice is taken back.
     """
@@ -97,7 +97,7 @@ def victims_for(
 def victims_for_time_slice(
     stalled: ReplicaRequest, view: ReplicaView
 ) -> list[ReplicaRequest] | None:
-    """Return the requests to preempt for a stalled answer, or None if time slices block it."""
+    """Returns the requests to preempt for a stalled answer, or None if time slices block it."""
     if fits(stalled, view):
         return []
     candidates = (
@@ -109,7 +109,7 @@ def victims_for_time_slice(
 def reason_to_preempt(
     waiting: Request, running_account: Account, running_rank: Rank, shares: FairShares
 ) -> PreemptionReason | None:
-    """Return why a waiting request may preempt a running one, or None if it may not.
+    """Returns why a waiting request may preempt a running one, or None if it may not.
 
     This is the one rule of who may preempt whom. A replica's scheduler goes on to weigh the cost of
     the preemption, and the router uses the rule to predict what a scheduler will do.
@@ -131,7 +131,7 @@ def reason_to_preempt(
 def _is_worth_preempting(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Return whether a waiting request may preempt a running one, and gains enough by it."""
+    """Returns whether a waiting request may preempt a running one, and gains enough by it."""
     grounds = reason_to_preempt(waiting, running.account, running.rank, view.queue.shares)
     if grounds is None:
         return False
@@ -157,7 +157,7 @@ def _is_worth_preempting(
 def _keeps_its_time_slice(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Return whether a running request's time slice protects it from a waiting request.
+    """Returns whether a running request's time slice protects it from a waiting request.
 
     Another API key has to wait only until the slice has given tokens that were worth its copy.
     """
@@ -170,7 +170,7 @@ def _keeps_its_time_slice(
 
 
 def _stall_tolerance(request: ReplicaRequest, view: ReplicaView) -> tuple[bool, float]:
-    """Return a key that is larger the less a client would notice a preemption.
+    """Returns a key that is larger the less a client would notice a preemption.
 
     An answer that is not streamed notices least, and then the stream that is furthest ahead of its
     reader (after Andes, arXiv 2404.16283).
@@ -186,7 +186,7 @@ def _stall_tolerance(request: ReplicaRequest, view: ReplicaView) -> tuple[bool, 
 
 
 def _in_preemption_order(view: ReplicaView) -> list[ReplicaRequest]:
-    """Return the running requests, the first to be preempted first. Their ranks must be fresh.
+    """Returns the running requests, the first to be preempted first. Their ranks must be fresh.
 
     Tenants that are over their fair share come first, and then the worst ranks. Requests that the
     operator moved to the front, and those in a time slice, come last.
@@ -212,7 +212,7 @@ def _in_preemption_order(view: ReplicaView) -> list[ReplicaRequest]:
 def _fewest_that_suffice(
     candidates: Iterable[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> list[ReplicaRequest] | None:
-    """Return the first candidates whose cells let `waiting` start, or None if all are too few."""
+    """Returns the first candidates whose cells let `waiting` start, or None if all are too few."""
     victims: list[ReplicaRequest] = []
     for candidate in candidates:
         victims.append(candidate)

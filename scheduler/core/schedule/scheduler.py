@@ -68,7 +68,7 @@ class Scheduler:
         self._next_review_s = math.inf
 
     def schedule(self, now: float) -> StepPlan:
-        """Choose who runs, and return the cache operations and the batch of the next step."""
+        """Chooses who runs, and returns the cache operations and the batch of the next step."""
         self._set_clock(now)
         self._allocate_decode_cells()
         self._refresh_cache_hits()
@@ -86,7 +86,7 @@ class Scheduler:
         return plan
 
     def apply(self, result: StepResult, now: float) -> None:
-        """Take in what the engine did with the last plan, and end the requests that finished."""
+        """Takes in what the engine did with the last plan, and ends the requests that finished."""
         self._set_clock(now)
         self._steps_until_review -= max(result.steps, result.most_generated)
         self._stats.add_steps(result.steps)
@@ -105,7 +105,7 @@ class Scheduler:
     def handle(
         self, command: replica_messages.Command, now: float, prompt: Prompt | None = None
     ) -> None:
-        """Carry out one of the dispatcher's commands, or ignore it if it no longer applies.
+        """Carries out one of the dispatcher's commands, or ignore it if it no longer applies.
 
         Where prefixes are reused, an `AddRequest` comes with its `prompt` and any answer so far.
         """
@@ -134,11 +134,11 @@ class Scheduler:
                 self._set_fair_shares(command)
 
     def take_stats(self) -> replica_messages.SchedulerStats:
-        """Return the report of all that has happened since the previous call."""
+        """Returns the report of all that has happened since the previous call."""
         return self._stats.take(free_cells=self.kv_cache.available)
 
     def take_ops(self) -> list[CacheOp]:
-        """Return all the cache operations that the engine has yet to carry out."""
+        """Returns all the cache operations that the engine has yet to carry out."""
         ops = self.kv_cache.take_ops()
         if self._copy is not None:
             ops = self._copy.take_all(ops)
@@ -146,7 +146,7 @@ class Scheduler:
         return ops
 
     def unload(self, now: float) -> None:
-        """Preempt every request so the model can unload. The next plan offloads the KV cache."""
+        """Preempts every request so the model can unload. The next plan offloads the KV cache."""
         self._set_clock(now)
         self.loaded = False
         self._stats.obstacle = ""
@@ -158,7 +158,7 @@ class Scheduler:
         self._evict_all()
 
     def set_host_limit(self, cells: int) -> None:
-        """Limit the cache in host memory, evicting at once, even while the model is unloaded."""
+        """Limits the cache in host memory, evicting at once, even while the model is unloaded."""
         if self.kv_cache.capacity != NO_KV_CACHE:
             self.kv_cache.set_host_limit(cells)
 
@@ -182,7 +182,7 @@ class Scheduler:
     # Choosing who runs.
 
     def _allocate_decode_cells(self) -> None:
-        """Give each running request a cell for its next token, preempting if the cache is full."""
+        """Gives each running request a cell for its next token, preempting if the cache is full."""
         while victim := preemption.victim_for_memory(self.view):
             self._preempt(victim, "memory")
         for request in self.running.values():
@@ -192,7 +192,7 @@ class Scheduler:
             self.kv_cache.keep_free(min(draft_rows, self.kv_cache.capacity // 16))
 
     def _review_running_set(self) -> None:
-        """Decide which requests run, by preempting and starting some, and when to decide next."""
+        """Decides which requests run, by preempting and starting some, and when to decide next."""
         view = self.view
         for request in self.running.values():
             if self.waiting or request.prefilling:
@@ -207,7 +207,7 @@ class Scheduler:
         self._next_review_s = multi_step_decode.next_reschedule_s(view)
 
     def _resume_stalled(self) -> None:
-        """Give a time slice to each preempted answer that would otherwise stall for too long."""
+        """Gives a time slice to each preempted answer that would otherwise stall for too long."""
         view = self.view
         while self._copy is None:
             due_s, stalled = preempted_time_limit.next_due(view)
@@ -224,7 +224,7 @@ class Scheduler:
                 stalled.slice_ends_s = slice_ends_s
 
     def _start_waiting(self) -> None:
-        """Start requests from the head of the queue, until one neither fits nor may preempt."""
+        """Starts requests from the head of the queue, until one neither fits nor may preempt."""
         view = self.view
         just_started: set[int] = set()
         while not view.held and self._copy is None:
@@ -245,7 +245,7 @@ class Scheduler:
             just_started.add(request.id)
 
     def _preempt_for(self, request: ReplicaRequest, just_started: set[int]) -> bool:
-        """Preempt running requests so that a better one fits. Returns False if none should be."""
+        """Preempts running requests so that a better one fits. Returns False if none should be."""
         victims = preemption.victims_for(request, self.view, just_started)
         if victims is None:
             return False
@@ -265,7 +265,7 @@ class Scheduler:
         return batching.build_batch(self.view, self.cost)
 
     def _allow_drafts_and_repeats(self, plan: StepPlan) -> None:
-        """Give a decode-only plan its draft budget, and the number of steps it may run for."""
+        """Gives a decode-only plan its draft budget, and the number of steps it may run for."""
         view = self.view
         step_s = self.cost.step_s(plan.work)
         if view.settings.draft_rows:
@@ -276,7 +276,7 @@ class Scheduler:
         )
 
     def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
-        """Plan a decode step in which copies from host memory take the place of prefill."""
+        """Plans a decode step in which copies from host memory take the place of prefill."""
         plan = batching.decode_batch(self.view, self.cost, without=copy.request_id)
         ops = copy.take_for_step(plan, self.view, self.cost)
         if copy.is_done:
@@ -297,7 +297,7 @@ class Scheduler:
         self._wait(request)
 
     def _start(self, request: ReplicaRequest) -> None:
-        """Move a waiting or preempted request into the running batch."""
+        """Moves a waiting or preempted request into the running batch."""
         self._stop_waiting(request)
         offloaded_tokens = request.offloaded_tokens
         common_tokens = self.kv_cache.common_tokens(request)
@@ -308,7 +308,7 @@ class Scheduler:
         self._refresh_cache_hits()
 
     def _advance(self, request: ReplicaRequest, output: RequestOutput) -> None:
-        """Record a request's new cells and tokens, and charge the work to its fair share."""
+        """Records a request's new cells and tokens, and charges the work to its fair share."""
         now = self.view.now
         token_s = self.view.estimates.token_s
         saved_tokens = output.accepted - output.drafts_s / token_s
@@ -342,7 +342,7 @@ class Scheduler:
     def _preempt(
         self, request: ReplicaRequest, reason: str, in_favor_of: ReplicaRequest | None = None
     ) -> None:
-        """Move a running request back to the queue. Its cells stay cached if they can."""
+        """Moves a running request back to the queue. Its cells stay cached if they can."""
         view = self.view
         cost_s = preemption.preemption_cost_s(request, view)
         fate: KVFate = "recompute"
@@ -380,7 +380,7 @@ class Scheduler:
         self._stats.ended(request, self.view.now, outcome, reason, called_tool)
 
     def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
-        """Give up a request that is not running, so that another replica can take it."""
+        """Gives up a request that is not running, so that another replica can take it."""
         self._stop_waiting(request)
         kv_layout = export_kv(self.kv_cache, request) if with_kv else None
         del self.requests[request.id]
@@ -393,7 +393,7 @@ class Scheduler:
     # The waiting queue.
 
     def _wait(self, request: ReplicaRequest) -> None:
-        """Look a request up in the prefix cache, and queue it at the rank that its hit gives it."""
+        """Looks a request up in the prefix cache, and queues it at the rank that its hit gives it."""
         if request.generated:
             self.view.stalled[request.id] = request
         self.kv_cache.claim(request)
@@ -407,7 +407,7 @@ class Scheduler:
         self.view.stalled.pop(request.id, None)
 
     def _refresh_cache_hits(self) -> None:
-        """Queue again each waiting request whose cache hit may have changed."""
+        """Queues again each waiting request whose cache hit may have changed."""
         for request in list(self.kv_cache.stale_claims):
             self.waiting.remove(request)
             self._wait(request)
@@ -421,7 +421,7 @@ class Scheduler:
             self.view.enqueue(request)
 
     def _set_controls(self, controls: replica_messages.SetControls) -> None:
-        """Adopt the dispatcher's policy, estimates and holds, and sort the queue by them."""
+        """Adopts the dispatcher's policy, estimates and holds, and sorts the queue by them."""
         view = self.view
         queued = self.waiting.clear()
         policy = self._policies[controls.policy]
@@ -441,7 +441,7 @@ class Scheduler:
             view.enqueue(request)
 
     def _set_fair_shares(self, command: replica_messages.SetFairShares) -> None:
-        """Adopt the dispatcher's fair-share counters, plus the work not yet reported to it."""
+        """Adopts the dispatcher's fair-share counters, plus the work not yet reported to it."""
         self.waiting.replace_shares(command.usage, self.view.estimates.slack_s)
         for progress in self._stats.unreported_progress():
             if progress.id in self.requests:

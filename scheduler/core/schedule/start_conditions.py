@@ -11,7 +11,7 @@ from scheduler.core.request import ReplicaRequest
 
 
 def fits(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Return whether a request can start beside all the running ones, without preempting any."""
+    """Returns whether a request can start beside all the running ones, without preempting any."""
     if len(view.running) >= view.slots or not has_cells(request, view):
         return False
     return not view.settings.auto_slots or _memory_lasts(request, view)
@@ -20,7 +20,7 @@ def fits(request: ReplicaRequest, view: ReplicaView) -> bool:
 def has_cells(
     request: ReplicaRequest, view: ReplicaView, without: Sequence[ReplicaRequest] = ()
 ) -> bool:
-    """Return whether the KV cache could hold a request, if those in `without` were preempted."""
+    """Returns whether the KV cache could hold a request, if those in `without` were preempted."""
     cache = view.kv_cache
     staying = len(view.running) - len(without)
     left = cache.cells_left_after(request, without) - headroom(staying, cache.capacity)
@@ -33,7 +33,7 @@ def has_cells(
 
 
 def headroom(running: int, kv_tokens: int) -> int:
-    """Return how many cells a start must leave spare, beside this many running requests.
+    """Returns how many cells a start must leave spare, beside this many running requests.
 
     Every request needs space to grow a little, or a preemption would undo the start a step later.
     """
@@ -43,7 +43,7 @@ def headroom(running: int, kv_tokens: int) -> int:
 def cells_off_limits(
     request: ReplicaRequest, running: Iterable[ReplicaRequest], protected: Mapping[str, int]
 ) -> int:
-    """Return how many of the cached cells in other tenants' quotas a request may not evict.
+    """Returns how many of the cached cells in other tenants' quotas a request may not evict.
 
     Quotas never keep a tenant from running at all. So an API key's only running request may evict
     other keys' cells, and a person's only running request those of others behind the same key.
@@ -62,7 +62,7 @@ def cells_off_limits(
 
 
 def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Return whether starting a request pays off before the growing batch runs out of KV cache.
+    """Returns whether starting a request pays off before the growing batch runs out of KV cache.
 
     The start has paid off once it has saved as much time as preempting the request would cost.
     """
@@ -88,7 +88,7 @@ def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
 
 
 def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
-    """Return a request that can start while those ahead of it wait for a shared prefix, if any.
+    """Returns a request that can start while those ahead of it wait for a shared prefix, if any.
 
     A free slot is kept for each request that is passed, so passing it does not delay it.
     """
@@ -100,7 +100,7 @@ def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
 
 
 def obstacle(view: ReplicaView) -> str:
-    """Return why the head of the queue has not taken a free slot: "prefix", "memory" or ""."""
+    """Returns why the head of the queue has not taken a free slot: "prefix", "memory" or ""."""
     if len(view.running) >= view.slots:
         return ""
     head = view.queue.head()

@@ -32,7 +32,7 @@ class StatsCollector:
         return self._progress.values()
 
     def take(self, free_cells: int) -> SchedulerStats:
-        """Return the collected stats, and start collecting anew."""
+        """Returns the collected stats, and starts collecting anew."""
         stats = self._stats
         stats.free_cells = free_cells
         stats.progress = list(self._progress.values())
@@ -45,7 +45,7 @@ class StatsCollector:
         self._stats.steps += steps
 
     def progressed(self, request: ReplicaRequest, work_s: float) -> None:
-        """Record how far a request has got, and `work_s` more seconds of work done for it."""
+        """Records how far a request has got, and `work_s` more seconds of work done for it."""
         if earlier := self._progress.get(request.id):
             work_s += earlier.work_s
         self._progress[request.id] = RequestProgress(
@@ -56,7 +56,7 @@ class StatsCollector:
         self._stats.cache_matches[request.id] = (request.cached_tokens, request.offloaded_tokens)
 
     def returned(self, request: ReplicaRequest, kv_layout: KVLayout | None) -> None:
-        """Record that a request goes back to the dispatcher, with any KV cache exported for it."""
+        """Records that a request goes back to the dispatcher, with any KV cache exported for it."""
         self._stats.returned.append(request.id)
         if kv_layout is not None:
             self._stats.kv_layouts[request.id] = kv_layout
@@ -64,7 +64,7 @@ class StatsCollector:
     def started(
         self, request: ReplicaRequest, now: float, offloaded_tokens: int, common_tokens: int
     ) -> None:
-        """Record a start, after the request has its cells and before its state changes.
+        """Records a start, after the request has its cells and before its state changes.
 
         The cache hit is reported only for a request's first start, and not when it resumes.
         """

@@ -25,7 +25,7 @@ class AcceptanceRates:
         self._trials = [0.0] * len(self.chances)
 
     def record(self, kind: int, right: bool) -> None:
-        """Count one proposed token of this kind, which turned out `right` or wrong."""
+        """Counts one proposed token of this kind, which turned out `right` or wrong."""
         if self._parent is not None:
             self._parent.record(kind, right)
         if right:
@@ -34,12 +34,12 @@ class AcceptanceRates:
         self._rescale(kind, 0.5 if self._trials[kind] > _MAX_TRIALS else 1.0)
 
     def decay(self, kept: float) -> None:
-        """Multiply all counts by `kept`, so that a kind that was given up on is tried again."""
+        """Multiplies all counts by `kept`, so that a kind that was given up on is tried again."""
         for kind in range(len(self.chances)):
             self._rescale(kind, kept)
 
     def _rescale(self, kind: int, factor: float) -> None:
-        """Multiply one kind's counts by `factor`, and recompute its chance."""
+        """Multiplies one kind's counts by `factor`, and recompute its chance."""
         self._accepted[kind] *= factor
         self._trials[kind] *= factor
         accepted = self._accepted[kind] + _PRIOR_TRIALS * self._priors[kind]

@@ -54,12 +54,12 @@ _NO_DRAFTS = _Option(rows=0, accepted=0.0, context=0)
 
 
 def max_draft_rows(slots: int) -> int:
-    """Return how many draft tokens a step may verify, on an engine with this many slots."""
+    """Returns how many draft tokens a step may verify, on an engine with this many slots."""
     return min(max(64, 2 * slots), _MAX_LOGIT_ROWS - slots)
 
 
 def min_useful_chance(work: StepWork, cost: CostModel) -> float:
-    """Return the chance below which a draft token cannot repay even the cheapest extra row."""
+    """Returns the chance below which a draft token cannot repay even the cheapest extra row."""
     rows = work.decodes
     base_s = cost.batch_s(rows)
     row_costs_s = ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows)
@@ -76,7 +76,7 @@ def choose_draft_lengths(
     drafter: CostModel | None = None,
     last_rows: int | None = None,
 ) -> DraftChoice:
-    """Return the draft lengths that give a step the most expected tokens a second.
+    """Returns the draft lengths that give a step the most expected tokens a second.
 
     `work` is the step without drafts, to which they may add `rows` rows and `added_s` seconds.
     `drafter` is the draft model's cost. `last_rows` is the previous step's size: a step of the same
@@ -115,7 +115,7 @@ def choose_draft_lengths(
 
 
 def _work_with(option: _Option, work: StepWork, cost: CostModel, last_rows: int) -> StepWork:
-    """Return the work of a decode step once an option's drafts are added to it."""
+    """Returns the work of a decode step once an option's drafts are added to it."""
     rows = work.decodes + option.rows
     if cost.masked_s and not cost.dense and option.rows and not option.equal_length:
         # With drafts of unequal lengths, each row attends over the other sequences' cells too.
@@ -137,7 +137,7 @@ def _likeliest_first_options(
     candidates: Mapping[int, DraftCandidate],
     drafter: CostModel | None,
 ) -> Iterator[_Option]:
-    """Yield the options of drafting the one likeliest token, the two likeliest, and so on."""
+    """Yields the options of drafting the one likeliest token, the two likeliest, and so on."""
     accepted = 0.0
     context = 0
     drafting_s = 0.0
@@ -157,7 +157,7 @@ def _likeliest_first_options(
 def _equal_length_options(
     candidates: Collection[DraftCandidate], rows: int, drafter: CostModel | None
 ) -> Iterator[_Option]:
-    """Yield the options of giving every answer a draft of one token, of two, and so on.
+    """Yields the options of giving every answer a draft of one token, of two, and so on.
 
     Short drafts are padded. With equal lengths, llama.cpp attends over each sequence separately.
     """

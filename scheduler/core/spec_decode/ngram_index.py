@@ -24,7 +24,7 @@ NgramHashes = tuple[int, int, int]
 
 
 def ngram_hashes(last: Sequence[Any]) -> Any:
-    """Return hashes of the last 8, 4 and 2 of eight tokens.
+    """Returns hashes of the last 8, 4 and 2 of eight tokens.
 
     Given eight numpy arrays instead, it hashes many positions at once and returns three arrays.
     """
@@ -59,7 +59,7 @@ class NgramIndex:
             table[hashes & self._mask] = positions
 
     def append(self, token: int, hashes: NgramHashes) -> None:
-        """Add one token to the text. `hashes` are those of the n-grams just before the token."""
+        """Adds one token to the text. `hashes` are those of the n-grams just before the token."""
         table = self._table
         mask = self._mask
         table[hashes[0] & mask] = table[hashes[1] & mask] = table[hashes[2] & mask] = len(
@@ -68,7 +68,7 @@ class NgramIndex:
         self.tokens.append(token)
 
     def find(self, hashes: NgramHashes, text: Sequence[int], limit: int) -> tuple[int, int]:
-        """Look up the end of another `text`, whose last n-grams have these `hashes`.
+        """Looks up the end of another `text`, whose last n-grams have these `hashes`.
 
         Returns the position after the match and its length up to `limit`, or (0, 0) if none.
         """
@@ -82,7 +82,7 @@ class NgramIndex:
         return 0, 0
 
     def match_length(self, position: int, text: Sequence[int], limit: int) -> int:
-        """Return how many of the last tokens of `text`, up to `limit`, also precede `position`."""
+        """Returns how many of the last tokens of `text`, up to `limit`, also precede `position`."""
         tokens = self.tokens
         count = 0
         while count < limit and tokens[position - 1 - count] == text[-1 - count] != SEPARATOR:
@@ -100,7 +100,7 @@ class RecentAnswers:
         return self._indexes.get(tenant)
 
     def add(self, tenant: str, answer: Sequence[int]) -> None:
-        """Index a finished answer. A tenant's index that is full is rebuilt from its newer half."""
+        """Indexes a finished answer. A tenant's index that is full is rebuilt from its newer half."""
         half = _RECENT_TOKENS // 2
         index = self._indexes.pop(tenant, None)
         if index is None or len(index.tokens) + len(answer) > _RECENT_TOKENS:

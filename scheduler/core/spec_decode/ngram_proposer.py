@@ -91,7 +91,7 @@ class NgramProposer:
         return self._text is self._prediction
 
     def propose(self, max_tokens: int, min_chance: float) -> tuple[list[int], list[float]]:
-        """Return the next tokens, and for each the chance that it and all before it are right."""
+        """Returns the next tokens, and for each the chance that it and all before it are right."""
         tokens: list[int] = []
         chances: list[float] = []
         position = self._position
@@ -115,7 +115,7 @@ class NgramProposer:
         return tokens, chances
 
     def append(self, token: int) -> None:
-        """Take in the answer's next token, learn from it, and advance or replace the match."""
+        """Takes in the answer's next token, learn from it, and advances or replace the match."""
         own = self._own
         known = self._text.tokens
         position = self._position
@@ -143,7 +143,7 @@ class NgramProposer:
             self._find_better_match()
 
     def _kind(self, ahead: int) -> int:
-        """Return which acceptance rate applies to the token that is `ahead` of the cursor."""
+        """Returns which acceptance rate applies to the token that is `ahead` of the cursor."""
         bucket = _BUCKET_OF[min(_LONGEST_MATCH, self._matched + ahead)]
         return self._source * len(_BUCKET_STARTS) + bucket
 
@@ -154,7 +154,7 @@ class NgramProposer:
         self._matched = matched
 
     def _find_better_match(self) -> None:
-        """Resume a long match that broke, or else move to the match with the best rate."""
+        """Resumes a long match that broke, or else move to the match with the best rate."""
         is_on_expected_text = self._position and self._source in (_PREDICTION, _RESUMED_MATCH)
         if self._broken is not None and not is_on_expected_text:
             self._resume(self._broken)
@@ -171,7 +171,7 @@ class NgramProposer:
                     self._move_cursor(text, source, position, matched)
 
     def _resume(self, broken: _BrokenMatch) -> None:
-        """Try to put the cursor back in the text that the answer was copying before an edit."""
+        """Tries to put the cursor back in the text that the answer was copying before an edit."""
         own_tokens = self._own.tokens
         known = broken.text.tokens
         tokens_since = len(own_tokens) - broken.own_length

@@ -25,7 +25,7 @@ class DraftSavings:
         self._totals = OrderedDict[_Key, tuple[float, float]]()  # Tokens generated, and saved.
 
     def add(self, request: Request) -> None:
-        """Count a completed request, both for its tenant and for all tenants together."""
+        """Counts a completed request, both for its tenant and for all tenants together."""
         for tenant in (None, request.account.tenant):
             key = (request.model, request.spec.has_prediction, tenant)
             generated, saved = self._totals.pop(key, (0.0, 0.0))
@@ -37,7 +37,7 @@ class DraftSavings:
             self._totals.popitem(last=False)
 
     def expected_token_cost(self, arrival: Arrived, model: str) -> float:
-        """Return the expected cost of a new request's tokens, where 1 is their cost without drafts.
+        """Returns the expected cost of a new request's tokens, where 1 is their cost without drafts.
 
         A tenant with little history is expected to save what the other tenants do.
         """

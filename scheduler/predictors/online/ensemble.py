@@ -83,7 +83,7 @@ class OnlinePredictor:
     def featurize(
         self, prompts: Sequence[PromptSummary], embeddings: Float32s | None
     ) -> list[PromptInputs]:
-        """Turn prompts into inputs for `predict` and `learn`.
+        """Turns prompts into inputs for `predict` and `learn`.
 
         Without the prompts' `embeddings`, the DistilBERT expert takes no part in predicting them.
         """
@@ -95,7 +95,7 @@ class OnlinePredictor:
         return featurized
 
     def predict(self, inputs: PromptInputs) -> tuple[LengthDistribution, str]:
-        """Return the distribution of an answer's length, and the name of what predicted it."""
+        """Returns the distribution of an answer's length, and the name of what predicted it."""
         if self._only is None:
             distribution = self._recurring.predict(inputs.template)
             if distribution is not None:
@@ -107,11 +107,11 @@ class OnlinePredictor:
         return self._experts[name].predict(inputs.by_learner[name], extra_spread), name
 
     def baseline(self, inputs: PromptInputs) -> LengthDistribution:
-        """Predict from the prompt's length alone, as a yardstick for the other experts."""
+        """Predicts from the prompt's length alone, as a yardstick for the other experts."""
         return self._experts["prompt-length"].predict(inputs.by_learner["prompt-length"])
 
     def learn(self, inputs: PromptInputs, tokens: int, censored: bool) -> None:
-        """Learn from an answer of `tokens` tokens. A `censored` answer was cut off there."""
+        """Learns from an answer of `tokens` tokens. A `censored` answer was cut off there."""
         self.answers += 1
         has_every_expert = len(inputs.by_learner) == len(self._experts)
         if self._only is None and has_every_expert:
@@ -135,7 +135,7 @@ class OnlinePredictor:
         return self.best_learner if self.best_learner in inputs.by_learner else "prompt-length"
 
     def to_arrays(self) -> Arrays:
-        """Return all that has been learned, under the keys of a saved state file."""
+        """Returns all that has been learned, under the keys of a saved state file."""
         arrays = {"answers": np.array(self.answers), "templates": self._recurring.to_array()}
         for name, expert in self._experts.items():
             arrays[f"{name}.loss"] = np.array(self._losses[name])
@@ -144,7 +144,7 @@ class OnlinePredictor:
         return arrays
 
     def restore(self, arrays: Arrays) -> None:
-        """Take over the learned state that `to_arrays` returned."""
+        """Takes over the learned state that `to_arrays` returned."""
         self.answers = int(arrays["answers"])
         self._recurring.restore(arrays["templates"])
         for name, expert in self._experts.items():
@@ -192,5 +192,5 @@ def _distilbert_inputs(
 
 
 def _tenant_group(prompt: PromptSummary) -> int:
-    """Return the group key of a prompt's tenant, which lies above every template's 32-bit key."""
+    """Returns the group key of a prompt's tenant, which lies above every template's 32-bit key."""
     return (1 << 32) + zlib.crc32(prompt.tenant.encode())

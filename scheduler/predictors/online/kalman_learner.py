@@ -71,7 +71,7 @@ class KalmanLearner:
         self._bias = 0.0
 
     def log_length(self, inputs: LearnerInputs) -> float:
-        """Return the center of the prediction for a prompt, as a log of tokens."""
+        """Returns the center of the prediction for a prompt, as a log of tokens."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
         log_tokens += sum(
             self._offsets[key].mean for key, _ in inputs.groups if key in self._offsets
@@ -79,7 +79,7 @@ class KalmanLearner:
         return min(12.0, max(0.0, log_tokens))
 
     def predict(self, inputs: LearnerInputs, extra_spread: float = 0.0) -> LengthDistribution:
-        """Return the distribution of an answer's length, made wider by `extra_spread`."""
+        """Returns the distribution of an answer's length, made wider by `extra_spread`."""
         if self._fitted_errors is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
             self._fitted_errors = fit_errors(
@@ -89,7 +89,7 @@ class KalmanLearner:
         return length_distribution(self.log_length(inputs), spread, self._fitted_errors)
 
     def learn(self, inputs: LearnerInputs, tokens: int, censored: bool) -> float | None:
-        """Update the filter with an answer's length, and return the error made, in log length.
+        """Updates the filter with an answer's length, and returns the error made, in log length.
 
         Returns None if the answer was cut off short of the prediction, which hides the error.
         """
@@ -129,7 +129,7 @@ class KalmanLearner:
         return error if error > 0 or not censored else None
 
     def _track_bias(self, z: float) -> None:
-        """Loosen the intercept after a run of errors on one side, so that it catches up quickly."""
+        """Loosens the intercept after a run of errors on one side, so that it catches up quickly."""
         self._bias += _BIAS_RATE * (min(1.0, max(-1.0, z)) - self._bias)
         if abs(self._bias) > _BIAS_ALARM:
             self._bias = 0.0
@@ -146,7 +146,7 @@ class KalmanLearner:
         }
 
     def restore(self, arrays: Arrays) -> None:
-        """Take over the state from `to_arrays`. Raises ValueError if it is of another shape."""
+        """Takes over the state from `to_arrays`. Raises ValueError if it is of another shape."""
         weights = arrays["weights"]
         covariance = arrays["covariance"]
         if weights.shape != self._weights.shape or covariance.shape != self._covariance.shape:
@@ -162,7 +162,7 @@ class KalmanLearner:
 
 
 def _beyond_the_cut(cut_z: float) -> tuple[float, float]:
-    """Return the mean of a standard normal above `cut_z`, and the share of its variance removed.
+    """Returns the mean of a standard normal above `cut_z`, and the share of its variance removed.
 
     All that is known of an answer that was cut off is that it would have been longer.
     """

@@ -53,7 +53,7 @@ class RecurringPrompts:
         self._histories: dict[int, _History] = {}  # The least recently used is first.
 
     def predict(self, template: int) -> LengthDistribution | None:
-        """Return a template's own prediction, or None if the experts should predict instead."""
+        """Returns a template's own prediction, or None if the experts should predict instead."""
         history = self._histories.get(template)
         if history is None or history.answers < _MIN_ANSWERS:
             return None
@@ -63,7 +63,7 @@ class RecurringPrompts:
         return length_distribution(history.mean, spread, PRIOR_ERRORS)
 
     def learn(self, template: int, tokens: int, censored: bool, expert_log_tokens: float) -> None:
-        """Add an answer to a template's history, with what the best expert predicted for it."""
+        """Adds an answer to a template's history, with what the best expert predicted for it."""
         history = self._histories.pop(template, _History())
         log_tokens = math.log(max(1, tokens))
         # An answer that was cut off is informative only if it had already passed the mean.

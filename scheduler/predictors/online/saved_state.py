@@ -17,7 +17,7 @@ _FILE_FORMAT = 1
 
 
 def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:
-    """Return the file for a model's learned state.
+    """Returns the file for a model's learned state.
 
     The name includes the head's checksum, since corrections to one head are of no use to another.
     """
@@ -30,7 +30,7 @@ def save_predictor(predictor: OnlinePredictor, path: Path) -> None:
 
 
 def load_predictor(head: RegressionHead | None, path: Path) -> OnlinePredictor:
-    """Return the predictor saved at `path`, or a new predictor if there is no such file.
+    """Returns the predictor saved at `path`, or a new predictor if there is no such file.
 
     Raises ValueError if the file is damaged, and InferQueueError if it is unreadable or too new.
     """
@@ -49,5 +49,5 @@ def load_predictor(head: RegressionHead | None, path: Path) -> OnlinePredictor:
 
 
 def rename_damaged(path: Path) -> Path:
-    """Move a damaged state file out of the way without deleting it, and return its new path."""
+    """Moves a damaged state file out of the way without deleting it, and returns its new path."""
     return path.rename(path.with_suffix(f".damaged-{time.strftime('%Y%m%dT%H%M%S')}"))

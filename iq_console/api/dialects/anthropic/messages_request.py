@@ -114,7 +114,7 @@ class MessagesBody(SamplingFields, kw_only=True):
 
 
 def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatRequest]:
-    """Return a request's validated body, and the chat that it describes."""
+    """Returns a request's validated body, and the chat that it describes."""
     body = decode_body(raw_body, MessagesBody, _UNSUPPORTED_FIELDS)
     body.n = 1  # A Messages response has room for only one answer.
     attachments = Attachments(_NAMES.messages_param)
@@ -144,7 +144,7 @@ def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatReque
 
 
 def _convert_messages(body: MessagesBody, attachments: Attachments) -> list[Json]:
-    """Convert a request's messages to OpenAI's form. Consecutive ones of a role form one turn."""
+    """Converts a request's messages to OpenAI's form. Consecutive ones of a role form one turn."""
     messages = _system_messages(_as_blocks(body.system), attachments)
     for role, group in groupby(body.messages, lambda message: message.role):
         turn = list(group)
@@ -169,7 +169,7 @@ def _system_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) 
 
 
 def _user_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) -> list[Json]:
-    """Split a user's turn into messages. Tool results go first, as they must follow their calls."""
+    """Splits a user's turn into messages. Tool results go first, as they must follow their calls."""
     messages = []
     for block in blocks:
         if block.type == "tool_result":
@@ -196,7 +196,7 @@ def _assistant_message(blocks: Sequence[_ContentBlock], attachments: Attachments
 
 
 def _as_blocks(content: Any) -> Sequence[_ContentBlock]:
-    """Return a `content` field as validated blocks. A string becomes one text block."""
+    """Returns a `content` field as validated blocks. A string becomes one text block."""
     if content is None or isinstance(content, str):
         return [_ContentBlock("text", content or "")]
     if not isinstance(content, list):
@@ -213,7 +213,7 @@ def _content_text(content: Any, attachments: Attachments) -> str:
 
 
 def _block_text(block: _ContentBlock, attachments: Attachments) -> str:
-    """Return the text that represents a block in the prompt, or an attachment's placeholder."""
+    """Returns the text that represents a block in the prompt, or an attachment's placeholder."""
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
         return block.text or ""

@@ -60,7 +60,7 @@ class MessageFormatter(ResponseFormatter):
         return self._message_start_once() + sse_event({"type": "ping"}, "ping")
 
     def _message_start_once(self) -> bytes:
-        """Return the message_start event at the first call, and nothing at later calls.
+        """Returns the message_start event at the first call, and nothing at later calls.
 
         The event is sent as late as possible, so that its usage can include the cached tokens.
         """
@@ -76,7 +76,7 @@ class MessageFormatter(ResponseFormatter):
         return sse_event({"type": "message_start", "message": message}, "message_start")
 
     async def _events(self) -> AsyncIterator[Json]:
-        """Yield every event after message_start, and build the whole message along the way."""
+        """Yields every event after message_start, and builds the whole message along the way."""
         finish_reason = None
         async for delta in self._generation.deltas():
             finish_reason = delta.finish_reason
@@ -114,7 +114,7 @@ class MessageFormatter(ResponseFormatter):
             yield from self._close_block()
 
     def _add_text(self, part: TextDelta) -> Iterator[Json]:
-        """Append to the open text or thinking block, and open a new one if the kind changes."""
+        """Appends to the open text or thinking block, and opens a new one if the kind changes."""
         # A block keeps its text in a field that has the same name as its type.
         block_type = "text" if part.kind == "content" else "thinking"
         if not (self._last_block_is_open and self._blocks[-1]["type"] == block_type):
@@ -152,11 +152,11 @@ class MessageFormatter(ResponseFormatter):
         yield self._block_event("stop")
 
     def _block_event(self, action: str, **fields: Json) -> Json:
-        """Return a content_block_start, _delta or _stop event about the last block."""
+        """Returns a content_block_start, _delta or _stop event about the last block."""
         return {"type": f"content_block_{action}", "index": len(self._blocks) - 1, **fields}
 
     def _stop_fields(self, finish_reason: str | None) -> Json:
-        """Translate an OpenAI-style finish reason to `stop_reason` and `stop_sequence`."""
+        """Translates an OpenAI-style finish reason to `stop_reason` and `stop_sequence`."""
         generation = self._generation
         counts = generation.token_counts()
         stop_string = generation.results[0].stop_string
@@ -172,7 +172,7 @@ class MessageFormatter(ResponseFormatter):
         return {"stop_reason": stop_reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """Return the usage so far. Anthropic's `input_tokens` excludes the cached tokens."""
+        """Returns the usage so far. Anthropic's `input_tokens` excludes the cached tokens."""
         progress = self._generation.progress[0]
         prompt_tokens = len(self._generation.tasks[0].tokens)
         return {

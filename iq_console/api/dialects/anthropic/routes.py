@@ -37,7 +37,7 @@ def _count_tokens(ctx: RequestContext) -> Response:
 
 
 def _get_models(ctx: RequestContext) -> Response:
-    """Describe the model that the path names, or list all models that generate text."""
+    """Describes the model that the path names, or lists all models that generate text."""
     catalog = ctx.service.catalog
     name = ctx.request.path_params.get("name")
     if name:

@@ -97,7 +97,7 @@ class _InfillBody(_SharedFields, kw_only=True):
 
 
 def create_completion(ctx: RequestContext) -> PreparedRequest:
-    """Handle POST /completion, whose prompt is text, token ids, a list of those, or has images."""
+    """Handles POST /completion, whose prompt is text, token ids, a list of those, or has images."""
     body = decode_body(ctx.body, _CompletionBody)
     catalog = ctx.service.catalog
     items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
@@ -118,7 +118,7 @@ def create_completion(ctx: RequestContext) -> PreparedRequest:
 
 
 def create_infill(ctx: RequestContext) -> PreparedRequest:
-    """Handle POST /infill. Editors send all the code that they have, and it is cut to fit."""
+    """Handles POST /infill. Editors send all the code that they have, and it is cut to fit."""
     body = decode_body(ctx.body, _InfillBody)
     served_model = ctx.service.catalog.find(body.model, supports=lambda codec: codec.fim)
     prefix: TextOrTokens
@@ -138,7 +138,7 @@ def create_infill(ctx: RequestContext) -> PreparedRequest:
 def _text_prompts(
     items: Sequence[str | int | _MultimodalPrompt | list[str | int]],
 ) -> list[TextOrTokens]:
-    """Return the prompts in a `prompt` list. A list that holds any token id is a single prompt."""
+    """Returns the prompts in a `prompt` list. A list that holds any token id is a single prompt."""
     plain = [item.prompt_string if isinstance(item, _MultimodalPrompt) else item for item in items]
     prompts: list[TextOrTokens] = [item for item in plain if not isinstance(item, int)]
     if len(prompts) == len(plain):
@@ -161,7 +161,7 @@ def _prepare(
 
 
 def generation_settings(sampling: SamplingParams, max_tokens: int) -> Json:
-    """Describe sampling parameters under llama-server's names, for /completion and /props."""
+    """Describes sampling parameters under llama-server's names, for /completion and /props."""
     settings = {name: getattr(sampling, name) for name in _REPORTED_SETTINGS}
     return settings | {
         "n_predict": max_tokens,
@@ -201,7 +201,7 @@ class _CompletionFormatter(ResponseFormatter):
             yield sse_event(error_body(error))
 
     def _text_chunks(self, delta: AnswerDelta) -> list[Json]:
-        """Return one chunk for a delta, or one for each token if the client wants probabilities.
+        """Returns one chunk for a delta, or one for each token if the client wants probabilities.
 
         A client can then colour each chunk's text by its probability.
         """
@@ -225,7 +225,7 @@ class _CompletionFormatter(ResponseFormatter):
         return chunk
 
     def _final_object(self, delta: AnswerDelta) -> Json:
-        """Return a finished answer's last object. Without a stream, it also has all of the text."""
+        """Returns a finished answer's last object. Without a stream, it also has all of the text."""
         generation = self._generation
         index = delta.index
         task = generation.tasks[index]
@@ -273,7 +273,7 @@ class _CompletionFormatter(ResponseFormatter):
         return fields
 
     def _probabilities(self, logprob: Logprob) -> msgspec.Raw:
-        """Format one token and its alternatives: as `prob` after sampling, or else as `logprob`."""
+        """Formats one token and its alternatives: as `prob` after sampling, or else as `logprob`."""
         is_post_sampling = self._body.post_sampling_probs
         name = "prob" if is_post_sampling else "logprob"
 
@@ -291,7 +291,7 @@ class _CompletionFormatter(ResponseFormatter):
 
 
 def _select_fields(fields: Json, paths: Sequence[str]) -> Json:
-    """Return only the fields at some paths, such as "timings/cache_n", keyed by those paths."""
+    """Returns only the fields at some paths, such as "timings/cache_n", keyed by those paths."""
     selected = {}
     for path in paths:
         value: Any = fields

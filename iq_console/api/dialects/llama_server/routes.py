@@ -67,7 +67,7 @@ def _tokenize(ctx: RequestContext) -> Response:
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
-    """Return a token's text, or its byte values if it is only part of a UTF-8 character."""
+    """Returns a token's text, or its byte values if it is only part of a UTF-8 character."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -82,7 +82,7 @@ def _detokenize(ctx: RequestContext) -> Response:
 
 
 def _find_tokenizer(ctx: RequestContext, name: object) -> Codec:
-    """Return the tokenizer of the model that a /tokenize or /detokenize request names.
+    """Returns the tokenizer of the model that a /tokenize or /detokenize request names.
 
     If the server has an embedding or reranking model, an unknown name is an error. Otherwise a
     client could get the chat model's token ids, and embed them as noise.
@@ -97,12 +97,12 @@ def _find_tokenizer(ctx: RequestContext, name: object) -> Codec:
 
 
 def _find_any_model(service: Service, name: object) -> ServedModel:
-    """Return the named model of any kind. With no name, prefer a model that generates text."""
+    """Returns the named model of any kind. With no name, prefer a model that generates text."""
     return service.catalog.find(name, None, supports=lambda codec: codec.kind == "generates")
 
 
 def _apply_template(ctx: RequestContext) -> Response:
-    """Return the prompt text that a chat completion with the same body would be answered from."""
+    """Returns the prompt text that a chat completion with the same body would be answered from."""
     body, chat = parse_chat_request(ctx.body)
     served_model = find_chat_model(chat, body.model, ctx.service.catalog)
     chat = resolve_chat(chat, body, served_model, ctx.caller)
@@ -137,7 +137,7 @@ def _get_props(ctx: RequestContext) -> Response:
 
 
 def _get_slots(ctx: RequestContext) -> Response:
-    """Tell a load balancer how many slots are busy, without revealing whose requests they run."""
+    """Tells a load balancer how many slots are busy, without revealing whose requests they run."""
     service = ctx.service
     served_model = _find_any_model(service, ctx.request.query_params.get("model", ""))
     busy = sum(
@@ -153,7 +153,7 @@ def _get_slots(ctx: RequestContext) -> Response:
 
 
 def _total_slots(service: Service, served_model: ServedModel) -> int:
-    """Sum a model's slots over its replicas, or return its setting if no replica is serving it."""
+    """Sums a model's slots over its replicas, or returns its setting if no replica is serving it."""
     serving_slots = sum(
         instance.settings.slots
         for instance in service.model_instances()

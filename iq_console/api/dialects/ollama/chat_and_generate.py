@@ -97,7 +97,7 @@ class _SharedFields(Struct, kw_only=True):
         return self.top_logprobs if self.logprobs else None
 
     def to_sampling_fields(self) -> SamplingFields:
-        """Validate the request's `options`, and translate Ollama's special values in them."""
+        """Validates the request's `options`, and translates Ollama's special values in them."""
         given = dict(self.options)
         if given.get("repeat_penalty") == 0:  # Ollama reads zero as no penalty.
             given["repeat_penalty"] = 1.0
@@ -167,7 +167,7 @@ class _GenerateBody(_SharedFields, kw_only=True):
 
 
 def create_chat(ctx: RequestContext) -> PreparedRequest | Response:
-    """Handle POST /api/chat. A request with no messages only loads the model."""
+    """Handles POST /api/chat. A request with no messages only loads the model."""
     body = decode_body(ctx.body, _ChatBody)
     catalog = ctx.service.catalog
     if not body.messages:
@@ -182,7 +182,7 @@ def create_chat(ctx: RequestContext) -> PreparedRequest | Response:
 
 
 def _convert_messages(messages: list[_Message], attachments: Attachments) -> list[Json]:
-    """Convert Ollama's messages to OpenAI's form, in which a tool's result names its call's id.
+    """Converts Ollama's messages to OpenAI's form, in which a tool's result names its call's id.
 
     A result that names only its tool is matched with the first unanswered call of that tool.
     """
@@ -213,12 +213,12 @@ def _convert_messages(messages: list[_Message], attachments: Attachments) -> lis
 
 
 def _with_images(text: str, images: list[Any], attachments: Attachments) -> str:
-    """Return a message's text with a placeholder for each of its images in front."""
+    """Returns a message's text with a placeholder for each of its images in front."""
     return "".join(attachments.add_image(image) for image in images) + text
 
 
 def create_generation(ctx: RequestContext) -> PreparedRequest | Response:
-    """Handle POST /api/generate. A request with no prompt only loads the model."""
+    """Handles POST /api/generate. A request with no prompt only loads the model."""
     body = decode_body(ctx.body, _GenerateBody)
     catalog = ctx.service.catalog
     if not (body.prompt or body.suffix or body.images):
@@ -243,7 +243,7 @@ def create_generation(ctx: RequestContext) -> PreparedRequest | Response:
 def _build_untemplated(
     body: _GenerateBody, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Build a /api/generate request that skips the chat template: a raw prompt, or infill."""
+    """Builds a /api/generate request that skips the chat template: a raw prompt, or infill."""
     if body.suffix:
         infill = InfillInput(body.prompt, body.suffix)
         prompts = [build_infill_prompt(infill, served_model, "suffix")]
@@ -262,7 +262,7 @@ def _build_untemplated(
 def _build_templated(
     body: _GenerateBody, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Build a /api/generate request as a chat of one user message, which follows any `context`."""
+    """Builds a /api/generate request as a chat of one user message, which follows any `context`."""
     attachments = Attachments("images")
     messages = []
     if body.system:
@@ -284,7 +284,7 @@ def _build_templated(
 def _prepend_context(
     request: GenerationRequest, earlier: list[int], truncate: bool, served_model: ServedModel
 ) -> GenerationRequest:
-    """Put the token ids of an earlier prompt and answer in front of a request's prompt.
+    """Puts the token ids of an earlier prompt and answer in front of a request's prompt.
 
     With `truncate`, the oldest ids are dropped a quarter of the model's context at a time. The next
     few turns then start with the same tokens, and hit the prefix cache.
@@ -312,6 +312,6 @@ def _prepend_context(
 
 
 def _loaded_response(served_model: ServedModel, empty_output: Json) -> Response:
-    """Return the response to a request with no prompt. `keep_alive.py` does the loading."""
+    """Returns the response to a request with no prompt. `keep_alive.py` does the loading."""
     done = {"done": True, "done_reason": "load"}
     return json_response(model_and_time(served_model.name) | empty_output | done)

@@ -26,7 +26,7 @@ class _EmbedBody(TruncationFields):
 
 
 def embed(ctx: RequestContext) -> PreparedRequest | Response:
-    """Handle POST /api/embed, which truncates a long input unless the request says not to."""
+    """Handles POST /api/embed, which truncates a long input unless the request says not to."""
     body = decode_body(ctx.body, _EmbedBody)
     served_model = ctx.service.catalog.find(body.model, "embeds")
     inputs = [body.input] if isinstance(body.input, str) else body.input
@@ -52,7 +52,7 @@ def _embed_body(vectors: list[Any], generation: Generation) -> Json:
 
 
 def legacy_embed(ctx: RequestContext) -> PreparedRequest | Response:
-    """Handle POST /api/embeddings, which takes one text and, as in Ollama, does not normalize."""
+    """Handles POST /api/embeddings, which takes one text and, as in Ollama, does not normalize."""
     body = decode_body(ctx.body, _EmbedBody)
     served_model = ctx.service.catalog.find(body.model, "embeds")
     if body.prompt is None:

@@ -51,7 +51,7 @@ class _KeepAliveFields(Struct):
 
 
 def with_keep_alive(handler: Handler) -> Handler:
-    """Wrap an endpoint's handler so that its requests can also load and unload the model.
+    """Wraps an endpoint's handler so that its requests can also load and unload the model.
 
     The handler must return a plain `Response` only for a request that has no prompt.
     """
@@ -70,7 +70,7 @@ def with_keep_alive(handler: Handler) -> Handler:
 
 
 def _load_or_unload(ctx: RequestContext, response_body: Json) -> PreparedRequest | Response:
-    """Carry out a request that has no prompt, and then answer it with `response_body`."""
+    """Carries out a request that has no prompt, and then answer it with `response_body`."""
     fields = decode_body(ctx.body, _KeepAliveFields)
     service = ctx.service
     served_model = service.catalog.find(response_body.get("model", fields.model), None)
@@ -94,7 +94,7 @@ def _load_or_unload(ctx: RequestContext, response_body: Json) -> PreparedRequest
 
 
 def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRequest:
-    """Return the cheapest request that makes the scheduler load a model."""
+    """Returns the cheapest request that makes the scheduler load a model."""
     if served_model.codec.kind != "generates":
         return build_embedding_request(["."], served_model, caller, "model")
     prompts = tokenize_raw_prompts(["."], 1, served_model)

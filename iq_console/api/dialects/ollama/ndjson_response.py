@@ -37,7 +37,7 @@ def _error_body(error: ApiError) -> Json:
 
 
 def model_and_time(model: str) -> Json:
-    """Return the two fields with which every object from /api/chat and /api/generate starts."""
+    """Returns the two fields with which every object from /api/chat and /api/generate starts."""
     return {"model": model, "created_at": iso_timestamp(time.time())}
 
 
@@ -68,11 +68,11 @@ class _NdjsonFormatter(ResponseFormatter):
         yield json_line(self._output_object(_NO_OUTPUT) | self._final_fields())
 
     def keep_alive_chunk(self) -> bytes:
-        """Return an object with no text, because Ollama's clients parse every line as JSON."""
+        """Returns an object with no text, because Ollama's clients parse every line as JSON."""
         return json_line(self._output_object(_NO_OUTPUT))
 
     def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:
-        """Return the fields that hold the model's output, which differ between the two routes."""
+        """Returns the fields that hold the model's output, which differ between the two routes."""
         raise NotImplementedError
 
     def _output_object(self, delta: AnswerDelta) -> Json:
@@ -84,7 +84,7 @@ class _NdjsonFormatter(ResponseFormatter):
         return fields
 
     def _final_fields(self) -> Json:
-        """Return a finished answer's statistics. Queue wait counts only in `total_duration`."""
+        """Returns a finished answer's statistics. Queue wait counts only in `total_duration`."""
         generation = self._generation
         progress = generation.progress[0]
         result = generation.results[0]

@@ -56,7 +56,7 @@ class _ModelNameBody(Struct):
 
 
 def _list_models(ctx: RequestContext) -> Response:
-    """Handle GET /api/tags, which lists each model once under its name and once for each alias."""
+    """Handles GET /api/tags, which lists each model once under its name and once for each alias."""
     entries: dict[str, Json] = {}
     for served_model in ctx.service.catalog.models:
         for name in (served_model.name, *served_model.settings.aliases):
@@ -66,7 +66,7 @@ def _list_models(ctx: RequestContext) -> Response:
 
 
 def _list_loaded_models(ctx: RequestContext) -> Response:
-    """Handle GET /api/ps, which lists the loaded models with their memory and their expiry."""
+    """Handles GET /api/ps, which lists the loaded models with their memory and their expiry."""
     service = ctx.service
     first_model = service.bus.header.model
     now = service.bus.now()
@@ -136,7 +136,7 @@ def _show_model(ctx: RequestContext) -> Response:
 
 
 def _pull_model(ctx: RequestContext) -> Response:
-    """Report success for a model that is served. Clients pull a model to check that it exists."""
+    """Reports success for a model that is served. Clients pull a model to check that it exists."""
     body = decode_body(ctx.body, _ModelNameBody)
     if not ctx.service.catalog.has_model(body.model or body.name):
         message = f"This server fetches no model for a client. {_HOW_TO_ADD_A_MODEL}"
@@ -194,7 +194,7 @@ def _capabilities(served_model: ServedModel) -> list[str]:
 
 
 def _modelfile_parameters(served_model: ServedModel) -> str:
-    """Return a model's context size and sampling defaults, one "name value" on each line."""
+    """Returns a model's context size and sampling defaults, one "name value" on each line."""
     model_defaults = served_model.codec.default_sampling
     global_defaults = SamplingParams()
     values = {

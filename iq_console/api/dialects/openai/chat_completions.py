@@ -33,7 +33,7 @@ from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, ToolCallSt
 
 
 def create_chat_completion(ctx: RequestContext) -> PreparedRequest:
-    """Parse and tokenize a chat completion request, and choose the formatter of its response."""
+    """Parses and tokenize a chat completion request, and chooses the formatter of its response."""
     body, chat = parse_chat_request(ctx.body)
     if body.omits_generation_prompt:
         advice = "false needs `continue_final_message: true`. Or else use /v1/completions."
@@ -47,7 +47,7 @@ def create_chat_completion(ctx: RequestContext) -> PreparedRequest:
 
 
 def count_input_tokens(ctx: RequestContext) -> Response:
-    """Return the length of a chat completion's prompt, without running the model."""
+    """Returns the length of a chat completion's prompt, without running the model."""
     body, chat = parse_chat_request(ctx.body)
     tokens = count_prompt_tokens(chat, body, ctx.service.catalog, ctx.caller)
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
@@ -73,7 +73,7 @@ class ChoicesFormatter(ResponseFormatter):
         self._sent_id_counts: dict[int, int] = {}  # These are keyed by the answer's index.
 
     async def stream(self) -> AsyncIterator[bytes]:
-        """Yield a server-sent event for each delta, then the usage if it is wanted, and [DONE]."""
+        """Yields a server-sent event for each delta, then the usage if it is wanted, and [DONE]."""
         generation = self._generation
         unfinished = len(generation.tasks)
         try:
@@ -114,7 +114,7 @@ class ChoicesFormatter(ResponseFormatter):
         }
 
     def _choice(self, delta: AnswerDelta, is_streamed: bool) -> Json:
-        """Format a whole answer, or the next piece of a streamed one, as an item of `choices`."""
+        """Formats a whole answer, or the next piece of a streamed one, as an item of `choices`."""
         raise NotImplementedError
 
     def _chunk(self, delta: AnswerDelta) -> Json:
@@ -124,7 +124,7 @@ class ChoicesFormatter(ResponseFormatter):
         return chunk
 
     def _envelope(self, object_type: str, choices: list[Json]) -> Json:
-        """Wrap choices in the fields that every response and every chunk has."""
+        """Wraps choices in the fields that every response and every chunk has."""
         generation = self._generation
         return {
             "id": generation.id,
@@ -135,7 +135,7 @@ class ChoicesFormatter(ResponseFormatter):
         }
 
     def _token_id_fields(self, index: int) -> Json:
-        """Return vLLM's `token_ids` that an answer has not yet sent, with its prompt's at first."""
+        """Returns vLLM's `token_ids` that an answer has not yet sent, with its prompt's at first."""
         if not self._returns_token_ids:
             return {}
         tokens = self._generation.progress[index].tokens
@@ -209,7 +209,7 @@ class _ChatCompletionFormatter(ChoicesFormatter):
         }
 
     def _tool_calls(self, delta: AnswerDelta, is_streamed: bool) -> list[Json]:
-        """Format a delta's tool calls. Only the first chunk of a call has its id and name."""
+        """Formats a delta's tool calls. Only the first chunk of a call has its id and name."""
         calls: list[Json] = []
         for part in delta.parts:
             if isinstance(part, ToolCallStart):

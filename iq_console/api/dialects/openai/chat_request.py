@@ -122,7 +122,7 @@ class ResponseFormat(_SchemaFields):
         return bool(self.strict or (self.json_schema and self.json_schema.strict))
 
     def to_schema(self, param: str) -> Schema | None:
-        """Return the JSON schema that the answer must follow, or None if it may be any text."""
+        """Returns the JSON schema that the answer must follow, or None if it may be any text."""
         if self.type == "text":
             return None
         if self.json_schema is None and self.schema is None:
@@ -186,7 +186,7 @@ class ChatBody(CompletionFields, kw_only=True):
 
 
 def parse_chat_request(raw_body: bytearray) -> tuple[ChatBody, ChatRequest]:
-    """Return a request's validated body, and the chat that it describes."""
+    """Returns a request's validated body, and the chat that it describes."""
     body = decode_body(raw_body, ChatBody, _UNSUPPORTED_FIELDS)
     tool_choice = _convert_tool_choice(body)
     attachments = Attachments(_NAMES.messages_param)
@@ -209,7 +209,7 @@ def parse_chat_request(raw_body: bytearray) -> tuple[ChatBody, ChatRequest]:
 
 
 def _convert_message(message: _Message, attachments: Attachments) -> Json:
-    """Return a message as a dict, with its content and its reasoning each as one string."""
+    """Returns a message as a dict, with its content and its reasoning each as one string."""
     fields: Json = msgspec.to_builtins(message)
     reasoning = reasoning_text(message.reasoning_content or message.reasoning)
     fields["reasoning_content"] = reasoning or content_reasoning(message.content)
@@ -218,7 +218,7 @@ def _convert_message(message: _Message, attachments: Attachments) -> Json:
 
 
 def text_message(role: str, text: str) -> Json:
-    """Return a message for the chat template. The `developer` role becomes `system`."""
+    """Returns a message for the chat template. The `developer` role becomes `system`."""
     if role in ("system", "developer"):
         return {"role": "system", "content": strip_billing_line(text)}
     return {"role": role, "content": text}
@@ -227,7 +227,7 @@ def text_message(role: str, text: str) -> Json:
 def content_text(
     content: str | Sequence[ContentPart] | None, param: str, attachments: Attachments
 ) -> str:
-    """Join a message's content into one string, with placeholders for attachments.
+    """Joins a message's content into one string, with placeholders for attachments.
 
     Reasoning parts are left out. `content_reasoning` returns those.
     """
@@ -238,7 +238,7 @@ def content_text(
 
 
 def content_reasoning(content: str | Sequence[ContentPart] | None) -> str:
-    """Join the reasoning parts of an earlier assistant message's content."""
+    """Joins the reasoning parts of an earlier assistant message's content."""
     if content is None or isinstance(content, str):
         return ""
     texts = [
@@ -266,7 +266,7 @@ def _part_text(part: ContentPart, param: str, attachments: Attachments) -> str:
 
 
 def tool_choice_from_mode(mode: str, parallel: bool) -> ToolChoice:
-    """Convert a `tool_choice` that is one of the words "none", "auto" and "required"."""
+    """Converts a `tool_choice` that is one of the words "none", "auto" and "required"."""
     allowed: list[str] | None = [] if mode == "none" else None
     return ToolChoice(allowed, required=mode == "required", parallel=parallel)
 
@@ -286,7 +286,7 @@ def _convert_tool_choice(body: ChatBody) -> ToolChoice:
 
 
 def _requested_ending(body: ChatBody) -> PromptEnding | None:
-    """Read vLLM's `continue_final_message` and `add_generation_prompt`. None means the default."""
+    """Reads vLLM's `continue_final_message` and `add_generation_prompt`. None means the default."""
     if body.continue_final_message:
         if body.add_generation_prompt:
             problem = "it cannot be combined with `add_generation_prompt`"

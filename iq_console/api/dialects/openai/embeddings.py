@@ -61,7 +61,7 @@ def create_embeddings(ctx: RequestContext) -> PreparedRequest:
 
 
 def split_inputs(field: TextsOrTokens, param: str) -> list[EmbeddingInput]:
-    """Return the separate inputs in a request field. A flat list of token ids is one input."""
+    """Returns the separate inputs in a request field. A flat list of token ids is one input."""
     items = [field] if isinstance(field, str) else field
     token_ids = [item for item in items if isinstance(item, int)]
     if not token_ids:
@@ -80,7 +80,7 @@ def _response_body(vectors: list[Any], generation: Generation) -> Json:
 
 
 def usage_fields(generation: Generation) -> Json:
-    """Return the `model`, `usage` and `inferqueue` fields of an embedding or rerank response."""
+    """Returns the `model`, `usage` and `inferqueue` fields of an embedding or rerank response."""
     tokens = generation.token_counts().prompt
     return {
         "model": generation.model,

@@ -12,7 +12,7 @@ _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "r
 
 
 def error_response(error: ApiError, request_headers: Headers) -> Response:
-    """Return an error as JSON, or as a failed stream if Codex could recover from it.
+    """Returns an error as JSON, or as a failed stream if Codex could recover from it.
 
     Some releases of Codex give up on any 400 or 429, but all of them act on a stream that fails.
     """
@@ -46,7 +46,7 @@ def error_body(error: ApiError) -> Json:
 
 
 def failed_response_error(error: ApiError) -> Json:
-    """Return the `error` field of a failed response in the Responses API.
+    """Returns the `error` field of a failed response in the Responses API.
 
     Codex retries a `rate_limit_exceeded` after the seconds in its message, so every error that is
     worth retrying takes that form.

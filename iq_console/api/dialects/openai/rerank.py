@@ -42,7 +42,7 @@ class _RerankBody(TruncationFields):
 
 
 def rerank(ctx: RequestContext) -> PreparedRequest:
-    """Parse and tokenize a request to score documents by their relevance to a query."""
+    """Parses and tokenize a request to score documents by their relevance to a query."""
     body = decode_body(ctx.body, _RerankBody)
     served_model = ctx.service.catalog.find(body.model, "reranks")
     texts = body.texts or [doc if isinstance(doc, str) else doc.text for doc in body.documents]
@@ -63,7 +63,7 @@ def rerank(ctx: RequestContext) -> PreparedRequest:
 def _response_body(
     body: _RerankBody, texts: list[str], logits: list[float], generation: Generation
 ) -> Json | list[Json]:
-    """Return the documents' scores, best first, in the format that the request used."""
+    """Returns the documents' scores, best first, in the format that the request used."""
     ranking = sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n or None]
     scores = logits
     if body.use_activation and not body.raw_scores:

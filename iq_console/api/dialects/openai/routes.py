@@ -24,7 +24,7 @@ from scheduler.serving.registry.catalog import ServedModel
 
 
 def _make_endpoints() -> list[Endpoint]:
-    """Return every endpoint twice: under /v1, and without it, as llama-server serves them."""
+    """Returns every endpoint twice: under /v1, and without it, as llama-server serves them."""
     endpoints = [
         Endpoint("POST", "/chat/completions", create_chat_completion),
         Endpoint("POST", "/chat/completions/input_tokens", count_input_tokens),
@@ -42,7 +42,7 @@ def _make_endpoints() -> list[Endpoint]:
 
 
 def _get_models(ctx: RequestContext) -> Response:
-    """Describe the model that the path names, or list all models."""
+    """Describes the model that the path names, or lists all models."""
 
     def describe(served_model: ServedModel) -> Json:
         return {

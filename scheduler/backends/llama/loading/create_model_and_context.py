@@ -40,7 +40,7 @@ class OutOfMemoryError(InferQueueError):
 
 
 def default_threads() -> int:
-    """Count the physical cores that this process may use. Hyperthreads only slow llama.cpp."""
+    """Counts the physical cores that this process may use. Hyperthreads only slow llama.cpp."""
     if not hasattr(os, "sched_getaffinity"):
         return max(1, (os.cpu_count() or 2) // 2)
     cpus = os.sched_getaffinity(0)
@@ -50,7 +50,7 @@ def default_threads() -> int:
 
 
 def load_error(action: str, fix: str) -> InferQueueError:
-    """Build the error for a llama.cpp call that has just failed, with the cause from its log."""
+    """Builds the error for a llama.cpp call that has just failed, with the cause from its log."""
     cause = bindings.first_error().rstrip(".")
     if bindings.ran_out_of_memory():
         return OutOfMemoryError(f"llama.cpp ran out of memory, and cannot {action}: {cause}.")
@@ -65,7 +65,7 @@ def open_model(
     weights: bool = True,
     vocab_only: bool = False,
 ) -> Any:
-    """Load a GGUF, and return the `llama_model` pointer, which the caller must free.
+    """Loads a GGUF, and returns the `llama_model` pointer, which the caller must free.
 
     `offloads` gives the number of layers for each GPU. `cpu_expert_layers` lists the layers whose
     experts stay in host memory. Without `weights`, no tensor is read or allocated.
@@ -101,7 +101,7 @@ def open_model(
 def open_context(
     model: Any, layout: MemoryLayout, sizes: ContextSizes, kv_type: str, threads: int = 1
 ) -> Any:
-    """Create a context with one KV cache for all sequences. The caller must free the pointer."""
+    """Creates a context with one KV cache for all sequences. The caller must free the pointer."""
     params = llama.llama_context_default_params()
     # A smaller context would cap the batch below the number of sequences.
     params.n_ctx = max(layout.kv_tokens, KV_TOKENS_MULTIPLE)
@@ -123,7 +123,7 @@ def open_context(
 
 
 def read_metadata(model: Any, key: str) -> str | None:
-    """Return a short GGUF metadata value as text, or None for a missing key or an array."""
+    """Returns a short GGUF metadata value as text, or None for a missing key or an array."""
     buffer = ctypes.create_string_buffer(512)
     found = llama.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
     return buffer.value.decode(errors="replace") if found else None

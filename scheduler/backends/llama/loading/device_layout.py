@@ -31,7 +31,7 @@ _MAX_KV_TOKENS = 1 << 24
 def choose_layout(
     profiler: MemoryProfiler, options: LoadOptions, device_bytes: Sequence[int] | None = None
 ) -> MemoryLayout:
-    """Choose a layout that fits in `device_bytes` on each GPU, or by default in their free memory.
+    """Chooses a layout that fits in `device_bytes` on each GPU, or by default in their free memory.
 
     This raises if the host's part does not fit, since the kernel would otherwise kill the server.
     """
@@ -68,7 +68,7 @@ def choose_layout(
 
 
 def _minus_reserved(device_bytes: list[int], options: LoadOptions) -> list[int]:
-    """Take the memory for the projector and the draft model from the first GPU."""
+    """Takes the memory for the projector and the draft model from the first GPU."""
     if not device_bytes:
         return []
     return [max(0, device_bytes[0] - options.reserved_bytes), *device_bytes[1:]]
@@ -92,7 +92,7 @@ def is_fully_offloaded(shape: ModelShape, layout: MemoryLayout) -> bool:
 def single_gpu_footprint(
     profiler: MemoryProfiler, options: LoadOptions, kv_tokens: int
 ) -> MemoryFootprint:
-    """Measure the whole model on this machine's first GPU, or on the CPU if there is no GPU."""
+    """Measures the whole model on this machine's first GPU, or on the CPU if there is no GPU."""
     layers = (profiler.shape.layers,) if profiler.devices else ()
     return profiler.measure(MemoryLayout(kv_tokens, layers), options)[0]
 
@@ -100,7 +100,7 @@ def single_gpu_footprint(
 def max_slots_within(
     profiler: MemoryProfiler, options: LoadOptions, room_bytes: int, on_gpu: bool
 ) -> int:
-    """Return the most slots that `--slots auto` may use within `room_bytes`.
+    """Returns the most slots that `--slots auto` may use within `room_bytes`.
 
     Memory limits the slots only for a model that keeps a recurrent state or a window for each.
     """
@@ -114,7 +114,7 @@ def max_slots_within(
 
 
 def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_bytes: int) -> int:
-    """Return the largest KV cache that fits on one GPU beside the whole model, or else 0."""
+    """Returns the largest KV cache that fits on one GPU beside the whole model, or else 0."""
     shape = profiler.shape
     if shape.kv_bytes_per_token:
         upper_bound = room_bytes // shape.kv_bytes_per_token
@@ -130,7 +130,7 @@ def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_by
 def smaller_layout(
     profiler: MemoryProfiler, options: LoadOptions, failed: MemoryLayout, share: float
 ) -> tuple[LoadOptions, MemoryLayout] | None:
-    """Return the options and layout to try after a load ran out of memory. None if none is left.
+    """Returns the options and layout to try after a load ran out of memory. None if none is left.
 
     GPUs get `share` of what the failed layout put on them. On a CPU, the KV cache is halved.
     """
@@ -145,7 +145,7 @@ def smaller_layout(
 
 
 def expert_notice(shape: ModelShape, layout: MemoryLayout) -> str:
-    """Tell the operator how many layers keep their experts on the CPU. Empty if none does."""
+    """Tells the operator how many layers keep their experts on the CPU. Empty if none does."""
     if not layout.cpu_expert_layers:
         return ""
     layers = f"{layout.cpu_expert_layers} of {shape.layers - 1} layers"
@@ -153,7 +153,7 @@ def expert_notice(shape: ModelShape, layout: MemoryLayout) -> str:
 
 
 def quantized_kv_notice(options: LoadOptions, layout: MemoryLayout) -> str:
-    """Tell the operator that a quantized KV cache slows a GPU down. Empty where that is not so."""
+    """Tells the operator that a quantized KV cache slows a GPU down. Empty where that is not so."""
     if options.kv_type == "f16" or not layout.layers_per_device:
         return ""
     return (
@@ -169,7 +169,7 @@ def fit_warning(
     layout: MemoryLayout,
     footprints: Sequence[MemoryFootprint],
 ) -> str:
-    """Warn if a GPU is overcommitted, or if layers are on the CPU without the operator asking."""
+    """Warns if a GPU is overcommitted, or if layers are on the CPU without the operator asking."""
     for device, footprint in zip(profiler.devices, footprints[:-1], strict=False):
         if footprint.total_bytes > device.free_bytes:
             free = format_bytes(device.free_bytes)

@@ -78,7 +78,7 @@ class _BufferUse(NamedTuple):
 
 
 def _buffer_uses(context: Any) -> Iterator[_BufferUse]:
-    """Walk llama.cpp's memory breakdown of a context, freeing each node of the map."""
+    """Walks llama.cpp's memory breakdown of a context, freeing each node of the map."""
     nodes = [_memory_breakdown(context).words[_ROOT_WORD]]
     while nodes:
         if node := nodes.pop():
@@ -101,7 +101,7 @@ def _sum_uses(place: str, layers: int, uses: Sequence[_BufferUse]) -> MemoryFoot
 def context_footprints(
     context: Any, devices: Sequence[Device], layout: MemoryLayout, logit_rows: int = 0
 ) -> tuple[MemoryFootprint, ...]:
-    """Return a context's memory use on each GPU of its layout, followed by the host's."""
+    """Returns a context's memory use on each GPU of its layout, followed by the host's."""
     offloads = list(zip(devices, layout.layers_per_device, strict=False))
     device_uses: dict[int, list[_BufferUse]] = {device.handle: [] for device, _ in offloads}
     # llama.cpp's breakdown leaves out the logits, which are in host memory.
@@ -124,12 +124,12 @@ def can_truncate(shape: ModelShape) -> bool:
 
 
 def rows_for_drafts(shape: ModelShape, options: LoadOptions) -> int:
-    """Return the most draft tokens that a step may verify, which is 0 without speculation."""
+    """Returns the most draft tokens that a step may verify, which is 0 without speculation."""
     return max_draft_rows(options.slots) if options.speculates and can_truncate(shape) else 0
 
 
 def context_sizes(shape: ModelShape, options: LoadOptions) -> ContextSizes:
-    """Size a context to have a sequence for each slot, for each idle prefix, and one for copies."""
+    """Sizes a context to have a sequence for each slot, for each idle prefix, and one for copies."""
     if not options.reuse_prefixes:
         idle_prefixes = 0
     elif shape.state_bytes or shape.window_bytes:
@@ -160,11 +160,11 @@ class MemoryProfiler:
             raise
 
     def measure(self, layout: MemoryLayout, options: LoadOptions) -> tuple[MemoryFootprint, ...]:
-        """Return the memory that a layout would take on each GPU, followed by the host's."""
+        """Returns the memory that a layout would take on each GPU, followed by the host's."""
         return self._dry_run(layout, context_sizes(self.shape, options))
 
     def open_with_layout(self, layout: MemoryLayout, weights: bool) -> Any:
-        """Return a new `llama_model` whose layers and experts are where `layout` puts them."""
+        """Returns a new `llama_model` whose layers and experts are where `layout` puts them."""
         offloads = list(zip(self.devices, layout.layers_per_device, strict=False))
         cpu_expert_layers = cpu_expert_layer_indices(self.shape, layout)
         return open_model(self.path, offloads, cpu_expert_layers, weights=weights)
@@ -187,7 +187,7 @@ class MemoryProfiler:
             llama.llama_free(context)
 
     def _measure_shape(self) -> ModelShape:
-        """Find the bytes for each token and each sequence, by comparing contexts of a few sizes."""
+        """Finds the bytes for each token and each sequence, by comparing contexts of a few sizes."""
         model = self.model
         architecture = read_metadata(model, "general.architecture")
         is_causal = read_metadata(model, f"{architecture}.attention.causal") != "false"

@@ -70,7 +70,7 @@ class LoadedModel:
 
 
 def load_model(path: Path, options: LoadOptions, threads: int | None = None) -> LoadedModel:
-    """Choose a layout for a GGUF and load it, trying smaller layouts while memory runs out."""
+    """Chooses a layout for a GGUF and load it, trying smaller layouts while memory runs out."""
     threads = threads or default_threads()
     with closing(MemoryProfiler(path, gpus(), options.kv_type)) as profiler:
         first_layout = device_layout.choose_layout(profiler, options)
@@ -156,7 +156,7 @@ def _prior_cost(
     host_weights_bytes: int,
     is_dense: bool,
 ) -> CostModel:
-    """Return the cost model to start from, with the terms that this back end and layout add.
+    """Returns the cost model to start from, with the terms that this back end and layout add.
 
     `is_dense` means that every token attends over the whole used KV cache, with a mask.
     """
@@ -176,7 +176,7 @@ def _prior_cost(
 
 
 def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
-    """Tell the operator what was given up after running out of memory. Empty if nothing was."""
+    """Tells the operator what was given up after running out of memory. Empty if nothing was."""
     if final == first:
         return ""
     quantities = (
@@ -189,7 +189,7 @@ def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
 
 
 def _measure_offload_size(model: Any, context: Any, shape: ModelShape) -> OffloadSize:
-    """Measure what a sequence takes in host memory, from its size after one token and after two."""
+    """Measures what a sequence takes in host memory, from its size after one token and after two."""
     batch = TokenBatch(1, 1)
     total_bytes = []
     state_bytes = []  # The part that is a recurrent state or a sliding window.

@@ -14,7 +14,7 @@ from scheduler.models.file_change_detection import gguf_shards
 
 
 def read_model_card(path: Path, model: Any) -> ModelCard:
-    """Fill in the parts of a model card that come from the file and its metadata."""
+    """Fills in the parts of a model card that come from the file and its metadata."""
     from gguf import LlamaFileType
 
     quantization = ""
@@ -37,13 +37,13 @@ def read_model_card(path: Path, model: Any) -> ModelCard:
 
 
 def gguf_chat_template(model: Any, name: bytes | None = None) -> str | None:
-    """Return the GGUF's default chat template, or the template with this name, if it has one."""
+    """Returns the GGUF's default chat template, or the template with this name, if it has one."""
     source = llama.llama_model_chat_template(model, name)
     return source.decode(errors="replace") if source else None
 
 
 def read_fim_tokens(vocab: Any, control_tokens: Mapping[str, int]) -> FimTokens | None:
-    """Return a model's fill-in-the-middle tokens, or None if it cannot do infill."""
+    """Returns a model's fill-in-the-middle tokens, or None if it cannot do infill."""
     if "[PREFIX]" in control_tokens and "[SUFFIX]" in control_tokens:  # These are Codestral's.
         return FimTokens(control_tokens["[PREFIX]"], control_tokens["[SUFFIX]"], middle=None)
     prefix = llama.llama_vocab_fim_pre(vocab)

@@ -54,7 +54,7 @@ def is_wordpiece(model: Any) -> bool:
 
 
 def detect_purpose(path: Path, model: Any, pooling_override: Pooling | None = None) -> ModelPurpose:
-    """Work out what a model is for. An operator's `pooling_override` makes any model embed.
+    """Works out what a model is for. An operator's `pooling_override` makes any model embed.
 
     A causal model generates, unless it names a pooling. An encoder reranks if it has a
     classification head, and embeds if not.
@@ -102,7 +102,7 @@ def detect_purpose(path: Path, model: Any, pooling_override: Pooling | None = No
 
 
 def _read_document_type_offset(gguf: int, path: Path, model: Any) -> NDArray[np.float32] | None:
-    """Return the difference between BERT's two token type embeddings, if the model uses both."""
+    """Returns the difference between BERT's two token type embeddings, if the model uses both."""
     # RoBERTa's and XLM-R's tokenizers give both texts the first type, even if there are two.
     if not is_wordpiece(model) or read_metadata(model, "tokenizer.ggml.token_type_count") != "2":
         return None

@@ -29,7 +29,7 @@ _SAMPLING_KEYS: dict[str, tuple[str, float, float]] = {
 
 
 def read_default_sampling(model: Any) -> SamplingParams:
-    """Return the sampling parameters that a GGUF recommends, with llama-server's for the rest."""
+    """Returns the sampling parameters that a GGUF recommends, with llama-server's for the rest."""
     defaults = SamplingParams()
     fields: dict[str, Any] = {}
     for key, (field, lowest, highest) in _SAMPLING_KEYS.items():
@@ -45,7 +45,7 @@ def read_default_sampling(model: Any) -> SamplingParams:
 
 
 def read_suppressed_tokens(vocab: Any) -> list[int]:
-    """Return the tokens that a model must never generate, such as its image placeholders."""
+    """Returns the tokens that a model must never generate, such as its image placeholders."""
     count = ctypes.c_int32()
     tokens = llama.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
     return list(tokens[: count.value]) if count.value else []

@@ -69,7 +69,7 @@ class ImagePrefiller:
     def prefill(
         self, item: BatchItem, seq_id: int, images: Sequence[ImageInput], result: StepResult
     ) -> RequestOutput | None:
-        """Advance the tile in a batch item by one step's work. None if `llama_decode` failed."""
+        """Advances the tile in a batch item by one step's work. None if `llama_decode` failed."""
         image = max(image for image in images if image.start <= item.start)
         progress = self._progress.get(item.id)
         if progress is None or progress.image is not image:
@@ -124,13 +124,13 @@ class ImagePrefiller:
         return RequestOutput(end, extra_s=tile.file_decode_s)
 
     def keep_only(self, running: Container[int]) -> None:
-        """Discard the progress of every request that is not among the `running` ones."""
+        """Discards the progress of every request that is not among the `running` ones."""
         for id in list(self._progress):
             if id not in running:
                 self._discard(id)
 
     def before_cache_op(self, op: CacheOp) -> None:
-        """Remove a half-prefilled tile from the sequence that an operation is about to change."""
+        """Removes a half-prefilled tile from the sequence that an operation is about to change."""
         if isinstance(op, SavePage | ExportKV):  # These only copy cells from before the tile.
             return
         seq_id = getattr(op, "seq_id", None)

@@ -89,7 +89,7 @@ class EncodedTile:
         return int(mtmd.mtmd_input_chunk_get_n_pos(self.chunk))
 
     def prefill(self, cells: range, context: Any, tile_position: int, llama_id: int) -> bool:
-        """Run `llama_decode` on a range of the tile's cells. False if that failed."""
+        """Runs `llama_decode` on a range of the tile's cells. False if that failed."""
         positions = self._positions(cells, tile_position)
         embeddings = self.embeddings[cells.start :]
         batch = TokenBatch(len(cells), llama_id + 1)
@@ -104,7 +104,7 @@ class EncodedTile:
         return not status
 
     def _positions(self, cells: range, tile_position: int) -> NDArray[np.int32]:
-        """Return the cells' positions. M-RoPE has four for each cell, listed one axis at a time."""
+        """Returns the cells' positions. M-RoPE has four for each cell, listed one axis at a time."""
         if not mtmd.mtmd_decode_use_mrope(self.mtmd_context):
             return tile_position + np.array(cells, np.int32)
         tokens = mtmd.mtmd_input_chunk_get_tokens_image(self.chunk)
@@ -142,7 +142,7 @@ class Projector:
         self.close.atexit = False
 
     def tokenize(self, image: image_decoding.Image) -> array[int]:
-        """Return an image's prompt tokens, without decoding its pixels.
+        """Returns an image's prompt tokens, without decoding its pixels.
 
         Each cell of a tile gets a negative token that is derived from the image's content, so that
         the prefix cache can match images as it matches text.
@@ -156,7 +156,7 @@ class Projector:
         return tokens
 
     def encode_tile(self, image: ImageChunks | bytes, offset: int, num_cells: int) -> EncodedTile:
-        """Encode the tile that starts `offset` cells into an image. This is not thread-safe.
+        """Encodes the tile that starts `offset` cells into an image. This is not thread-safe.
 
         `image` is the image's file, or the chunks that an earlier tile of it came with.
         """

@@ -29,7 +29,7 @@ class ReasoningLimiter:
         self._forced_tokens: deque[int] = deque()
 
     def take_forced_token(self) -> int | None:
-        """Return the token that must come next, or None if the model may choose freely."""
+        """Returns the token that must come next, or None if the model may choose freely."""
         if not self._forced_tokens and self._tokens_left <= 0 and self._parser.in_reasoning:
             undecoded_bytes, _ = self._decoder.getstate()
             if not undecoded_bytes:  # A character that is half written is finished first.
@@ -37,7 +37,7 @@ class ReasoningLimiter:
         return self._forced_tokens.popleft() if self._forced_tokens else None
 
     def _queue_closing_tag(self) -> None:
-        """Queue the tokens of the closing tag, or of its rest if the model has already begun it."""
+        """Queues the tokens of the closing tag, or of its rest if the model has already begun it."""
         chat = self._codec.chat
         tag = self._closing_tag
         written = max(n for n in range(len(tag)) if self._recent_text.endswith(tag[:n]))
@@ -49,7 +49,7 @@ class ReasoningLimiter:
                 self._forced_tokens.extend(self._codec.encode_continuation(part))
 
     def accept(self, token: int) -> None:
-        """Feed the answer's next token to the parser, and charge it to the budget if it reasons."""
+        """Feeds the answer's next token to the parser, and charges it to the budget if it reasons."""
         if self._parser.in_reasoning:
             self._tokens_left -= 1
         placeholder = self._codec.chat.special_tokens.placeholder_by_token.get(token)

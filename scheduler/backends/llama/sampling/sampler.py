@@ -68,13 +68,13 @@ class _TokenDataArray(ctypes.Structure):
 
 
 def last_logits(context: Any, rows: int, vocab_size: int) -> Logits:
-    """Return the logits of the last `llama_decode`, as a view of llama.cpp's own memory."""
+    """Returns the logits of the last `llama_decode`, as a view of llama.cpp's own memory."""
     memory: Any = (ctypes.c_float * (rows * vocab_size)).from_address(bindings.get_logits(context))
     return np.frombuffer(memory, np.float32).reshape(rows, vocab_size)
 
 
 def sample_rows(logits: Logits, samplers: dict[int, Sampler], topk: TopKSampler) -> None:
-    """Have each sampler pick a token from the row of logits that is its key in `samplers`.
+    """Has each sampler pick a token from the row of logits that is its key in `samplers`.
 
     The results are left in each sampler's `token`, `logprob` and `failure`. The rows are changed.
     """
@@ -107,7 +107,7 @@ def sample_rows(logits: Logits, samplers: dict[int, Sampler], topk: TopKSampler)
 
 
 def _usable_cutoff(sampling: SamplingParams, vocab_size: int) -> Cutoff | None:
-    """Return the cutoff for the top-k fast path, or None if a request must take the slow path."""
+    """Returns the cutoff for the top-k fast path, or None if a request must take the slow path."""
     if sampling.post_sampling:
         return None
     cutoff = first_cutoff(sampling, vocab_size)
@@ -196,7 +196,7 @@ class Sampler:
         self._few_banned = list(bias) if only_bans and len(bias) <= _FEW_BIASES else None
 
     def _set_up_penalties(self, sampling: SamplingParams, prompt: Sequence[int]) -> None:
-        """Start tracking the tokens that a penalty may apply to, for the top-k fast path.
+        """Starts tracking the tokens that a penalty may apply to, for the top-k fast path.
 
         A penalty changes a token's rank after the top k have been selected. So such tokens are
         taken out of the selection, and always passed to the chain beside it.
@@ -220,7 +220,7 @@ class Sampler:
         return self._matcher is not None and self._mask is None
 
     def compute_mask(self) -> None:
-        """Compute the tokens that the grammar allows next, if that is still to be done.
+        """Computes the tokens that the grammar allows next, if that is still to be done.
 
         This needs no logits, so it may run before the step, and on another thread.
         """
@@ -232,7 +232,7 @@ class Sampler:
             self._mask_budget_s = min(_MASK_BUDGET_S, refilled_s)
 
     def process_logits(self, logits: Logits) -> None:
-        """Apply the logit bias, reasoning budget, grammar and `min_tokens` to a row, in place."""
+        """Applies the logit bias, reasoning budget, grammar and `min_tokens` to a row, in place."""
         if self._top_logprobs is not None and not self._post_sampling:
             self._raw_logits = logits.copy()
         if self._few_banned is None:
@@ -268,21 +268,21 @@ class Sampler:
         self.failure = f"its grammar could not go on: {cause}"[:_MAX_FAILURE_CHARS]
 
     def _ban_ending_tokens(self, logits: Logits) -> None:
-        """Keep the answer from ending, unless its grammar allows nothing else."""
+        """Keeps the answer from ending, unless its grammar allows nothing else."""
         original = logits[self._ending_tokens]
         logits[self._ending_tokens] = -np.inf
         if logits.max() == -np.inf:
             logits[self._ending_tokens] = original
 
     def topk_job(self, logits_address: int) -> bytes:
-        """Pack the job that has `TopKSampler` run this request's chain on a row of logits."""
+        """Packs the job that has `TopKSampler` run this request's chain on a row of logits."""
         assert self.cutoff is not None
         penalized = self._penalized_candidates
         extra = (0, 0) if penalized is None else (penalized.ctypes.data, len(penalized))
         return pack_job(self._chain_address, *self.cutoff, logits_address, *extra)
 
     def sample_whole_vocabulary(self, logits: Logits) -> int:
-        """Run the chain on every token that is not banned. This is the slow path."""
+        """Runs the chain on every token that is not banned. This is the slow path."""
         if self._penalized_candidates is not None:
             logits[self._penalized_candidates["id"]] = self._penalized_candidates["logit"]
         # XTC and typical sampling can pick a token of zero probability, so banned ones are removed.
@@ -299,7 +299,7 @@ class Sampler:
         return token
 
     def advance(self, token: int) -> None:
-        """Record the token that the chain has just picked, and move the grammar past it."""
+        """Records the token that the chain has just picked, and moves the grammar past it."""
         self.token = token
         self._mask = None
         if not self.processes_logits:
@@ -320,7 +320,7 @@ class Sampler:
 
 
 def _post_sampling_logprob(remaining: _TokenDataArray, num_top: int | None) -> Logprob:
-    """Return log-probabilities from the distribution that was left after the chain's filters."""
+    """Returns log-probabilities from the distribution that was left after the chain's filters."""
     data = ctypes.string_at(remaining.data, remaining.size * CANDIDATE.itemsize)
     candidates = np.frombuffer(data, CANDIDATE)
     token = int(candidates[remaining.selected]["id"])
@@ -334,7 +334,7 @@ def _post_sampling_logprob(remaining: _TokenDataArray, num_top: int | None) -> L
 
 
 def _model_logprob(logits: Logits, token: int, num_top: int) -> Logprob:
-    """Return log-probabilities from the model's own distribution. This overwrites `logits`."""
+    """Returns log-probabilities from the model's own distribution. This overwrites `logits`."""
     count = min(max(1, num_top), len(logits))
     threshold = max(np.partition(logits, -count)[-count], _LOWEST_LOGIT)
     top_ids = np.flatnonzero(logits >= threshold)

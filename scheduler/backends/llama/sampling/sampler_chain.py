@@ -24,7 +24,7 @@ _MIN_XTC_THRESHOLD = 1e-30
 
 
 def penalized_prompt_tokens(sampling: SamplingParams) -> int:
-    """Return how many of the prompt's last tokens the repetition penalty applies to."""
+    """Returns how many of the prompt's last tokens the repetition penalty applies to."""
     if sampling.repeat_penalty == 1:
         return 0
     if sampling.repeat_window < 0:
@@ -33,7 +33,7 @@ def penalized_prompt_tokens(sampling: SamplingParams) -> int:
 
 
 def build_chain(sampling: SamplingParams, codec: LlamaCodec, prompt: Sequence[int]) -> Any:
-    """Return a new `llama_sampler` chain, which the caller must free."""
+    """Returns a new `llama_sampler` chain, which the caller must free."""
     chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     for stage in (*_penalty_stages(sampling, codec, prompt), *_selection_stages(sampling, codec)):
         llama.llama_sampler_chain_add(chain, stage)
@@ -43,7 +43,7 @@ def build_chain(sampling: SamplingParams, codec: LlamaCodec, prompt: Sequence[in
 def _penalty_stages(
     sampling: SamplingParams, codec: LlamaCodec, prompt: Sequence[int]
 ) -> list[Any]:
-    """Build the penalties. As in llama-server, the repetition and DRY penalties see the prompt."""
+    """Builds the penalties. As in llama-server, the repetition and DRY penalties see the prompt."""
     vocab_size = len(codec.pieces)
     stages = []
     if sampling.repeat_penalty != 1:
@@ -73,7 +73,7 @@ def _accept_last(stage: Any, tokens: Sequence[int], count: int) -> None:
 
 
 def _selection_stages(sampling: SamplingParams, codec: LlamaCodec) -> list[Any]:
-    """Build the filters in the request's order, followed by the sampler that picks a token."""
+    """Builds the filters in the request's order, followed by the sampler that picks a token."""
     if sampling.temperature < _MIN_TEMPERATURE:
         return [llama.llama_sampler_init_greedy()]
     seed = _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED
@@ -91,7 +91,7 @@ def _selection_stages(sampling: SamplingParams, codec: LlamaCodec) -> list[Any]:
 
 
 def _filter_stages(name: str, sampling: SamplingParams, codec: LlamaCodec, seed: int) -> list[Any]:
-    """Build the stages for one name in a sampler order. A filter that is off has none."""
+    """Builds the stages for one name in a sampler order. A filter that is off has none."""
     vocab_size = len(codec.pieces)
     min_keep = _min_keep(sampling, vocab_size)
     match name:
@@ -124,7 +124,7 @@ def _min_keep(sampling: SamplingParams, vocab_size: int) -> int:
 
 
 def first_cutoff(sampling: SamplingParams, vocab_size: int) -> Cutoff | None:
-    """Describe the tokens that the chain's first filter keeps, after the penalties.
+    """Describes the tokens that the chain's first filter keeps, after the penalties.
 
     The result is None if the chain may need the whole vocabulary.
     """

@@ -73,7 +73,7 @@ class TopKSampler:
         self._own_scratch, *self._helper_scratch = (row.ctypes.data for row in self._scratch)
 
     def sample(self, jobs: Sequence[bytes]) -> Sequence[int]:
-        """Return each job's token, which its chain has already accepted, or -1 if it found none."""
+        """Returns each job's token, which its chain has already accepted, or -1 if it found none."""
         tokens = array("i", [-1]) * len(jobs)
         if not _extension or not jobs:
             return tokens

@@ -153,7 +153,7 @@ class LlamaCodec:
     def _set_up_chat(
         self, vocabulary: _Vocabulary, template: str | None, modelfile_template: str | None
     ) -> None:
-        """Choose the chat template, and if necessary a separate one for chats with tools."""
+        """Chooses the chat template, and if necessary a separate one for chats with tools."""
         gguf_template = gguf_chat_template(self._model)
         tool_template = gguf_chat_template(self._model, b"tool_use")
         if modelfile_template and gguf_template and re.search(r"\btools\b", gguf_template):
@@ -187,7 +187,7 @@ class LlamaCodec:
             raise InferQueueError(self.chat.template_error)
 
     def _visible_pieces(self, vocabulary: _Vocabulary) -> list[bytes]:
-        """Return each token's text in an answer, which is empty for most control tokens."""
+        """Returns each token's text in an answer, which is empty for most control tokens."""
         specials = self.chat.special_tokens.by_placeholder.values()
         visible = {special.token for special in specials if special.visible}
         hidden = (set(vocabulary.control_tokens.values()) - visible) | set(self.eog_tokens)
@@ -218,7 +218,7 @@ class LlamaCodec:
         return self.encode_spans(self.chat.render(messages, (), variables).spans).tolist()
 
     def encode_image(self, image: Image) -> array[int]:
-        """Count an image's tokens with a projector on the CPU, which works during a model swap."""
+        """Counts an image's tokens with a projector on the CPU, which works during a model swap."""
         from scheduler.backends.llama.multimodal.projector import Projector
 
         assert self._mmproj is not None
@@ -234,7 +234,7 @@ class LlamaCodec:
         return ids
 
     def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
-        """Tokenize a text in parts that are cut before special tokens, caching the long parts.
+        """Tokenizes a text in parts that are cut before special tokens, caching the long parts.
 
         The cuts fall in the same places in each turn of a conversation. They also keep llama.cpp
         fast, since its time grows with the square of the number of special tokens in one call.
@@ -282,7 +282,7 @@ class LlamaCodec:
         return compiled
 
     def dry_sampler(self, dry: DryParams) -> Compiled:
-        """Return a DRY sampler to clone. Building one scans the vocabulary for each breaker."""
+        """Returns a DRY sampler to clone. Building one scans the vocabulary for each breaker."""
         compiled = self._compiled.get(dry)
         if compiled is None:
             breakers = (ctypes.c_char_p * len(dry.breakers))(*map(str.encode, dry.breakers))
@@ -294,5 +294,5 @@ class LlamaCodec:
         return compiled
 
     def infill_sampler(self) -> Any:
-        """Return a new instance of llama.cpp's sampler for fill-in-the-middle."""
+        """Returns a new instance of llama.cpp's sampler for fill-in-the-middle."""
         return llama.llama_sampler_init_infill(self._vocab)

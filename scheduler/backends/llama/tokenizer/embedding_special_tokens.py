@@ -10,7 +10,7 @@ from scheduler.backends.llama.metadata.model_kind import is_wordpiece
 
 
 def text_affixes(model: Any) -> tuple[list[int], list[int]]:
-    """Return the tokens that go before and after a text to embed."""
+    """Returns the tokens that go before and after a text to embed."""
     vocab = llama.llama_model_get_vocab(model)
     bos = llama.llama_vocab_bos(vocab)
     eos = llama.llama_vocab_eos(vocab)
@@ -22,7 +22,7 @@ def text_affixes(model: Any) -> tuple[list[int], list[int]]:
 
 
 def pair_affixes(model: Any) -> tuple[list[int], list[int], list[int]]:
-    """Return the tokens that go before, between and after a reranker's query and document."""
+    """Returns the tokens that go before, between and after a reranker's query and document."""
     before, after = text_affixes(model)
     sep = llama.llama_vocab_sep(llama.llama_model_get_vocab(model))
     separator = [sep] if sep >= 0 else after

@@ -42,7 +42,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, lark: str) -> Any:
-        """Return an `LLMatcher` at the start of a grammar, or raise `RequestError` if it is bad."""
+        """Returns an `LLMatcher` at the start of a grammar, or raises `RequestError` if it is bad."""
         return call_with_stack(_STACK_BYTES, partial(self._compile, lark))
 
     def _compile(self, lark: str) -> Any:

@@ -18,7 +18,7 @@ _stack_size_lock = threading.Lock()
 
 
 def call_with_stack(size_bytes: int, call: Callable[[], T]) -> T:
-    """Run `call` with at least `size_bytes` of stack, on a new thread if that is necessary.
+    """Runs `call` with at least `size_bytes` of stack, on a new thread if that is necessary.
 
     Only the part of the stack that is used takes memory, and it is freed with the thread.
     """

@@ -25,7 +25,7 @@ class TokenizationCache:
     def get_or_tokenize(
         self, data: bytes, scope: str, tokenize: Callable[[bytes], array[int]]
     ) -> array[int]:
-        """Return the tokens of `data`, calling `tokenize` outside the lock on a cache miss."""
+        """Returns the tokens of `data`, calling `tokenize` outside the lock on a cache miss."""
         key = (scope, hashlib.sha256(data).digest())
         with self._lock:
             cached = self._entries.pop(key, None)

@@ -24,7 +24,7 @@ _TEXT_PART = re.compile(r"(?s)(.{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]{0,101}
 
 
 def _to_wordpiece_spelling(text: str) -> str:
-    """Respell a token. A GGUF marks the start of a word, and WordPiece marks a continuation."""
+    """Respells a token. A GGUF marks the start of a word, and WordPiece marks a continuation."""
     return text[1:] if text.startswith("▁") and len(text) > 1 else f"##{text}"
 
 
@@ -73,7 +73,7 @@ class WordPieceTokenizer:
         self._tokenizer.add_tokens(added_tokens)
 
     def encode(self, text: str) -> array[int]:
-        """Tokenize a text, parsing the special tokens that it spells."""
+        """Tokenizes a text, parsing the special tokens that it spells."""
         ids = array("i")
         for part in _TEXT_PART.findall(text):
             # Unlike `encode`, this releases the GIL.

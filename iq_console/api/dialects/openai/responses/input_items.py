@@ -53,7 +53,7 @@ class InputItem(Struct):
 
 
 def not_stored_error(subject: str, param: str | None, status: int = 404) -> ApiError:
-    """Return the error for a request that refers to a response or an item that is not stored."""
+    """Returns the error for a request that refers to a response or an item that is not stored."""
     message = (
         f"{subject} not found. Responses are kept in memory, for a day at most and while there is "
         "room. Send the whole conversation in `input`."
@@ -65,7 +65,7 @@ def not_stored_error(subject: str, param: str | None, status: int = 404) -> ApiE
 def resolve_references(
     items: Sequence[Json], find_response: Callable[[str], StoredResponse | None]
 ) -> list[bytes]:
-    """Encode a request's items as JSON, replacing each item reference by the stored item."""
+    """Encodes a request's items as JSON, replacing each item reference by the stored item."""
     encoded = []
     total_bytes = 0
     for item in items:
@@ -92,7 +92,7 @@ def _find_stored_item(item_id: str, find_response: Callable[[str], StoredRespons
 
 
 def newest_items_within_limits(items: Sequence[bytes]) -> Sequence[bytes]:
-    """Return as many of a conversation's last items as the limits on bytes and messages allow."""
+    """Returns as many of a conversation's last items as the limits on bytes and messages allow."""
     total_bytes = 0
     for kept_count, item in enumerate(reversed(items)):
         total_bytes += _counted_size(item)
@@ -113,14 +113,14 @@ def decode_items(items: Sequence[bytes]) -> list[InputItem]:
 def items_to_messages(
     instructions: str | None, items: Sequence[InputItem], tools: ToolSet, attachments: Attachments
 ) -> list[Json]:
-    """Convert a conversation's items to chat messages.
+    """Converts a conversation's items to chat messages.
 
     An assistant's reasoning, text and tool calls are separate items, and are merged into one turn.
     """
     messages = [text_message("system", instructions)] if instructions else []
 
     def assistant_turn() -> Json:
-        """Return the last message if it is the assistant's, and otherwise start a new one."""
+        """Returns the last message if it is the assistant's, and otherwise start a new one."""
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
@@ -169,7 +169,7 @@ def items_to_messages(
 
 
 def _join(parts: str | Sequence[ContentPart | str]) -> str:
-    """Join the content or the summary of a reasoning item into one string."""
+    """Joins the content or the summary of a reasoning item into one string."""
     if isinstance(parts, str):
         return parts
     return "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)

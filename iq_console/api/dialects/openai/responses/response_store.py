@@ -67,7 +67,7 @@ class ResponseStore:
             return stored
 
     def delete(self, caller: str, response_id: str) -> bool:
-        """Delete one of a caller's responses, and return whether it existed."""
+        """Deletes one of a caller's responses, and returns whether it existed."""
         with self._lock:
             if (caller, response_id) not in self._expiry_times:
                 return False

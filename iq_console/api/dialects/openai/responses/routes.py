@@ -154,7 +154,7 @@ class ResponsesApi:
         return _ParsedRequest(body, chat, tools, input_items)
 
     def _conversation_items(self, body: _ResponsesBody, ctx: RequestContext) -> Sequence[bytes]:
-        """Return the items of the previous response, if there is one, and then the request's."""
+        """Returns the items of the previous response, if there is one, and then the request's."""
         find_response = partial(self._store.get, ctx.caller.tenant)
         items: list[bytes] = []
         if body.previous_response_id:
@@ -175,7 +175,7 @@ class ResponsesApi:
         return kept
 
     def _warn_of_hosted_tools(self, tools: ToolSet, ctx: RequestContext) -> None:
-        """Log that a hosted tool was left out, once for each tenant and type of tool."""
+        """Logs that a hosted tool was left out, once for each tenant and type of tool."""
         tenant = ctx.caller.tenant.partition("/")[0]
         for tool_type in sorted(tools.hosted_types)[:_MAX_WARNINGS_PER_REQUEST]:
             # The type is a client's text, so only a plain identifier is written to the log.
@@ -193,7 +193,7 @@ class ResponsesApi:
         return Response(self._find_stored(ctx).response, media_type="application/json")
 
     def _list_input_items(self, ctx: RequestContext) -> Response:
-        """Return one page of a stored response's input items, by default the newest first."""
+        """Returns one page of a stored response's input items, by default the newest first."""
         query = ctx.request.query_params
         id_suffix = ctx.request.path_params["id"].removeprefix(_NAMES.id_prefix)
         items = [
@@ -257,7 +257,7 @@ def _compact(ctx: RequestContext) -> Response:
 
 
 def _echoed_fields(body: _ResponsesBody, tools: ToolSet) -> Json:
-    """Return the request's settings that its response must repeat."""
+    """Returns the request's settings that its response must repeat."""
     function_defaults = {"parameters": None, "strict": None}
     return {
         "instructions": body.instructions,
@@ -277,7 +277,7 @@ def _echoed_fields(body: _ResponsesBody, tools: ToolSet) -> Json:
 
 
 def _with_item_defaults(item: Json, default_id: str) -> Json:
-    """Fill in the fields that a client may omit from an input item, but expects in a listing."""
+    """Fills in the fields that a client may omit from an input item, but expects in a listing."""
     item = {"type": "message", "status": "completed", **item, "id": item.get("id") or default_id}
     text = item.get("content")
     if isinstance(text, str):

@@ -85,7 +85,7 @@ class ResponsesFormatter(ResponseFormatter):
             yield self._encode(*self._error_event(error))
 
     def keep_alive_chunk(self) -> bytes:
-        """Return a response.in_progress event, because Codex times out on mere SSE comments.
+        """Returns a response.in_progress event, because Codex times out on mere SSE comments.
 
         An agent's instructions and tools are too long to repeat each second, so they are left out.
         """
@@ -98,7 +98,7 @@ class ResponsesFormatter(ResponseFormatter):
         return sse_event(event, name)
 
     async def _events(self) -> AsyncIterator[_Event]:
-        """Yield every event of a response that does not fail, and build the response meanwhile."""
+        """Yields every event of a response that does not fail, and builds the response meanwhile."""
         generation = self._generation
         response = self._response
         yield "created", {"response": response}
@@ -129,7 +129,7 @@ class ResponsesFormatter(ResponseFormatter):
         yield status, {"response": response, "timings": llama_server_timings(generation)}
 
     def _error_event(self, error: ApiError) -> _Event:
-        """Return the last event of a response that failed or was cancelled."""
+        """Returns the last event of a response that failed or was cancelled."""
         self._leave_item_incomplete()
         is_cancelled = error.code == "cancelled"
         if is_cancelled and not self._is_for_codex:
@@ -156,7 +156,7 @@ class ResponsesFormatter(ResponseFormatter):
             yield from self._close_item("completed")
 
     def _add_text(self, text: TextDelta) -> Iterator[_Event]:
-        """Append to the open message or reasoning item, and open a new one if the kind changes."""
+        """Appends to the open message or reasoning item, and opens a new one if the kind changes."""
         is_content = text.kind == "content"
         if self._open_kind != text.kind:
             new_part: Json
@@ -198,7 +198,7 @@ class ResponsesFormatter(ResponseFormatter):
         yield "output_item.added", {"output_index": index, "item": item}
 
     def _close_item(self, status: str) -> Iterator[_Event]:
-        """Finish the open item, if there is one, and yield its `done` events."""
+        """Finishes the open item, if there is one, and yields its `done` events."""
         if self._open_kind is None:
             return
         item = self._items[-1]
@@ -221,7 +221,7 @@ class ResponsesFormatter(ResponseFormatter):
         yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
     def _leave_item_incomplete(self) -> None:
-        """End the open item without a `done` event, on which an agent would run half a call."""
+        """Ends the open item without a `done` event, on which an agent would run half a call."""
         if self._open_kind is None:
             return
         item = self._items[-1]
@@ -233,11 +233,11 @@ class ResponsesFormatter(ResponseFormatter):
         self._open_kind = None
 
     def _item_location(self) -> Json:
-        """Return the fields by which an event refers to the last item."""
+        """Returns the fields by which an event refers to the last item."""
         return {"output_index": len(self._items) - 1, "item_id": self._items[-1]["id"]}
 
     def _part_location(self) -> Json:
-        """Return the fields by which an event refers to the last item's only content part."""
+        """Returns the fields by which an event refers to the last item's only content part."""
         location = self._item_location()
         location["content_index"] = 0
         return location
@@ -254,7 +254,7 @@ class ResponsesFormatter(ResponseFormatter):
 
 
 def _custom_tool_input(arguments: str) -> str:
-    """Return a custom tool's text input: the call's only string argument, whatever its name."""
+    """Returns a custom tool's text input: the call's only string argument, whatever its name."""
     values = list(parse_arguments(arguments).values())
     if len(values) == 1 and isinstance(values[0], str):
         return values[0]

@@ -85,11 +85,11 @@ class ToolSet:
         }
 
     def function_name(self, name: str, namespace: str) -> str:
-        """Return the name under which the model knows one of the client's tools."""
+        """Returns the name under which the model knows one of the client's tools."""
         return self._function_names.get((name, namespace), name)
 
     def convert_tool_choice(self, tool_choice: str | Json, parallel: bool) -> ToolChoice:
-        """Convert a request's `tool_choice`, which uses the client's names for the tools."""
+        """Converts a request's `tool_choice`, which uses the client's names for the tools."""
         if isinstance(tool_choice, str):
             return tool_choice_from_mode(tool_choice, parallel)
         choice = convert_fields(tool_choice, _ToolChoiceObject, "tool_choice")
@@ -111,7 +111,7 @@ class ToolSet:
         return ToolChoice(names, required=choice.mode == "required", parallel=parallel)
 
     def _flatten(self, definitions: Sequence[Json], namespace: str) -> Iterator[tuple[_Tool, str]]:
-        """Yield each tool that the client runs, with its namespace, and note the hosted ones."""
+        """Yields each tool that the client runs, with its namespace, and notes the hosted ones."""
         for fields in definitions:
             tool_type = fields.get("type")
             if not isinstance(tool_type, str):
@@ -132,7 +132,7 @@ class ToolSet:
 
 
 def _to_function(tool: _Tool, name: str, namespace: str) -> Function:
-    """Return a tool as a function. A custom tool's grammar is only described, and not enforced."""
+    """Returns a tool as a function. A custom tool's grammar is only described, and not enforced."""
     description = f"({namespace}) {tool.description}" if namespace else tool.description
     if tool.type != "custom":
         return Function(name, description, tool.parameters, tool.strict)
