@@ -56,7 +56,7 @@ def fork_for_detach() -> Callable[[], None]:
 
 
 def _wait_for_child(child: int, detach_reader: int) -> NoReturn:
-    """Passes signals on to the child, and exit when it detaches, or with its status when it ends."""
+    """Forwards signals to the forked server, and exits as soon as that detaches or ends."""
     for number in _FORWARDED_SIGNALS:
         signal.signal(number, lambda received, _: os.kill(child, received))
     if os.read(detach_reader, 1):
@@ -112,14 +112,12 @@ class HangupWatcher:
 
 
 class ErrorIgnoringStream:
-    """A text stream to the terminal that ignores write errors.
+    """A UTF-8 stream to standard output that ignores write errors.
 
     Such an error would kill Textual's writer thread, and the console would then freeze.
     """
 
-    def __init__(self, descriptor: int, encoding: str) -> None:
-        self._descriptor = descriptor
-        self._encoding = encoding
+    def __init__(self) -> None:
         self._pending: list[str] = []
 
     def write(self, text: str) -> int:
@@ -127,15 +125,15 @@ class ErrorIgnoringStream:
         return len(text)
 
     def flush(self) -> None:
-        data = "".join(self._pending).encode(self._encoding, "replace")
+        data = "".join(self._pending).encode(errors="replace")
         self._pending = []
         with suppress(OSError):
             while data:
-                written = os.write(self._descriptor, data)
+                written = os.write(self.fileno(), data)
                 data = data[written:]
 
     def fileno(self) -> int:
-        return self._descriptor
+        return 1
 
     def isatty(self) -> bool:
         return True

@@ -102,7 +102,7 @@ def open_console(
     hangup = terminal_detach.HangupWatcher(lambda: app.call_later(app.exit))
     # Textual draws on `sys.__stderr__`, and a terminal that has gone must not crash the server.
     original_stderr = sys.__stderr__
-    sys.__stderr__ = terminal_detach.ErrorIgnoringStream(1, "utf-8")  # type: ignore[misc,assignment]
+    sys.__stderr__ = terminal_detach.ErrorIgnoringStream()  # type: ignore[misc,assignment]
     try:
         ending = app.run()
     except OSError:  # The terminal closed while its settings were being restored.

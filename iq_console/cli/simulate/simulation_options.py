@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -36,7 +36,7 @@ Seeds = Annotated[
 
 @dataclass(frozen=True)
 class SimulationSetup:
-    """What the shared flags ask to simulate: the workload, the server and the policies."""
+    """What `compare`, `sweep` or `plan` simulates: the workload, the server and the policies."""
 
     scenario: "Scenario"
     traffic: "TrafficSpec"
@@ -70,7 +70,7 @@ class SimulationSetup:
         starved_after: float = STARVATION_FACTOR,
         score_etas: bool = False,
     ) -> dict[str, "PolicyResult"]:
-        """Simulates each policy with so many seeds, and advances the progress bar after each run."""
+        """Simulates the workload under each policy, once for each seed, with a progress bar."""
         from workloads.simulate.compare_policies import simulate_policies
 
         return simulate_policies(
@@ -86,7 +86,7 @@ class SimulationSetup:
         )
 
     def describe(self) -> str:
-        """Returns the line above the tables, which says what was simulated."""
+        """Returns a heading that says what was simulated: the traffic, server and cost model."""
         from workloads.simulate.multi_model_settings import describe_models
 
         settings = self.settings
@@ -201,7 +201,7 @@ def simulation_setup(
     state_dir: opt.LearnedFrom = None,
     shuffle_lengths: opt.ShuffleLengths = False,
 ) -> SimulationSetup:
-    """Reads the workload, predict its lengths, and gather the simulated server's settings."""
+    """Reads the workload, predicts its lengths, and gathers the simulated server's settings."""
     from iq_console.config.config_file import load_config
     from workloads.readers import read_workload
     from workloads.simulate.multi_model_settings import add_workload_models
@@ -254,7 +254,7 @@ def simulation_setup(
 
 
 def _parse_policies(text: str) -> list[str]:
-    """Returns the policies' names in the order given, without repeats."""
+    """Splits `--policies` into scheduling policies' names, in the order given, without repeats."""
     given = [name.strip() for name in text.split(",")]
     names = [find_policy(name, simulated=True).name for name in given if name]
     if not names:
@@ -262,21 +262,18 @@ def _parse_policies(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-class _CostChoice(NamedTuple):
-    model: CostModel
-    text: str
-    recorded_settings: Settings | None = None
+def _choose_cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
+    """Returns the model of step times that `--cost` names, and a description of it.
 
-
-def _choose_cost(source: str | None) -> _CostChoice:
-    """Turns `--cost` into a cost model, with a description and any recording's settings."""
+    For a model that is fitted to a recording, that run's settings are returned too.
+    """
     from workloads.analysis.load_recorded_run import RecordedRun
 
     if source is None:
         text = "assumed (an 8B model on a GPU, not measured; give --cost RECORDING)"
-        return _CostChoice(GPU_PRIOR, text)
+        return GPU_PRIOR, text, None
     if source == "unit":
-        return _CostChoice(UNIT_COST, "unit (one second a step)")
+        return UNIT_COST, "unit (one second a step)", None
     run = RecordedRun.read(recordings.find(Path(source)), print_message)
     header = run.header
     slots = formatting.slots(header.settings.slots, header.settings.auto_slots)
@@ -284,13 +281,13 @@ def _choose_cost(source: str | None) -> _CostChoice:
         f"fitted to a {header.source.upper()} run of {header.model.name} on "
         f"{header.model.device} with {slots}"
     )
-    return _CostChoice(run.fitted_cost(), text, run.fitted_settings())
+    return run.fitted_cost(), text, run.fitted_settings()
 
 
 def _adjust_rows(
     rows: list["WorkloadRow"], scale: float, max_tokens: int | None, config: "Config"
 ) -> list["WorkloadRow"]:
-    """Applies `--scale`, `--max-tokens`, and the weights that the config gives to tenants."""
+    """Applies `--scale`, `--max-tokens` and the config's tenant weights to a workload."""
     keys = {key.tenant: key for key in config.keys}
     adjusted = []
     for row in rows:

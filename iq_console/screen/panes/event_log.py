@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import islice
 
 from rich.text import Text
@@ -11,6 +12,7 @@ from iq_console.reports.log_lines import describe_event
 from iq_console.screen.state.ui_state import TENANT_FILTER, UiState
 from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.text_fitting import paragraph
+from scheduler.core.events import AnyEvent
 
 _STYLE_BY_KIND = {
     "error": "bold red",
@@ -21,7 +23,7 @@ _STYLE_BY_KIND = {
 
 
 def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the log entries that match the filter, and stops `ui.log_scroll` at the oldest."""
+    """Draws the log entries that match the filter, and keeps the scroll from passing the oldest."""
     dashboard = ui.dashboard
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
     on_cluster = bool(dashboard.request_log.replicas)
@@ -46,3 +48,15 @@ def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
             lines.append(Text.assemble(prefix if number == 0 else indent, line))
     footnote = f"{ui.log_scroll} newer below" if ui.log_scroll else ""
     return PaneContent(lines[-height:], "Log", footnote)
+
+
+def draw_events(ui: UiState, events: Iterable[AnyEvent], title: str, height: int) -> PaneContent:
+    """Draws a small log pane, with one line for each of the first events that fit."""
+    dashboard = ui.dashboard
+    on_cluster = bool(dashboard.request_log.replicas)
+    lines = []
+    for event in islice(events, height):
+        _, text = describe_event(event, clustered=on_cluster)
+        time = fmt.time_of_day(dashboard.unix_time(event.t))
+        lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
+    return PaneContent(lines or [Text("None since this screen opened.", "dim")], title)

@@ -7,7 +7,7 @@ from collections import Counter
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
-from iq_console.reports.log_lines import describe_event
+from iq_console.screen.panes.event_log import draw_events
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.state.ui_state import UiState
@@ -40,7 +40,7 @@ def table_rows(ui: UiState) -> RowDemand:
 
 
 def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws a row for each model, with its state, its memory, its requests and its loads."""
+    """Draws a row for each model: its state, memory, request counts and number of loads."""
     dashboard = ui.dashboard
     models = listed_models(ui)
     title = f"Models: {_memory_summary(dashboard)}  {dashboard.source_label}"
@@ -121,7 +121,7 @@ def selected_rows(ui: UiState) -> RowDemand:
 
 
 def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
-    """Describes the selected model's slots and keep-alive, or why it failed to load."""
+    """Describes the selected model's batch size and keep-alive, or why it failed to load."""
     model = selected_model(ui)
     if model is None:
         hint = "↑/↓ selects a model."
@@ -149,14 +149,5 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
     """Lists the latest loads, unloads and failures of models, newest first."""
-    dashboard = ui.dashboard
-    on_cluster = bool(dashboard.request_log.replicas)
-    events = [event for event in reversed(dashboard.model_events) if event.state != "loading"]
-    lines = []
-    for event in events[:height]:
-        _, text = describe_event(event, "", on_cluster)
-        time = fmt.time_of_day(dashboard.unix_time(event.t))
-        lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
-    return PaneContent(
-        lines or [Text("None since this screen opened.", "dim")], "Loads and unloads"
-    )
+    events = (event for event in reversed(ui.dashboard.model_events) if event.state != "loading")
+    return draw_events(ui, events, "Loads and unloads", height)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
-from iq_console.reports.log_lines import describe_event
+from iq_console.screen.panes.event_log import draw_events
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import Symbol
@@ -41,7 +41,7 @@ _STATE_EXPLANATIONS: dict[ReplicaState, str] = {
 
 
 def listed_replicas(ui: UiState) -> list[ReplicaChanged]:
-    """Returns the latest event of each replica that matches the filter."""
+    """Returns the latest state of each replica that matches the operator's filter."""
     wanted = ui.filter.casefold()
     return [
         replica
@@ -132,10 +132,4 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
     """Lists the latest changes in the replicas' states, newest first."""
-    dashboard = ui.dashboard
-    lines = []
-    for event in list(reversed(dashboard.replica_events))[:height]:
-        _, text = describe_event(event)
-        time = fmt.time_of_day(dashboard.unix_time(event.t))
-        lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
-    return PaneContent(lines or [Text("None since this screen opened.", "dim")], "Changes")
+    return draw_events(ui, reversed(ui.dashboard.replica_events), "Changes", height)
