@@ -1,7 +1,7 @@
 """The `iq-console` command line, built with Typer. Each module is named after its commands.
 
 `server/` starts, watches and checks a server, `history/` reads past runs, `simulate/` runs the
-simulator, and `predictor/` trains the length predictor. `shared_options`, `config_flags` and
+simulator, and `predictor/` trains the length predictor. `shared_options`, `config_file_flags` and
 `output` serve them all.
 
 Typer makes a command of a function's name, a flag of each parameter's name, and the help of its

@@ -28,7 +28,10 @@ def key(
         Option("--class", help="The class of the key's requests, which sets their priority."),
     ] = None,
     weight: Annotated[
-        float | None, opt.positive_option("The tenant's weight in the fair share. [default: 1]")
+        float | None,
+        opt.positive_option(
+            "The key's weight in fair shares. Its class multiplies it. [default: 1]"
+        ),
     ] = None,
     requests_per_minute: Annotated[
         int | None, Option(min=0, help="A rate limit on requests. 0 is no limit.")
@@ -134,9 +137,10 @@ def _configured_state_dir(config_path: Path, config: "Config") -> Path | None:
 
 
 def _reload_server(revoked: list["ApiKey"], config_path: Path, state_dir: Path) -> list[str]:
-    """Has the server reload its config now, and returns what it says about each revoked key.
+    """Has a running server reload its config, to drop the revoked API keys at once.
 
-    The list is empty if no server at `state_dir` uses this config, or if it does not reply.
+    Returns the server's message about how many requests it ended for each key. The list is empty if
+    no server at `state_dir` uses this config, or if it does not reply.
     """
     from iq_console.server.control_socket import SocketLink
     from iq_console.server.operator_commands import ReloadConfig
@@ -180,7 +184,7 @@ def keys(
 
 
 def _public_fields(api_key: "ApiKey") -> dict[str, Any]:
-    """Returns a key's id, and its fields under their names in the config, without its hash."""
+    """Returns an API key as `keys --json` prints it: its id and its settings, but not its hash."""
     from msgspec.structs import asdict
 
     fields = asdict(api_key)

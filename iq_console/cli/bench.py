@@ -163,7 +163,10 @@ def _print_outcomes(results: dict[str, list["BenchResult"]], label: str) -> None
 def _print_means(
     results: dict[str, list["BenchResult"]], ratios: dict[str, dict[str, float]] | None, label: str
 ) -> None:
-    """Prints each figure's mean for each server and, with two servers, the ratio between them."""
+    """Prints a table of the benchmark's figures for each server, averaged over the rounds.
+
+    With two servers, each row also has the ratio between them.
+    """
     from iq_console.reports.report_tables import format_figure
     from workloads.traffic.http_benchmark import headline_figures
 

@@ -26,7 +26,10 @@ def command_line_flags(context: Context) -> frozenset[str]:
 
 
 def _source(context: Context, name: str) -> str | None:
-    """Returns where a flag's value came from, or None if this command has no such flag."""
+    """Returns where a flag's value came from, such as "COMMANDLINE" or "DEFAULT".
+
+    The result is None if the running command has no such flag.
+    """
     source = context.get_parameter_source(name)
     return None if source is None else source.name
 
@@ -77,7 +80,7 @@ def _parse(option: Any, value: object, context: Context, where: str) -> Any:
 
 
 def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
-    """Makes a relative path in the value start at the config's folder."""
+    """Resolves relative paths in a flag's value, starting from the config file's folder."""
     from iq_console.server.models_to_serve import (
         relative_to_config,
         source_relative_to_config,
@@ -98,7 +101,10 @@ def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
 
 
 def _without_unit(name: str, value: object) -> object:
-    """Turns a count such as "8k" into tokens, and a size such as "4GB" into GiB. A GB is a GiB."""
+    """Converts a config value with a unit to its flag's number: "8k" to tokens, or "4GB" to GiB.
+
+    "GB" is read as GiB. Any other value is returned as it is.
+    """
     from iq_console.config.config_file import parse_token_count
     from iq_console.config.error_messages import FLAGS_IN_GIB
 
@@ -111,7 +117,10 @@ def _without_unit(name: str, value: object) -> object:
 
 
 def _value_problem(option: Any, value: object, error: BadParameter) -> str:
-    """Says in plain words what the flag takes. Typer's own message has a notation like `x>=1`."""
+    """Returns the end of an error about a bad config value, such as "must be true or false".
+
+    Typer's own message is avoided where possible, since it has a notation like `x>=1`.
+    """
     from iq_console.config.error_messages import (
         describe_number_range,
         format_toml_value,
@@ -133,7 +142,7 @@ def _value_problem(option: Any, value: object, error: BadParameter) -> str:
 
 
 def _unknown_flag_fix(name: str, options: dict[str, Any]) -> str:
-    """Suggests where a misplaced setting belongs, or which flag a misspelled one may be."""
+    """Returns advice on an unknown name under `[server]`: where it belongs, or its spelling."""
     from iq_console.config.config_file import ModelEntry
     from iq_console.config.error_messages import closest_setting_name
 

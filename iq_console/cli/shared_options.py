@@ -16,7 +16,7 @@ from scheduler.file_utils import default_state_dir
 
 DEFAULT_PORT = 8765
 
-# The message of each check begins with "give ", by which `config_flags` tells it from Typer's own.
+# Each check's message begins with "give ", by which `config_file_flags` tells it from Typer's own.
 
 
 def check_positive(value: float | None) -> float | None:
@@ -43,7 +43,7 @@ def positive_option(help_text: str) -> Any:
 
 
 def parse_slots(value: str) -> tuple[int, bool]:
-    """Turns `--slots` into the largest batch size, and whether the scheduler chooses within it."""
+    """Parses `--slots` into the maximum batch size, and whether the size is tuned automatically."""
     if value == "auto":
         return MAX_SLOTS, True
     return int(value), False
@@ -92,8 +92,8 @@ Ascii = Annotated[bool, Option("--ascii", help="Draw the console without Unicode
 StateDir = Annotated[
     Path | None,
     Option(
-        help="The server's folder for recordings, usage, what the predictor learns, and its "
-        "control socket. [default: $XDG_STATE_HOME/inferqueue]"
+        help="The server's state directory, for recordings, usage, what the predictor learns, and "
+        "its control socket. [default: $XDG_STATE_HOME/inferqueue]"
     ),
 ]
 LearnedFrom = Annotated[
@@ -113,16 +113,19 @@ ConfigFile = Annotated[
 
 # Models and the engine.
 
+_MODEL_SOURCES = (
+    "A GGUF path, a Hugging Face repo:quant, the name of a model that Ollama has pulled, a starter "
+    "model's repo, or mock."
+)
 Model = Annotated[
     str | None,
-    Option(help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock."),
+    Option(help=_MODEL_SOURCES),
 ]
 Models = Annotated[
     list[str] | None,
     Option(
         metavar="[NAME=]SOURCE",
-        help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock. Repeat the "
-        "flag to serve several models; the first is the default.",
+        help=f"{_MODEL_SOURCES} Repeat the flag to serve several models; the first is the default.",
     ),
 ]
 MaxLoaded = Annotated[

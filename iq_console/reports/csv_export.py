@@ -46,7 +46,7 @@ _REQUEST_COLUMNS = (
 
 
 def write_requests_csv(inputs: Iterable[ReportInput], path: Path) -> Iterator[ReportInput]:
-    """Writes a row for each request in `inputs`, and yields all the inputs on to the report."""
+    """Passes a report's events and requests through, writing a CSV row for each request."""
     with open_export(path, _ENCODING) as file:
         write_row = _start_csv(file, _REQUEST_COLUMNS)
         for item in inputs:
@@ -84,6 +84,7 @@ def _safe_cell(value: object) -> object:
 
 
 def _request_row(record: RequestRecord, header: RunStarted) -> tuple[object, ...]:
+    """Returns a request's CSV cells, in the order of `_REQUEST_COLUMNS`."""
     arrival = record.arrival
     end = record.end
     return (

@@ -33,7 +33,7 @@ def _printable(char: str) -> str:
 
 
 def seconds(value: float | None) -> str:
-    """Formats a duration in at most five characters or so: "0.25s", "7.5s", "90s", "20m", "2.5h"."""
+    """Formats a duration in about five characters: "0.25s", "7.5s", "90s", "20m", "2.5h"."""
     if value is None:
         return "-"
     if value < 0.995:
@@ -99,7 +99,7 @@ def number(value: float | None, digits: int = 2) -> str:
 
 
 def slots(count: int, auto: bool) -> str:
-    """Words the limit on running requests: "4 slots", or "up to 64 slots" under `--slots auto`."""
+    """Formats the batch size limit: "4 slots", or "up to 64 slots" under `--slots auto`."""
     text = "1 slot" if count == 1 else f"{count} slots"
     return f"up to {text}" if auto else text
 

@@ -28,7 +28,7 @@ Points = Sequence[tuple[float, float]]
 
 
 class TimeSeries:
-    """Collects the page's curves over time in bounded memory.
+    """Collects the HTML report's plots over time (requests, KV use, TTFT) in bounded memory.
 
     Time is cut into buckets, and each curve keeps only its peak in each bucket. When a curve has
     too many points, the buckets of all curves double in length.
@@ -39,7 +39,7 @@ class TimeSeries:
         self._bucket_s = 0.01
 
     def collect(self, inputs: Iterable[ReportInput]) -> Iterator[ReportInput]:
-        """Adds the samples and requests of `inputs` to the curves, and yields all the inputs on."""
+        """Passes a report's events and requests through, adding their gauges and TTFT to curves."""
         first_started_at = None
         for item in inputs:
             if isinstance(item, RunStarted):
@@ -76,6 +76,8 @@ class TimeSeries:
 
 
 class _Plot(NamedTuple):
+    """One plot of the HTML report, as the page's template draws it."""
+
     title: str
     curves: dict[str, Points]
     right: float  # The x axis runs from 0 to this value.
@@ -83,7 +85,7 @@ class _Plot(NamedTuple):
 
 
 def write_html(report: Report, builder: ReportBuilder, series: TimeSeries, path: Path) -> None:
-    """Writes the page. The `builder` that made the report supplies the latency percentiles."""
+    """Writes a report as an HTML page. `builder` made it, and has its latency percentiles."""
     label = report.source.upper()
     latency_curves: dict[str, Points] = {}
     for policy, summary_builder in builder.policies.items():
@@ -111,5 +113,5 @@ def _plot(title: str, curves: dict[str, Points]) -> _Plot:
 
 
 def _axis_end(values: Iterable[float]) -> float:
-    """Returns a round number a little above the largest value."""
+    """Returns the upper end of a plot's axis: a round number a little above the largest value."""
     return float(f"{1.05 * max(values, default=0):.2g}") or 1.0

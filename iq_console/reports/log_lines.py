@@ -1,4 +1,4 @@
-"""Words events as log lines, for the output of `serve` and the console's Log view.
+"""Formats the server's events as log lines, for the output of `serve` and the console's Log view.
 
 No line holds a client's prompt or answer.
 """
@@ -12,7 +12,7 @@ from scheduler.telemetry.stats.request_summary import ttft_s
 
 
 def request_log_line(record: ev.RequestRecord) -> str:
-    """Sums up a finished request on one line."""
+    """Returns the log line of a finished request: its tenant, outcome, token counts and timings."""
     arrival = record.arrival
     end = record.end
     assert end is not None
@@ -32,10 +32,10 @@ def request_log_line(record: ev.RequestRecord) -> str:
 def describe_event(
     event: ev.AnyEvent, tenant: str = "", clustered: bool = False
 ) -> tuple[str, str]:
-    """Returns a one-word kind for the event, and a line that says what happened.
+    """Returns a server event's log entry: a one-word category, and a line saying what happened.
 
-    Most events of a request do not carry its tenant, so the caller gives it. On a cluster, the
-    line also names the replica.
+    Most events of a request do not carry its tenant, so the caller gives it. On a cluster, the line
+    also names the replica.
     """
     replica = getattr(event, "replica", "")
     on_replica = f" on replica {replica}" if clustered and replica else ""

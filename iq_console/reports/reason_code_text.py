@@ -1,4 +1,4 @@
-"""Words the scheduler's reason codes: why a request waits, was preempted, or ended."""
+"""Turns the scheduler's reason codes into English: why a request waits, was preempted, or ended."""
 
 from __future__ import annotations
 
@@ -63,19 +63,22 @@ MAX_REPLICAS_NAMED = 8
 
 
 def wait_label(reason: str) -> str:
-    """Returns the short label of a wait reason. An unknown reason is its own label."""
+    """Returns a label for why a request waits, such as "needs memory", or the code if unknown."""
     label, _ = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
     return label
 
 
 def wait_explanation(reason: str) -> str:
-    """Returns the sentence that explains a wait reason. An unknown reason is returned as is."""
+    """Returns a sentence that explains why a request waits, or the code if that is unknown."""
     _, explanation = _RECORDED_WAIT_REASONS.get(reason, (reason, reason))
     return explanation
 
 
 def preemption_label(cause: str, is_tenant: bool) -> str:
-    """Says why a request was preempted. `cause` is the tenant that took its place, or a reason."""
+    """Returns a label for why a request was preempted, such as "paused for memory".
+
+    `cause` is the tenant whose request took its place if `is_tenant`, and otherwise a reason code.
+    """
     if is_tenant:
         return f"paused for {cause}"
     return _PREEMPTION_LABELS.get(cause, "paused")

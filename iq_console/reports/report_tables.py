@@ -35,7 +35,7 @@ def format_figure(value: float | None) -> str:
 
 
 def headline_lines(report: Report) -> list[str]:
-    """Returns the lines above a report's tables: what ran, how many requests, and the diagnosis."""
+    """Returns the lines above a report's tables: what ran, its requests, and its bottleneck."""
     diagnosis = report.diagnosis
     lines = [
         _run_line(report),
@@ -86,7 +86,10 @@ def build_tables(report: Report) -> list[ReportTable]:
 
 
 def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[ReportTable]:
-    """Returns the tables with a row for each policy. `label` is REAL, SIMULATED or MOCK."""
+    """Returns the tables of outcomes, latency and cache hits, with a row for each policy.
+
+    `label` goes in their titles, and says where the figures came from: REAL, SIMULATED or MOCK.
+    """
     tables = [
         _outcomes_table(f"Outcomes  {label}", summaries),
         _latency_table(label, summaries),
@@ -154,7 +157,7 @@ def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> ReportT
 
 
 def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportTable]:
-    """Returns the outcomes and the times of each tenant, class, model or replica."""
+    """Returns tables of outcomes, waits and service times by tenant, class, model or replica."""
     by_kind = f"by {kind}"
     if len(groups) > _MAX_GROUPS:
         by_kind += f", the {_MAX_GROUPS} busiest of {len(groups):,}"
@@ -175,7 +178,10 @@ def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportT
         for name, group in listed.items()
     ]
     heading = ("", "service", "p50", "p95", "SCV", "wait", "p95", "cached", "on time")
-    note = "SCV: variance over squared mean. Cached: of prompt tokens. On time: met the TTFT goal."
+    note = (
+        "SCV: variance over squared mean. Cached: of prompt tokens. "
+        "On time: met the target time to first token."
+    )
     return [
         _outcomes_table(f"Outcomes {by_kind}", listed),
         ReportTable(f"Seconds {by_kind}", heading, rows, note),

@@ -72,7 +72,7 @@ def _on_axis(values: tuple[float, ...], log: bool) -> tuple[float, ...]:
 
 
 def _set_axis(figure: Any, axis: str, values: Sequence[float], log: bool, ticks: int) -> None:
-    """Fits an axis to its values, and label it with two to five evenly spaced ticks."""
+    """Fits a plot's axis to its values, and labels it with two to five evenly spaced ticks."""
     ticks = max(2, min(5, ticks))
     low = min(values)
     high = max(values)

@@ -42,7 +42,10 @@ _KEY_ALIASES = {"=": "+", "ctrl+c": "q", "ctrl+q": "q"}
 
 
 class ConsoleApp(App[ExitReason]):
-    """Shows a `UiState` on the terminal. It is the `ActionContext` that key handlers are given."""
+    """The Textual app of the terminal dashboard, which paints the panes and handles the input.
+
+    Key handlers are given the app as their `ActionContext`.
+    """
 
     CSS_PATH = "console.tcss"
     ENABLE_COMMAND_PALETTE = False
@@ -102,7 +105,11 @@ class ConsoleApp(App[ExitReason]):
     # Events and painting
 
     def tick(self) -> None:
-        """Applies new events, keep the simulations going, and repaints if anything has changed."""
+        """Applies new server events on a timer, and repaints if anything has changed.
+
+        It also advances the simulation that compares scheduling policies, and the Capacity view's
+        toy queue.
+        """
         ui = self.ui
         self._tick_scheduled = False
         self._last_tick_at = time.monotonic()
@@ -133,7 +140,7 @@ class ConsoleApp(App[ExitReason]):
             self.repaint()
 
     def _visible_state(self) -> tuple[object, ...]:
-        """Returns a value that differs whenever events or time have changed what is to be shown."""
+        """Returns a fingerprint of what is on the screen, so that a needless repaint is skipped."""
         ui = self.ui
         dashboard = ui.dashboard
         # With nothing in flight, only the time of day changes, and it changes once a second.
@@ -149,7 +156,7 @@ class ConsoleApp(App[ExitReason]):
         )
 
     def _should_spare_cpu(self) -> bool:
-        """Returns whether an unattended screen would be taking CPU time from the model."""
+        """Returns whether to refresh less often: the model is on the CPU, and nobody types."""
         run = self.ui.dashboard.request_log.header
         if run is None or self.ui.replay is not None:
             return False
@@ -214,7 +221,10 @@ class ConsoleApp(App[ExitReason]):
     # Keyboard and mouse
 
     def _handle_input(self, key: str, text: str = "") -> None:
-        """Gives a key to the open dialog, or else run its action. `text` is what it typed."""
+        """Passes a key press to the open dialog, or else runs the action that is bound to it.
+
+        `text` is the character that was typed, or the text that was pasted.
+        """
         dialog = self.dialog
         try:
             if dialog is None:
@@ -234,6 +244,7 @@ class ConsoleApp(App[ExitReason]):
         self._handle_input(event.key)
 
     def on_canvas_clicked(self, event: Canvas.Clicked) -> None:
+        """Acts on a mouse click: selects a row, switches the view, presses a key or seeks."""
         ui = self.ui
         target = event.target
         if (self.dialog is not None) != (target.kind == "choice"):

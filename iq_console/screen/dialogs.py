@@ -31,7 +31,10 @@ class Dialog(Protocol):
     width: int  # The preferred width, including the border.
 
     def handle_key(self, key: str, text: str) -> bool:
-        """Handles a key, and returns whether to stay open. `text` is what was typed or pasted."""
+        """Handles a key press, and returns whether the dialog stays open.
+
+        `text` is the character that was typed, or the text that was pasted.
+        """
 
     def draw(self, ui: UiState, width: int, height: int) -> PaneContent: ...
 
@@ -48,6 +51,7 @@ class _TextInput:
         self._cursor = 0
 
     def handle_key(self, key: str, text: str) -> None:
+        """Moves the cursor or deletes text for an editing key, and otherwise inserts `text`."""
         before = self.text[: self._cursor]
         after = self.text[self._cursor :]
         match key:
@@ -134,7 +138,7 @@ class Form:
 
 
 class Choice(NamedTuple):
-    """One row of a `Menu`."""
+    """One row of a `Menu`: its shortcut key, its label, and the function that choosing it calls."""
 
     key: str
     label: str
@@ -175,7 +179,10 @@ class Menu:
         return None
 
     def handle_key(self, key: str, text: str) -> bool:
-        """A mouse click arrives as the key "click", with the index of its row as the text."""
+        """Runs the chosen row, moves the highlight or edits the search. Returns False to close.
+
+        A mouse click arrives as the key "click", with the index of its row as the text.
+        """
         choices = self._matching_choices()
         chosen = self._chosen_by(key, text, choices)
         if chosen is not None:

@@ -14,7 +14,7 @@ _GAP = "  "
 
 
 def draw_footer(ui: UiState, width: int) -> PaneContent:
-    """Lists as many of the available actions as fit. The help and the palette have all of them."""
+    """Draws hints for as many of the current view's shortcut keys as fit on one line."""
     labels = {action: _label(action, ui) for action in available_actions(ui)}
     widths = {action: len(f"{action.key_hint} {label}{_GAP}") for action, label in labels.items()}
     while len(widths) > 1 and sum(widths.values()) - len(_GAP) > width:

@@ -1,4 +1,4 @@
-"""Draws the lines above every view: the server's identity, its gauges, any alerts, and the tabs."""
+"""Draws the lines above every view: the model and device, live gauges, any alerts, and the tabs."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _KV_NEARLY_FULL = 0.9
 
 
 class _Item(NamedTuple):
-    """A piece of a header line. A narrow line drops the highest `drop_order` first, but never 0."""
+    """A piece of text in a header line, which may be left out when the terminal is narrow.
+
+    The piece with the highest `drop_order` goes first, and one with 0 always stays.
+    """
 
     text: Text
     drop_order: int = 0
@@ -64,7 +67,7 @@ def draw_header(ui: UiState, width: int, screen_height: int) -> PaneContent:
 
 
 def _justify(left: Sequence[_Item], right: Sequence[_Item], width: int) -> Text:
-    """Sets items against a line's left and right edges, dropping the lesser ones until they fit."""
+    """Returns a line of items aligned left and right, dropping minor ones until they fit."""
     kept = [item for item in (*left, *right) if item.text]
     while sum(item.text.cell_len + 2 for item in kept) - 2 > width:
         least_needed = max(reversed(kept), key=lambda item: item.drop_order)
@@ -82,7 +85,7 @@ def _justify(left: Sequence[_Item], right: Sequence[_Item], width: int) -> Text:
 
 
 def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
-    """Draws the first line: the source, models and device, then the policy and the time of day."""
+    """Draws the header's first line: a REAL or MOCK badge, the models, device, policy and time."""
     dashboard = ui.dashboard
     request_log = dashboard.request_log
     source = dashboard.source_label
@@ -123,7 +126,7 @@ def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
 
 
 def _model_names(dashboard: DashboardState, width: int) -> Text:
-    """Names the models, each with a symbol for its load state, or counts them if they do not fit."""
+    """Names the models, each with a symbol for its load state, or counts them if too many."""
     models = dashboard.models()
     if len(models) == 1 and models[0].state == "loaded":
         name = Text(fmt.sanitize(models[0].name), "bold")
@@ -144,7 +147,7 @@ def _model_names(dashboard: DashboardState, width: int) -> Text:
 
 
 def _storage_indicators(dashboard: DashboardState) -> Text:
-    """Shows whether the recording and the database are being written."""
+    """Draws green or red lights for whether the recording and the database are being written."""
     indicators = []
     for part, label in (("recording", "rec"), ("database", "db")):
         status = dashboard.request_log.statuses.get(part)
@@ -156,7 +159,7 @@ def _storage_indicators(dashboard: DashboardState) -> Text:
 
 
 def _message_or_gauges(ui: UiState, width: int) -> list[Text]:
-    """Returns the gauges, unless a notice or a server error has their place for a few seconds."""
+    """Returns the header's line of gauges or, for a few seconds, a new message or error instead."""
     dashboard = ui.dashboard
     error = dashboard.last_error
     if ui.notice:
@@ -167,7 +170,7 @@ def _message_or_gauges(ui: UiState, width: int) -> list[Text]:
 
 
 def gauges_line(dashboard: DashboardState, width: int) -> Text:
-    """Draws the throughput, backlog, KV cache use and hardware use, and the outcomes so far."""
+    """Draws throughput, queue delay, KV cache and hardware use, and request counts by outcome."""
     sample = dashboard.last_sample
     items = _throughput_items(dashboard)
     kv_used = 0.0
@@ -188,7 +191,7 @@ def gauges_line(dashboard: DashboardState, width: int) -> Text:
 
 
 def _throughput_items(dashboard: DashboardState) -> list[_Item]:
-    """Returns tokens a second and, under speculative decoding, a request's tokens in each step."""
+    """Returns the header's tokens a second and, with speculative decoding, tokens per step."""
     run = dashboard.request_log.header
     assert run is not None
     samples_by_replica = dashboard.recent_samples().values()
@@ -205,7 +208,10 @@ def _throughput_items(dashboard: DashboardState) -> list[_Item]:
 
 
 def _last_eta(dashboard: DashboardState) -> tuple[float, float] | None:
-    """Returns the estimated start of the last request in the queue that has an estimate."""
+    """Returns the range of seconds until the last request in the queue is expected to start.
+
+    Requests without an estimate are skipped. The header shows the result as the backlog.
+    """
     for record in reversed(dashboard.queue()):
         position = dashboard.queue_positions.get(record.arrival.id)
         eta = position.starts_in_s(dashboard.now) if position else None
@@ -243,7 +249,11 @@ def _outcome_items(dashboard: DashboardState, width: int) -> list[_Item]:
 
 
 def _reminder_line(ui: UiState) -> list[Text]:
-    """Returns a line that reminds the operator of any stop, hold, injected traffic or filter."""
+    """Returns a warning line about temporary states that the operator might forget, if any.
+
+    Those are a server that is stopping, admission or tenants put on hold, injected test traffic,
+    and a filter on the tables.
+    """
     controls = ui.dashboard.request_log.controls
     flags = []
     if controls.draining:
@@ -263,7 +273,7 @@ def _reminder_line(ui: UiState) -> list[Text]:
 
 
 def _caption_and_alerts(ui: UiState, run: RunStarted, width: int, screen_height: int) -> list[Text]:
-    """Returns a demo's latest caption, then everything that is wrong, then the model's notices."""
+    """Returns the header's messages: a demo recording's caption, faults, and model warnings."""
     dashboard = ui.dashboard
     lines = []
     caption = next((mark for mark in reversed(dashboard.marks) if mark.kind == "caption"), None)
@@ -288,7 +298,7 @@ def _caption_and_alerts(ui: UiState, run: RunStarted, width: int, screen_height:
 
 
 def _add_seek_bar(content: PaneContent, replay: ReplaySource, width: int) -> None:
-    """Appends a replay's progress bar, which has a tick at each mark and seeks on a click."""
+    """Appends a replay's clickable progress bar, with a tick at each operator action or caption."""
     recording = replay.recording
     now = replay.dashboard.now
     state = "▶ play" if replay.playing else "paused"

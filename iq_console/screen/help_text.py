@@ -76,6 +76,7 @@ _FIGURES = {
 
 @lru_cache(maxsize=4)
 def help_lines(width: int) -> list[Text]:
+    """Returns the lines of the console's help page, wrapped to a width."""
     policies = [
         (f"{number} {name}", policy.promise)
         for number, (name, policy) in enumerate(LIVE.items(), start=1)

@@ -47,7 +47,7 @@ Band = tuple[Pane, ...]
 
 
 def arrange(ui: UiState, area: Region) -> list[tuple[Pane, Region]]:
-    """Places the current view's panes in an area. A low screen leaves out the last of them."""
+    """Returns each pane of the current view with its region. Panes that do not fit are left out."""
     bands = _bands(ui.view, area.width)
     heights = share_rows([_band_demand(band, ui) for band in bands], area.height)
     placed = []
@@ -65,17 +65,18 @@ def arrange(ui: UiState, area: Region) -> list[tuple[Pane, Region]]:
 
 
 def _band_demand(band: Band, ui: UiState) -> RowDemand:
-    """Returns the greatest demand of a band's panes, field by field."""
+    """Returns the height that a band of side-by-side panes asks for: the most that any one does."""
     demands = [pane.rows if isinstance(pane.rows, RowDemand) else pane.rows(ui) for pane in band]
     return RowDemand(*map(max, zip(*demands, strict=True)))
 
 
 def share_rows(demands: list[RowDemand], height: int) -> list[int]:
-    """Divides the screen's rows among bands of panes, and returns their heights with borders.
+    """Divides the screen's rows among bands of side-by-side panes, and returns the bands' heights.
 
-    From the top, each band gets its minimum, and bands that do not fit are left out. Each then
-    gets its preferred height in the same order. After that the lowest band grows a row at a time
-    until all have their maximum. So an empty pane takes little space from a full one.
+    From the top, each band gets its minimum, and bands that do not fit are left out. Each then gets
+    its preferred height in the same order. After that the shortest band grows a row at a time until
+    all have their maximum. So an empty pane takes little space from a full one. The heights include
+    the borders.
     """
     heights: list[int] = []
     for demand in demands:
@@ -97,7 +98,7 @@ def share_rows(demands: list[RowDemand], height: int) -> list[int]:
 
 
 def _bands(view: str, width: int) -> list[Band]:
-    """Returns a view's panes, from the top of the screen down."""
+    """Returns a view's panes from the top down, in groups that stand side by side."""
 
     def side_by_side(*panes: Pane, min_width: int = _TWO_PANES_WIDTH) -> list[Band]:
         return [panes] if width >= min_width else stacked(*panes)

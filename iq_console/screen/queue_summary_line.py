@@ -44,7 +44,7 @@ def summary_line(ui: UiState, width: int) -> str:
 
 
 def _queue_wordings(dashboard: DashboardState) -> list[str]:
-    """Says how many requests are waiting, whose they are, and how busy the slots are."""
+    """Returns wordings, longest first, of how many requests wait, whose, and how many run."""
     count = len(dashboard.queue())
     waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
@@ -89,10 +89,10 @@ def _slots_phrase(dashboard: DashboardState) -> str:
 
 
 def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
-    """Describes the two largest groups of waiting requests.
+    """Returns phrases for the two largest groups of waiting requests, such as "bob 5, over share".
 
-    Requests that wait for their model are grouped by model, since no tenant is to blame for that.
-    Of the others, only the sender with the most requests forms a group.
+    Requests that wait for their model to load are grouped by model, since no tenant is to blame for
+    that. Of the others, only the tenant with the most requests forms a group.
     """
     total = len(dashboard.queue())
     by_model = Counter[tuple[str, str]]()
@@ -125,7 +125,11 @@ def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
 
 
 def _policy_wordings(ui: UiState) -> list[str]:
-    """Suggests a better policy from the what-if, or else compare the current policy with FIFO."""
+    """Returns wordings, longest first, of what simulating the recent traffic says of the policy.
+
+    They suggest a better scheduling policy if there is one, and otherwise compare the current one
+    with FIFO.
+    """
     result = ui.what_if
     policy = ui.dashboard.request_log.controls.policy
     if result is None or policy not in result.policies or not result.is_conclusive:

@@ -1,9 +1,10 @@
 """Assembles a running server from the scheduler and the API, and lets an operator control it.
 
 `lifecycle` holds the `Server`, which starts from `options` once `startup_checks` pass.
-`model_specs` works out which models those options name. The operator's `commands` come from a
-console in the same process or through the `control_socket`, and `command_handler` carries them out.
-`state_dir` keeps that socket and the `state_lock` in place, and `saved_choices` keeps the
-operator's choices across restarts. `config_reload` applies edits of the config file, such as those
-that `api_key_editing` makes. `terminal_detach` lets the process outlive its terminal.
+`models_to_serve` works out which models those options name. The `operator_commands` come from a
+console in the same process or through the `control_socket`, and `operator_command_handler` carries
+them out. `lock_and_socket_watchdog` keeps that socket and the `state_dir_lock` in place, and
+`saved_operator_choices` keeps the policy and the held tenants across restarts. `config_reload`
+applies edits of the config file, such as those that `api_key_editing` makes. `terminal_detach` lets
+the process outlive its terminal.
 """

@@ -63,7 +63,10 @@ def add_key(path: Path, tenant: str, **fields: object) -> str:
 
 
 def _inherited_fields(config: Config, tenant: str, given: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the settings of a tenant's newest key, with the lowest limits of any of its keys."""
+    """Returns the settings that a tenant's new API key inherits from its existing keys.
+
+    They are those of its newest key, with the lowest rate limits of any of its keys.
+    """
     keys = [key for key in config.client_keys if key.tenant == tenant]
     if not keys:
         return {}
@@ -77,7 +80,10 @@ def _inherited_fields(config: Config, tenant: str, given: Mapping[str, object]) 
 
 
 def revoke_keys(path: Path, tenant: str, id_prefix: str = "") -> tuple[list[ApiKey], Config]:
-    """Removes a tenant's keys whose hash starts with a prefix. Return them, and the new config."""
+    """Removes a tenant's API keys from the config file, and returns them and the new config.
+
+    With `id_prefix`, only the keys whose hash starts with that are removed.
+    """
     revoked: list[ApiKey] = []
 
     def without_revoked_keys(text: str, config: Config) -> str:
@@ -98,7 +104,7 @@ def revoke_keys(path: Path, tenant: str, id_prefix: str = "") -> tuple[list[ApiK
 
 
 def _remove_keys(text: str, hashes: set[str]) -> str:
-    """Removes keys from a part of the config that has at most one [[keys]] table.
+    """Removes the API keys with these hashes from TOML text that has at most one [[keys]] table.
 
     Comments on lines of their own stay, since they may be about the next entry.
     """

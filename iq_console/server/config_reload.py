@@ -46,7 +46,7 @@ _RELOADABLE_SETTINGS = frozenset(
 
 
 class ConfigReloader:
-    """Watches the config file, and gives each good version to the service and authenticator."""
+    """Watches the config file, and applies each valid edit to the scheduler and the API keys."""
 
     def __init__(
         self,
@@ -115,6 +115,7 @@ class ConfigReloader:
             raise InferQueueError(f"{path} breaks off in a line. If that is meant, end the line.")
 
     def _apply_text(self, text: str, path: Path) -> None:
+        """Parses and applies the config file's new text, or reports why it is invalid."""
         old = self.options
         config = None
         try:
@@ -136,7 +137,7 @@ class ConfigReloader:
             return
         self._apply_options(new)
         self._service.set_models(model_specs, new.settings.max_loaded)
-        # The operator may have changed these two on the screen, which only an edit of them undoes.
+        # The operator may have changed these two in the console, which only an edit of them undoes.
         if new.settings.policy != old.settings.policy:
             self._service.set_controls(policy=new.settings.policy)
         if new.settings.dial != old.settings.dial:
@@ -145,7 +146,11 @@ class ConfigReloader:
         self._service.publish_mark("config", f"{path.name} was edited: {changes}")
 
     def _model_specs(self, config: Config) -> list[ModelSpec]:
-        """Returns the models under a new config. No edit adds or drops the default model."""
+        """Returns the models to serve under an edited config, or raises if that takes a restart.
+
+        A server that started with the built-in default model keeps it, and no other server gains
+        it.
+        """
         options = self._startup_options
         if not options.models and not options.engine.model:  # No flag named a model.
             if not options.config.models:
@@ -158,7 +163,7 @@ class ConfigReloader:
         return specs
 
     def _revoke_keys_missing_from(self, rejected: Config) -> bool:
-        """Revokes the API keys that a rejected config lacks, and returns whether there were any.
+        """Revokes the API keys that an otherwise invalid config lacks. Returns whether it did.
 
         Otherwise a typo elsewhere in the file would keep a revoked key alive.
         """
@@ -189,19 +194,20 @@ class ConfigReloader:
             return
         self._publish_status()
         if client_keys:
-            with suppress(
-                InferQueueError
-            ):  # The header already says that the folder is unwritable.
+            with suppress(InferQueueError):  # An unwritable folder has already been reported.
                 self._choices_file.note_config_has_keys(options.config_file)
 
     def _report_revoked(self, key: ApiKey, cancelled: Future[int]) -> None:
-        """Publishes a mark, which `iq-console key --revoke` finds by the key's id and prints."""
+        """Publishes how many requests a revoked API key lost, for `iq-console key` to print."""
         requests = _counted(cancelled.result(), "request")
         text = f"Ended {requests} of {key.tenant}'s revoked key {key.id}."
         self._service.publish_mark("revoke", text)
 
     def _publish_status(self) -> None:
-        """Reports the number of API keys, or that none is left, or that an edit needs a restart."""
+        """Publishes the config's health: its number of API keys, or a warning for the operator.
+
+        The warning says that no key is left, or that an edited setting needs a restart.
+        """
         at_startup = _server_settings(self._startup_options.config)
         now = _server_settings(self.options.config)
         names = at_startup.keys() | now.keys()
@@ -237,7 +243,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _describe_changes(old: Config, new: Config) -> str:
-    """Sums up an edit for the log, as in "added ann; revoked bob"."""
+    """Summarises a config edit's changes to API keys and models, as in "added ann; revoked bob"."""
     before = {key.sha256: key for key in old.keys}
     after = {key.sha256: key for key in new.keys}
     keys_by_change = {

@@ -37,7 +37,7 @@ _MAX_UNREAD_BATCHES = 50
 
 @contextmanager
 def _socket_address(state_dir: Path) -> Iterator[str]:
-    """Yields an address for the socket. One that is too long goes through a file descriptor."""
+    """Yields the control socket's path, by way of `/proc/self/fd` if it is too long for AF_UNIX."""
     path = state_dir / _SOCKET_NAME
     if len(os.fsencode(path)) < _MAX_SOCKET_PATH_BYTES:
         yield str(path)
@@ -191,7 +191,7 @@ def _explain_failed_connection(error: OSError, state_dir: Path) -> str:
 
 
 def wait_until_unlocked(state_dir: Path, link: SocketLink) -> None:
-    """Waits for the server on a state directory to end, discarding the events that it sends."""
+    """Blocks until the server that has locked a state directory exits, ignoring its last events."""
     while lock_holder(state_dir) is not None:
         link.take_events()
         time.sleep(_POLL_INTERVAL_S)

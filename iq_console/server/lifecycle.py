@@ -67,7 +67,7 @@ class Server:
         self._postgres: PostgresMirror | None = None
 
     def start(self, report: ShowMessage = lambda _: None) -> bool:
-        """Loads the models and start serving. Return False if a stop came during the load.
+        """Loads the models and starts serving. Returns False if a stop came during the load.
 
         A load cannot be interrupted, so in that case it goes on until the process ends.
         """
@@ -103,10 +103,11 @@ class Server:
     # Starting
 
     def _start_parts(self, parts: ExitStack, inputs: CheckedInputs, report: ShowMessage) -> bool:
-        """Starts each part, and registers it with `parts`, which will close them in reverse.
+        """Starts the lock, HTTP server, models and the rest. Returns False if a stop came first.
 
-        The lock and the port come before the load. So a second server is refused at once, and a
-        client gets a 503 rather than no answer.
+        Each is registered with `parts`, which will close them in reverse. The lock and the port
+        come before the load. So a second server is refused at once, and a client gets a 503 rather
+        than no answer.
         """
         options = self.options
         self._state_dir = parts.enter_context(closing(StateDirectory(options.state_dir, self.send)))
@@ -149,7 +150,7 @@ class Server:
     def _load_service(
         self, inputs: CheckedInputs, address: str, report: ShowMessage
     ) -> Service | None:
-        """Loads the models on another thread. Return None if a stop comes first."""
+        """Loads the models on another thread. Returns None if a stop comes first."""
         options = self.options
         serve = partial(serve_on_cluster, options.cluster) if options.cluster else serve_locally
         overrides = inputs.choices_file.overrides(options)
@@ -172,7 +173,7 @@ class Server:
         return loaded.result() if self._wait_unless_stopped(loaded, report) else None
 
     def _wait_unless_stopped(self, loaded: Future[Service], report: ShowMessage) -> bool:
-        """Waits for the load, or returns False at a `Stop`. Other commands are kept for later."""
+        """Waits for the models to load, or returns False at a `Stop`. Other commands wait."""
         postponed = []
         started_at = time.monotonic()
         minutes = 0
@@ -190,7 +191,7 @@ class Server:
         return True
 
     def _start_stores(self, stores: ExitStack, usage: UsageWriter) -> None:
-        """Has the usage record, the recording, PostgreSQL and the metrics follow the events."""
+        """Starts the consumers of events: usage totals, recording, PostgreSQL and metrics."""
         options = self.options
         bus = self.service.bus
         usage.start(bus)
@@ -224,11 +225,15 @@ class Server:
         service.start_predictor(PredictorSetup(self.options.predictor, model_name, state_dir))
 
     def _restore_choices(self, choices_file: ChoicesFile, report: ShowMessage) -> None:
-        """Holds the tenants that the last run held, and says which saved choices are in force."""
+        """Restores the holds that the operator had put on tenants before the restart.
+
+        It also tells the operator of them, and of a scheduling policy that was kept from the last
+        run.
+        """
         overrides = choices_file.overrides(self.options)
         if overrides:
             kept = " and ".join(f"{name} {value}" for name, value in overrides.items())
-            report(f"Keeping {kept}, as chosen on the screen. A flag overrides that.")
+            report(f"Keeping {kept}, as chosen in the console. A flag overrides that.")
         held_tenants = choices_file.choices.held_tenants
         if held_tenants:
             self.service.set_controls(held_tenants=held_tenants)
@@ -246,7 +251,7 @@ class Server:
     # Running
 
     def _run_control_loop(self) -> None:
-        """Carries out commands and housekeeping until it is time to stop, then closes the parts."""
+        """Runs the operator's commands and periodic upkeep until a stop, then shuts down."""
         try:
             while not self._should_stop():
                 self._handle_next_command()

@@ -18,7 +18,7 @@ _RECREATED_WARNING_S = 60.0  # The header warns for this long that the directory
 
 
 class StateDirectory:
-    """A running server's claim on its `--state-dir`.
+    """Owns a running server's lock file and control socket in its `--state-dir`.
 
     Creating it raises `InferQueueError` if another server has the directory. A directory that
     cannot be written is only reported, and the server runs without it.
@@ -39,7 +39,11 @@ class StateDirectory:
         return self._lock is not None
 
     def attach_bus(self, bus: EventBus) -> None:
-        """Starts sending events to the socket's clients, and publishes any problem with the folder."""
+        """Connects the control socket to the server's events, once the models have loaded.
+
+        It also writes the server's address in the lock file, and publishes any problem with the
+        directory.
+        """
         self._bus = bus
         if self._lock is not None:
             address = bus.header.address or "no port"
@@ -50,7 +54,7 @@ class StateDirectory:
             bus.set_status("state", False, self._warning)
 
     def recreate_if_removed(self) -> None:
-        """Makes the lock and the socket again if either is gone. Call this after `attach_bus`."""
+        """Recreates the lock file and control socket if either was deleted. Needs `attach_bus`."""
         assert self._bus is not None
         if (
             self._lock

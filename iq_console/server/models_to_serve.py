@@ -85,7 +85,7 @@ def build_model_specs(
 
 
 def _requested_models(model_flags: Sequence[str | None], config: Config) -> list[_RequestedModel]:
-    """Pairs each `--model` flag with the config's entry of that name, and adds the other entries."""
+    """Pairs each `--model` flag with the config's entry of that name, then adds the others."""
     if not model_flags and not config.models:
         model_flags = [None]
     unclaimed = dict(config.models)
@@ -102,7 +102,7 @@ def _requested_models(model_flags: Sequence[str | None], config: Config) -> list
 
 
 def _entry_options(entry: ModelEntry, config_file: Path) -> dict[str, Any]:
-    """Translates a config entry into fields of `EngineOptions`. A field that it omits is falsy."""
+    """Translates a config's `[models.NAME]` table into `EngineOptions` fields, falsy if omitted."""
     template = entry.chat_template
     return {
         "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,

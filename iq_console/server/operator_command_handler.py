@@ -14,7 +14,7 @@ from workloads.traffic.load_generator import LoadGenerator
 
 
 class OperatorCommandHandler:
-    """Turns each command into calls on the service, and publishes it as a mark event."""
+    """Applies the operator's commands to the scheduler, and notes each in the event stream."""
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class OperatorCommandHandler:
         self._choices_file = choices_file
 
     def handle(self, command: cmd.Command) -> None:
+        """Carries out one command, and publishes a `Mark` event that tells of it in the log."""
         service = self._service
         mark = service.publish_mark
         options = self._config_reloader.options
@@ -107,7 +108,10 @@ class OperatorCommandHandler:
         self._choices_file.save(held_tenants=service.controls.held_tenants)
 
     def _start_draining(self, drain_s: float) -> None:
-        """Rejects new requests from now on. A second stop can bring the deadline only nearer."""
+        """Begins a graceful stop: rejects new requests, and gives those in flight `drain_s`.
+
+        A second stop can bring that deadline only nearer.
+        """
         deadline = time.monotonic() + drain_s
         if self.stop_deadline is None or deadline < self.stop_deadline:
             self.stop_deadline = deadline

@@ -20,106 +20,104 @@ MAX_TRAFFIC_PER_S = 100.0
 
 
 class _Command(Struct, frozen=True, tag=True):
-    pass
+    """The base of the operator's commands, which tags each one's JSON with its class name."""
 
 
 class SetPolicy(_Command, frozen=True):
-    """Switch the scheduling policy, for the requests already waiting as well as new ones."""
+    """Switches the scheduling policy, for the requests already waiting as well as new ones."""
 
     policy: str
 
 
 class SetDial(_Command, frozen=True):
-    """Set the boost policy's dial: lower favours short requests, and higher is nearer FIFO."""
+    """Tunes the boost policy: a low dial favours short requests, and a high one nears FIFO."""
 
     dial: Annotated[float, Meta(ge=MIN_DIAL, le=MAX_DIAL)]
 
 
 class Hold(_Command, frozen=True):
-    """Hold or release admission. While it is held, requests queue up and none starts."""
+    """Stops starting requests, so that they queue up, or resumes if `held` is false."""
 
     held: bool
 
 
 class SetTraffic(_Command, frozen=True):
-    """Inject built-in prompts at a steady rate. A rate of zero stops them."""
+    """Injects test requests with built-in prompts at a steady rate. A rate of 0 stops them."""
 
     per_s: Annotated[float, Meta(ge=0, le=MAX_TRAFFIC_PER_S)]
 
 
 class Burst(_Command, frozen=True):
-    """Inject many requests at once, to see how the policy orders them."""
+    """Injects many test requests at once, to show how the scheduling policy orders them."""
 
     size: Annotated[int, Meta(ge=1, le=MAX_BURST)] = BURST_SIZE
     mix: PromptMix = "mixed"
     workload: str = ""  # The path of a file to take the prompts from, instead of the built-in ones.
-    again: bool = (
-        False  # If set, the last burst is repeated exactly, whatever the other fields say.
-    )
+    again: bool = False  # This repeats the last burst exactly, whatever the other fields say.
 
 
 class TypePrompt(_Command, frozen=True):
-    """Submit a prompt that the operator has typed into the console."""
+    """Submits a prompt that the operator has typed into the console."""
 
     text: str
 
 
 class Cancel(_Command, frozen=True):
-    """Cancel one waiting or running request."""
+    """Cancels one waiting or running request."""
 
     id: int
 
 
 class HoldTenant(_Command, frozen=True):
-    """Hold or release a tenant. While it is held, only its started requests go on."""
+    """Keeps a tenant's waiting requests from starting, or releases them if `held` is false."""
 
     tenant: str
     held: bool
 
 
 class CancelTenant(_Command, frozen=True):
-    """Cancel every request in flight from a tenant, and from the people behind its key."""
+    """Cancels every request in flight from a tenant, and from the end users behind its API key."""
 
     tenant: str
 
 
 class MoveToFront(_Command, frozen=True):
-    """Put a request ahead of the rest of the queue, whatever the policy's order."""
+    """Puts a request ahead of the rest of the queue, whatever the scheduling policy's order."""
 
     id: int
 
 
 class LoadModel(_Command, frozen=True):
-    """Load a model or, if `loaded` is false, unload it once it has no requests."""
+    """Loads a model or, if `loaded` is false, unloads it once it has no requests."""
 
     model: str
     loaded: bool = True
 
 
 class PinModel(_Command, frozen=True):
-    """Pin or unpin a model. A pinned model is never swapped out for another."""
+    """Pins or unpins a model. A pinned model is never swapped out for another."""
 
     model: str
     pinned: bool
 
 
 class DrainReplica(_Command, frozen=True):
-    """Have a replica finish its requests and free its GPU or, if `draining` is false, start it."""
+    """Has a replica finish its requests and free its GPU, or restart if `draining` is false."""
 
     replica: str
     draining: bool = True
 
 
 class AddReplica(_Command, frozen=True):
-    """Start one more replica, as soon as the cluster has a GPU or cores for it."""
+    """Starts one more replica, as soon as the cluster has a GPU or cores for it."""
 
 
 class ReloadConfig(_Command, frozen=True):
-    """Reload the config file at once. The sender vouches that the file is completely written."""
+    """Reloads the config file at once. The sender vouches that the file is completely written."""
 
 
 class Stop(_Command, frozen=True):
-    """Reject new requests, and stop once those in flight have finished or `drain_s` has passed."""
+    """Rejects new requests, and stops once those in flight have ended or `drain_s` has passed."""
 
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None means the server's own `--drain`.
 
@@ -148,7 +146,7 @@ class ServerLink(Protocol):
     """A console's connection to a server, which may be in the same process or in another."""
 
     def take_events(self) -> list[AnyEvent] | None:
-        """Returns the events since the last call without waiting, or None if the server has gone."""
+        """Returns the events since the last call, or None if the server has gone. Never waits."""
 
     def send(self, command: Command) -> None:
         """Sends a command without waiting. Its effect, or its error, comes back as events."""

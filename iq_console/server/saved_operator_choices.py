@@ -1,4 +1,4 @@
-"""Saves the operator's choices in `choices.json`, so that they survive a restart of the server."""
+"""Keeps what the operator set in the console, such as the scheduling policy, across restarts."""
 
 from __future__ import annotations
 
@@ -18,23 +18,23 @@ _FORMAT = 1
 
 
 class SavedChoices(Struct, omit_defaults=True):
-    """The contents of `choices.json`."""
+    """What a server keeps across restarts in `choices.json`: the policy, held tenants and so on."""
 
     format: int
-    # The policy and dial that the operator chose on the screen, if any.
+    # The policy and dial that the operator chose in the console, if any.
     policy: str | None = None
     dial: Annotated[float, Meta(ge=MIN_DIAL, le=MAX_DIAL)] | None = None
-    # The config's own policy and dial, at the time when the screen's choice overrode each.
+    # The config's own policy and dial, at the time when the console's choice overrode each.
     overruled: dict[str, Any] = {}
     held_tenants: tuple[str, ...] = ()
     keyed_config: str = ""  # The path of a config file that has had API keys.
 
 
 class ChoicesFile:
-    """Reads and writes a state directory's `choices.json`.
+    """Reads and writes `choices.json`, which keeps the operator's settings across restarts.
 
-    For the policy and the dial, a flag overrides the choice made on the screen. That choice
-    overrides the config file, until the same setting is edited there.
+    For the scheduling policy and its dial, a flag overrides the choice made in the console. That
+    choice overrides the config file, until the same setting is edited there.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -57,7 +57,10 @@ class ChoicesFile:
         return msgspec.convert(fields, SavedChoices)
 
     def overrides(self, options: ServerOptions) -> dict[str, Any]:
-        """Returns the saved policy and dial by name, less any that a flag or an edit overrides."""
+        """Returns the scheduling policy and dial that the operator last chose in the console.
+
+        Either is left out if a flag sets it, or if the config's value has been edited since.
+        """
         saved = {
             "policy": self.choices.policy if self.choices.policy in LIVE else None,
             "dial": self.choices.dial,
@@ -74,12 +77,18 @@ class ChoicesFile:
         return options.config.server.get(name) != self.choices.overruled.get(name)
 
     def save_override(self, name: str, value: object, options: ServerOptions) -> None:
-        """Saves the operator's choice of "policy" or "dial", with the config value it overrides."""
+        """Saves the "policy" or "dial" setting that the operator has just chosen in the console.
+
+        The config's value is saved with it, so that a later edit of the config can be detected.
+        """
         overruled = self.choices.overruled | {name: options.config.server.get(name)}
         self.save(overruled=overruled, **{name: value})
 
     def drop_stale_overrides(self, options: ServerOptions) -> None:
-        """Forgets a saved policy or dial that the config has changed, even if it changes back."""
+        """Forgets the policy or dial chosen in the console, if the config has since changed it.
+
+        Otherwise that choice would return if the edit were undone.
+        """
         self.save(**{name: None for name in ("policy", "dial") if self._was_edited(name, options)})
 
     def config_has_had_keys(self, config_file: Path) -> bool:
@@ -90,7 +99,7 @@ class ChoicesFile:
         self.save(keyed_config=str(config_file.resolve()))
 
     def save(self, **changes: Any) -> None:
-        """Changes fields of `choices`, and writes the file. They hold even if the write fails."""
+        """Updates the settings and writes `choices.json`. They apply even if the write fails."""
         choices = msgspec.structs.replace(self.choices, **changes)
         if choices == self.choices:
             return

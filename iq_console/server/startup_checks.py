@@ -19,7 +19,7 @@ from workloads.workload_row import WorkloadRow
 
 
 class CheckedInputs(NamedTuple):
-    """What the checks read or built along the way, for the server to start from."""
+    """The models, saved settings, API keys and workload that the startup checks have read."""
 
     model_specs: list[ModelSpec]
     choices_file: ChoicesFile
@@ -28,7 +28,7 @@ class CheckedInputs(NamedTuple):
 
 
 def check_options(options: ServerOptions, warn: Callable[[str], None]) -> CheckedInputs:
-    """Raises an `InferQueueError` for options that cannot work, and `warn` of doubtful ones."""
+    """Raises an `InferQueueError` for options that cannot work, and warns of doubtful ones."""
     find_policy(options.settings.policy)
     if options.cluster:
         options.cluster.check()
@@ -61,7 +61,11 @@ def check_options(options: ServerOptions, warn: Callable[[str], None]) -> Checke
 
 
 def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Authenticator:
-    """A config that has ever had API keys goes on requiring one, unless a flag says otherwise."""
+    """Returns the authenticator of API keys for these options.
+
+    A config that has ever had keys goes on requiring one unless `--allow-keyless` is given, so that
+    revoking the last key does not open the server to everyone.
+    """
     config_file = options.config_file
     had_keys = config_file is not None and choices_file.config_has_had_keys(config_file)
     require_key = had_keys and "allow_keyless" not in options.command_line_flags
@@ -71,7 +75,7 @@ def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Au
 def _check_access(
     options: ServerOptions, authenticator: Authenticator, warn: Callable[[str], None]
 ) -> None:
-    """Warns of a config without API keys, and refuse to serve the network without any."""
+    """Warns of a config without API keys, and refuses to serve the network without any."""
     if options.config_file and not options.config.client_keys:
         if authenticator.requires_key:
             effect = (

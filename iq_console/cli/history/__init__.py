@@ -1,5 +1,6 @@
-"""The commands that read past runs: `explain`, `usage`, `report` and `import`.
+"""The commands that read past runs of the server: `explain`, `usage`, `report` and `import`.
 
-`archive_options` has what they share: the period that `--since` and `--until` give, and the choice
-between a folder of recordings and PostgreSQL. The figures come from `workloads.analysis`.
+`period_and_source_options` has what they share: the period that `--since` and `--until` give, and
+the choice between a folder of recordings and PostgreSQL. The figures come from
+`workloads.analysis`.
 """

@@ -58,7 +58,7 @@ def _parse_time(flag: str, text: str) -> float:
 
 
 def should_read_files(path: Path | None, db: str | None) -> bool:
-    """Says whether to read files rather than the database.
+    """Returns whether past runs should be read from files on disk, rather than from PostgreSQL.
 
     A path on the command line wins over a database that is named only by the environment.
     """
@@ -67,7 +67,10 @@ def should_read_files(path: Path | None, db: str | None) -> bool:
 
 @contextmanager
 def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
-    """Opens the past runs in the database, or those at `path` or in the state directory."""
+    """Opens the server's past runs for reading, from PostgreSQL or from recorded event files.
+
+    The files are those at `path`, or else those in the default state directory.
+    """
     if db and not should_read_files(path, db):
         from scheduler.telemetry.postgres.connection import connect
         from scheduler.telemetry.postgres.run_reader import PostgresArchive

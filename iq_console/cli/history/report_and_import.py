@@ -104,7 +104,7 @@ def report(
 def _open_inputs(
     recording: Path | None, db: str | None, run: str | None, period: "Period | None"
 ) -> Iterator[tuple[Iterator["ReportInput"], float]]:
-    """Gives the inputs of a report, and the Unix time from which they are complete.
+    """Yields the events and requests to report on, and the Unix time from which none is missing.
 
     The runs of a period are streamed. Without a period, one run is read whole.
     """

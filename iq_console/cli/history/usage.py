@@ -61,7 +61,11 @@ def usage(
 
 
 def _read_usage(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
-    """Reads the usage record if there is one, since it outlives recordings, or else the events."""
+    """Totals the usage of a period, from the state directory's SQLite totals if it has any.
+
+    Those totals outlive the recordings. Without them, the recordings' or PostgreSQL's events are
+    summed.
+    """
     from scheduler.telemetry.recordings.search_past_runs import FolderArchive
     from scheduler.telemetry.recordings.sequential_reader import iso_time
     from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading

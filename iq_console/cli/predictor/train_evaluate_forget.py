@@ -161,7 +161,10 @@ def forget(state_dir: opt.StateDir = None) -> None:
 
 
 def _metrics(scored: Sequence["ScoredPair"]) -> dict[str, Any]:
-    """Returns the predictor's metrics, with the baseline's under the key "prompt_length"."""
+    """Returns the length predictor's accuracy metrics, together with those of a baseline.
+
+    The baseline knows only the prompt's length, and its metrics are under the key "prompt_length".
+    """
     from workloads.predictor_eval.accuracy_metrics import measure_accuracy
 
     predictor = measure_accuracy([pair.predictor for pair in scored])

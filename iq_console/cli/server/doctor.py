@@ -23,7 +23,7 @@ Check = Callable[[], str | tuple[str, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class _Flags:
-    """The serving flags that the checks depend on."""
+    """The server's command-line flags that the checks of `iq-console doctor` depend on."""
 
     models: Sequence[str]
     engine: "EngineOptions"
@@ -60,6 +60,7 @@ def _doctor_flags(
     config_file: opt.ConfigFile = None,
     state_dir: opt.StateDir = None,
 ) -> _Flags:
+    """Declares the serving flags that `doctor` accepts, and gathers their values."""
     from scheduler.backends.engine_factory import EngineOptions
 
     max_slots, auto_slots = opt.parse_slots(slots)
@@ -109,7 +110,7 @@ def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = Fa
 
 
 def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Check]:
-    """Returns every check under its name, in the order in which they are printed."""
+    """Returns every check that `doctor` runs, by name, in the order in which they are printed."""
     from iq_console.cli.server import doctor_checks as checks
     from iq_console.cli.server.doctor_model_checks import ModelChecks
     from iq_console.config.config_file import Config, load_config

@@ -75,7 +75,7 @@ def check_replicas(
 
 
 def check_predictor() -> str:
-    """Checks that the shipped predictor loads, and says whether DistilBERT is downloaded yet."""
+    """Checks that the bundled length predictor loads, and says whether DistilBERT is downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO
@@ -113,7 +113,7 @@ def check_state_dir(state_dir: Path) -> str:
 
 
 def check_config(path: Path | None, problem: str) -> str:
-    """Reports the `problem` that reading the config met, or else count its API keys."""
+    """Reports how many API keys the config has, or raises `problem`, the error from reading it."""
     if problem:
         raise InferQueueError(problem)
     if path is None:

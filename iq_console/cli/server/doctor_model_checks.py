@@ -70,7 +70,7 @@ class ModelChecks:
         return f"{path} loads"
 
     def check_chat_format(self) -> str:
-        """Checks that the chat template renders, and describes the format that was recognised."""
+        """Checks that the chat template renders, and describes the chat format found in it."""
         if self._is_mock:
             return "the mock writes only filler"
         if self._kind != "generates":
@@ -81,7 +81,7 @@ class ModelChecks:
         return codec.chat.description
 
     def check_modelfiles(self) -> str:
-        """For each model from Ollama's store, list the parts of its Modelfile that are ignored."""
+        """Lists the ignored parts of the Modelfile of each model from Ollama's store."""
         findings = []
         for spec in self._specs:
             if ollama_store.listed_name(spec.engine.model or ""):
@@ -91,9 +91,9 @@ class ModelChecks:
         return " ".join(findings) or "no model is from Ollama's store"
 
     def check_speculative_decoding(self) -> str:
-        """Says for each model whether speculative decoding is on, and where its drafts come from."""
+        """Says for each model whether speculative decoding is on, and what supplies drafts."""
         if not self._engine.speculates:
-            return "speculation is off, by --speculation"
+            return "speculative decoding is off, by --speculation"
         if self._is_mock:
             open_codec(self._engine)  # This raises for options that the mock cannot take.
             return "none are needed"
@@ -110,15 +110,17 @@ class ModelChecks:
             return "none are needed"
         path = self._model_path(engine.model)
         if not can_speculate(path):
-            text = f"speculation is off, since {path.name} cannot roll back rejected tokens"
+            text = (
+                f"speculative decoding is off, since {path.name} cannot roll back rejected tokens"
+            )
             return f"{text}, and its draft model is not used" if engine.draft else text
         sources = "a request's own text, its predicted output, and its tenant's recent answers"
         if engine.draft:
             sources = f"{Path(options.draft or '').name}, {sources}"
-        return f"speculation is on, with drafts from {sources}"
+        return f"speculative decoding is on, with drafts from {sources}"
 
     def check_memory(self) -> str | tuple[str, dict[str, Any]]:
-        """Lays the model out in memory as a server would, and checks that it fits."""
+        """Checks that the first model fits in memory, with the KV cache of a real server."""
         if self._is_mock:
             return "the mock needs none"
         from scheduler.backends.llama.loading import device_layout
@@ -170,7 +172,11 @@ class ModelChecks:
             )
 
     def check_attention(self) -> str:
-        """Says whether a step attends to each request's own KV cache, or to all that is in use."""
+        """Says whether attention reads only each request's own KV cells, or all occupied cells.
+
+        That depends on llama.cpp's back end. Where it reads them all, idle cached prefixes slow
+        every step.
+        """
         if self._is_mock or self._kind != "generates":
             return "no KV cache is kept"
         from scheduler.backends.llama import bindings
@@ -230,7 +236,11 @@ class ModelChecks:
 
     @cached_property
     def _bare_model(self) -> tuple[Codec, EngineOptions]:
-        """The first model, opened without the extra files whose faults other checks report."""
+        """The first model's tokenizer and options, without a projector, draft or custom template.
+
+        Other checks report faults in those files, so such a fault must not fail the checks that use
+        this.
+        """
         return self._open(replace(self._engine, mmproj=None, draft=None, chat_template=None))
 
     @property
@@ -239,7 +249,7 @@ class ModelChecks:
         return codec.kind
 
     def _model_path(self, name: str | None) -> Path:
-        """Returns the file of a model, or of the default model. Raise if it is not downloaded."""
+        """Returns the file of a model, or of the default one. Raises if it is not downloaded."""
         if name is None:
             name = self._survey.default_model_name
         path = pull.cached_path(name)

@@ -116,7 +116,10 @@ def serve(
 
 
 def _reject_flags_before_command(context: Context) -> None:
-    """Typer accepts `iq-console --port 1 serve`, but the command would never see the flag."""
+    """Raises for a flag that is typed before the command, as in `iq-console --port 1 serve`.
+
+    Typer accepts that, but the command would never see the flag.
+    """
     if flags := command_line_flags(context):
         flag = min(flags).replace("_", "-").removesuffix("-file")
         raise InferQueueError(
@@ -125,7 +128,10 @@ def _reject_flags_before_command(context: Context) -> None:
 
 
 def _model_name_problem(options: "ServerOptions") -> str:
-    """Returns what is wrong with a model's name, so that one error can report both problems."""
+    """Returns the error about an invalid `--model`, or "" if the models' names are valid.
+
+    It is printed with the error about a missing terminal, so that the user can mend both at once.
+    """
     from scheduler.models.sources.pull import check_name
 
     try:
@@ -137,7 +143,10 @@ def _model_name_problem(options: "ServerOptions") -> str:
 
 
 def _start_server(options: "ServerOptions") -> "Server":
-    """Starts the server. From here on a SIGTERM or Ctrl-C drains, and a second one stops at once."""
+    """Starts the server, with handlers for SIGTERM and Ctrl-C.
+
+    The first signal lets the requests in flight finish, and a second stops the server at once.
+    """
     from iq_console.server.lifecycle import Server
 
     server = Server(options)
@@ -152,7 +161,7 @@ def _start_server(options: "ServerOptions") -> "Server":
 
 
 def _wait_until_stopped(server: "Server") -> None:
-    """Blocks until the server has stopped, and then print its last messages or raise its failure."""
+    """Blocks until the server has stopped, then prints its last messages or raises its failure."""
     while not server.stopped.wait(0.5):
         pass
     for line in server.exit_messages:

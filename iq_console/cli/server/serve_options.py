@@ -110,7 +110,7 @@ def server_options(
         ),
     ] = 30,
 ) -> "ServerOptions":
-    """Builds the options from the flags alone. `serve` and the console both take these flags."""
+    """Declares the flags of `serve` and the console, and builds `ServerOptions` from them."""
     from iq_console.server.options import ServerOptions
     from scheduler.backends.engine_factory import EngineOptions
     from scheduler.telemetry.recordings.recorder import Retention
@@ -179,7 +179,7 @@ def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "Se
     shared_names = inspect.signature(server_options).parameters
 
     def with_config(config: Config) -> "ServerOptions":
-        """Builds the options under one version of the config. The server calls this on a reload."""
+        """Combines the flags with a config's settings. The server calls this again on a reload."""
         flags = flags_from_config(config, config_path, context)
         context.params |= {name: value for name, value in flags.items() if name not in shared_names}
         options = build(**{name: value for name, value in flags.items() if name in shared_names})

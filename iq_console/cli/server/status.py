@@ -1,4 +1,4 @@
-"""`iq-console status` prints a one-screen summary of a running server, in the console's words."""
+"""`iq-console status` prints a one-screen summary of a running server's queue and health."""
 
 import time
 from contextlib import closing
@@ -85,7 +85,7 @@ def _print_overview(header: RunStarted, dashboard: "DashboardState", ui: "UiStat
 
 
 def _print_health(header: RunStarted, dashboard: "DashboardState") -> None:
-    """Prints the state of the server's parts, models and replicas, with problems in red."""
+    """Prints the health of the recorder, database, models, replicas and so on, problems in red."""
     for part in dashboard.request_log.statuses.values():
         if part.ok:
             print_line(f"ok: {part.part}: {part.text}")

@@ -1,4 +1,4 @@
-"""`iq-console plan` sizes a server: what fits on a GPU, and what traffic meets a latency goal."""
+"""`iq-console plan` sizes a server: what fits on a GPU, and what traffic meets a latency SLO."""
 
 import math
 import re
@@ -41,7 +41,9 @@ def plan(
     gpu_memory: Annotated[str, Option(help="The memory of one GPU, in GiB.")],
     objective: Annotated[
         str,
-        Option(help="The latency goal: the mean, max or a percentile of ttft, latency or wait."),
+        Option(
+            help="The latency objective: the mean, max or a percentile of ttft, latency or wait."
+        ),
     ] = "p95 ttft < 2s",
     kv_type: opt.KvType = "f16",
     gpu_price: Annotated[float | None, opt.positive_option("What one GPU costs an hour.")] = None,
@@ -58,7 +60,7 @@ def plan(
     host_memory: opt.HostMemoryGib = None,
     json: opt.AsJson = False,
 ) -> None:
-    """Size a server for a latency goal: its KV cache and its GPUs."""
+    """Size a server for a latency objective: its KV cache and its GPUs."""
     from scheduler.models.sources.pull import pull
     from workloads.simulate.capacity_planning import CapacityPlanner
     from workloads.simulate.capacity_search import CapacitySearch, LatencyObjective
@@ -121,10 +123,10 @@ def _parse_gpu_memory(text: str) -> int:
 def _choose_traffic(
     setup: SimulationSetup, agents: int | None, rate: float | None
 ) -> "TrafficSpec":
-    """Decides whether to search for a number of agents or for a rate of requests.
+    """Returns the traffic whose limit `plan` searches for: concurrent agents, or a request rate.
 
-    A workload that is mostly follow-up turns is taken to be agents, unless --rate is given. Then
-    `agents` is 0 if the user named no number of them to provide for.
+    A workload that is mostly follow-up turns of conversations is taken to be agents, unless
+    `--rate` is given. The result's `agents` is then 0 if `--agents` was not given.
     """
     if agents and rate:
         raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
@@ -147,7 +149,10 @@ def _models_on_one_gpu(settings: Settings) -> int:
 def _fit_on_gpu(
     path: Path, gpu_bytes: int, kv_type: str, settings: Settings
 ) -> Iterator["GpuMemoryFit"]:
-    """Asks llama.cpp how many slots and KV tokens fit beside the model's weights on such a GPU."""
+    """Yields the batch size and KV cache that fit beside the weights on a GPU of `gpu_bytes`.
+
+    llama.cpp works out the sizes, without loading the weights.
+    """
     from scheduler.backends.llama import devices
     from scheduler.backends.llama.loading import device_layout
     from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
@@ -180,7 +185,7 @@ def _fit_on_gpu(
 
 
 def _with_host_memory(settings: Settings, shape: "ModelShape", gib: float | None) -> Settings:
-    """Gives the simulation as much host memory as a server would have for this model's cache."""
+    """Returns simulation settings with the host memory for KV offload that a server would have."""
     from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 
     token_bytes = shape.kv_bytes_per_token
@@ -233,7 +238,7 @@ def _print_policies(plan: "CapacityPlan", of_agents: bool) -> None:
 
 
 def _suggestion(plan: "CapacityPlan", goal: "LatencyObjective", auto_slots: bool) -> str:
-    """Returns the flags to serve with, or why no policy can meet the objective."""
+    """Returns the server flags that `plan` recommends, or why no policy meets the objective."""
     from workloads.simulate.capacity_search import is_due_to_rejections
 
     if any(capacity.rate_per_s for capacity in plan.policies.values()):

@@ -83,7 +83,7 @@ def _print_curve(policy: str, loads: list[float], curve: list[Summary], knee: fl
 def _print_charts(
     loads: list[float], curves: dict[str, list[Summary]], knees: dict[str, float | None]
 ) -> None:
-    """Plots mean latency against load, and then the share of each outcome that occurred."""
+    """Plots mean latency against load, then the percentage completed, rejected and so on."""
     latencies = {}
     for policy, curve in curves.items():
         label = f"{policy} (knee {knees[policy] or 'not reached'})"

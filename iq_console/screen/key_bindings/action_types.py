@@ -1,4 +1,4 @@
-"""Defines an action, which is a group of related keys, and what its handlers may ask of the app."""
+"""Defines the types that declare a keyboard shortcut, and the app interface that handlers use."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ActionContext(Protocol):
         """Sends a command to the live server. A read-only screen sends nothing."""
 
     def run_key(self, key: str) -> None:
-        """Does what a key would do if no dialog were open."""
+        """Runs the action that is bound to a key in the current view, even if a dialog is open."""
 
     def open_help(self) -> None: ...
 
@@ -37,7 +37,7 @@ class ActionContext(Protocol):
 
 
 class Key(NamedTuple):
-    """One key of an action, with its description for the help page and the palette."""
+    """One keyboard shortcut, with its handler and its description for the help and the palette."""
 
     name: str  # A typed character, or Textual's name for the key.
     description: str

@@ -48,7 +48,10 @@ def open_burst_form(app: ActionContext) -> None:
 
 
 def _parse_burst(size: str, mix: str, workload: str) -> cmd.Burst:
-    """Turns the burst form's text into a command, or raises an error that the form can show."""
+    """Parses a form's fields into a command to send many test requests at once.
+
+    A bad field raises an error, which the form shows.
+    """
     try:
         path = str(Path(workload).expanduser().absolute()) if workload else ""
         if path and not Path(path).is_file():
@@ -79,7 +82,7 @@ def toggle_steady_traffic(app: ActionContext) -> None:
 
 
 def scale_steady_traffic(app: ActionContext, factor: float) -> None:
-    """Multiplies the rate of the steady traffic by a factor, starting the traffic if it is off."""
+    """Multiplies the arrival rate of the injected test traffic, starting it if it is off."""
     dashboard = app.ui.dashboard
     per_s = dashboard.request_log.controls.traffic_per_s or _starting_rate(dashboard)
     _set_steady_rate(app, min(cmd.MAX_TRAFFIC_PER_S, max(_MIN_TRAFFIC_PER_S, per_s * factor)))
@@ -93,7 +96,7 @@ def _set_steady_rate(app: ActionContext, per_s: float) -> None:
 
 
 def _starting_rate(dashboard: DashboardState) -> float:
-    """Returns the requests a second that would keep the server nearly busy, by its cost model."""
+    """Returns a first rate for test traffic: requests a second that keep the server 80% busy."""
     header = dashboard.request_log.header
     cost = dashboard.cost_model
     if header is None or cost is None:

@@ -1,4 +1,4 @@
-"""The table of every key in the console, in the order that the footer and the help list them."""
+"""The table of the console's keyboard shortcuts, in the order of the footer and the help."""
 
 from __future__ import annotations
 
@@ -333,7 +333,10 @@ ACTIONS = [
 
 
 def available_actions(ui: UiState) -> list[Action]:
-    """Returns the actions whose keys work now. Of two that share a key, the earlier one has it."""
+    """Returns the keyboard actions that apply to the current view and mode, such as live or replay.
+
+    Where two actions share a key, only the earlier in `ACTIONS` is returned.
+    """
     taken_keys: set[str] = set()
     available = []
     for action in ACTIONS:
@@ -347,5 +350,5 @@ def available_actions(ui: UiState) -> list[Action]:
 
 
 def available_keys(ui: UiState) -> dict[str, Key]:
-    """Returns the keys that work now, by name."""
+    """Returns the keyboard shortcuts that apply to the current view and mode, by the key's name."""
     return {key.name: key for action in available_actions(ui) for key in action.keys}

@@ -25,7 +25,10 @@ _CLIENT_ACTIVE_S = 10.0
 
 
 def _confirm_and_send(app: ActionContext, command: cmd.Command, title: str, question: str) -> None:
-    """Asks before sending a command. It is already built, so a moving selection cannot change it."""
+    """Opens a yes-or-no dialog, and sends a command to the server if the operator says yes.
+
+    The command is already built, so its target stays the same even if the selection moves.
+    """
     app.dialog = Menu.confirm(title, question, partial(app.send, command))
 
 
@@ -62,7 +65,7 @@ def switch_policy(app: ActionContext, policy: str) -> None:
 
 
 def scale_dial(app: ActionContext, factor: float) -> None:
-    """Multiplies the dial of the boost policy by a factor, rounded to two significant digits."""
+    """Scales the boost policy's dial, which runs from shortest-first (low) to FIFO (high)."""
     dial = float(f"{app.ui.dashboard.request_log.controls.dial * factor:.2g}")
     dial = min(MAX_DIAL, max(MIN_DIAL, dial))
     notice = f"boost's dial is at {dial:g}: lower favours short requests, higher is nearer FIFO."
@@ -98,7 +101,7 @@ def quit_or_go_back(app: ActionContext) -> None:
         choices = [
             Choice("s", "Stop: reject new requests, and let those in flight finish", drain),
             Choice("q", "Stop now, cancelling the requests in flight", stop_now),
-            Choice("d", "Detach: go on serving without this screen", partial(app.close, "detach")),
+            Choice("d", "Detach: go on serving without the console", partial(app.close, "detach")),
         ]
         app.dialog = Menu("Quit", choices, f"{len(request_log.live)} requests are in flight.")
 
@@ -111,7 +114,7 @@ def _request_name(record: RequestRecord) -> str:
 
 
 def _require_request(ui: UiState) -> RequestRecord | None:
-    """Returns the selected request if it is in flight, or else tell the operator why not."""
+    """Returns the selected request if it is in flight, or else tells the operator why not."""
     record = ui.dashboard.find_request(ui.selected_request)
     if record is not None and record.end is not None:
         ui.show_notice(f"{_request_name(record)} has already ended.")
@@ -200,7 +203,7 @@ def _fit_together(dashboard: DashboardState, statuses: list[ModelStatus]) -> boo
 
 
 def load_model(app: ActionContext) -> None:
-    """Loads the selected model, asking first if another model would be unloaded for it."""
+    """Loads the selected model, asking first if another would be unloaded to make space."""
     model = _require_model(app.ui)
     if model is None:
         return
@@ -222,7 +225,7 @@ def unload_model(app: ActionContext) -> None:
 
 
 def toggle_model_pin(app: ActionContext) -> None:
-    """Pins or unpin the selected model, asking first if a pin could shut another model out."""
+    """Pins the selected model in memory, or unpins it. Asks first if the models do not all fit."""
     model = _require_model(app.ui)
     if model is None:
         return

@@ -37,7 +37,7 @@ def switch_view(app: ActionContext, direction: int) -> None:
 
 
 def move_selection(app: ActionContext, rows: int) -> None:
-    """Moves the current view's selection down by some rows, or scroll the log."""
+    """Moves the current view's selection down by some rows, or scrolls the log."""
     ui = app.ui
     match ui.view:
         case "log":
@@ -69,7 +69,10 @@ def _selectable_requests(ui: UiState) -> list[RequestRecord]:
 
 
 def _row_after_move(keys: list[RowKey], selected: RowKey | None, rows: int) -> RowKey | None:
-    """Returns the row to select. With none selected, Down picks the first row and Up the last."""
+    """Returns the id of the table row that is `rows` below the selected one, stopping at the ends.
+
+    With no row selected, Down picks the first and Up the last.
+    """
     if not keys:
         return selected
     if selected is not None and selected in keys:
@@ -140,7 +143,10 @@ def compare_next_policy(app: ActionContext) -> None:
 
 
 def pan_timeline(app: ActionContext, direction: int) -> None:
-    """Moves the timeline by a quarter of its width. On reaching the present, it follows that."""
+    """Scrolls the Timeline view back or forward in time, by a quarter of its width.
+
+    Once it reaches the present, it scrolls on by itself.
+    """
     ui = app.ui
     start_s, end_s = timeline.time_range(ui)
     ui.timeline_span_s = end_s - start_s

@@ -24,7 +24,7 @@ _WINDOW_S = 300.0
 
 
 class LabParameter(NamedTuple):
-    """A setting of the queue lab that the operator can change with the arrow keys."""
+    """A setting of the Capacity view's toy queue, such as its arrival rate, and its range."""
 
     field: str  # The name of the attribute of `QueueingDemo`.
     label: str
@@ -41,11 +41,12 @@ LAB_PARAMETERS = (
 
 
 def draw_load(ui: UiState, width: int, height: int) -> PaneContent:
-    """Checks the last five minutes against Little's law, and shows how much more traffic fits."""
+    """Draws the last five minutes' utilisation and Little's law, and how much more traffic fits."""
     return ui.memoized(("load", width), lambda: _load_content(ui.dashboard, width))
 
 
 def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
+    """Computes the pane that `draw_load` caches."""
     title = f"Last 5 minutes  {dashboard.source_label}"
     records, samples = dashboard.recent_activity(_WINDOW_S)
     header = dashboard.request_log.header
@@ -84,7 +85,10 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
 def _total_offered_load(
     dashboard: DashboardState, records: list[RequestRecord], settings: Settings, cost: CostModel
 ) -> float:
-    """Sums the models' offered loads, each worked out with that model's own slots and costs."""
+    """Returns the recent arriving work as a fraction of the server's capacity, over all models.
+
+    Each model's part is worked out with its own batch size and step times.
+    """
     main_model = dashboard.main_model
     load = 0.0
     for model in dashboard.models():
@@ -109,7 +113,7 @@ def _headroom(load: float, waiting: int) -> str:
 
 
 def draw_queue_lab(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the queue lab, a simulated single-server queue: its settings and its backlog so far."""
+    """Draws a toy single-server queue that shows how waits grow: its settings and its backlog."""
     lab = ui.lab
     content = PaneContent(title="Queue lab  SIMULATED")
     for index, parameter in enumerate(LAB_PARAMETERS):

@@ -1,4 +1,4 @@
-"""Draws the what-if: how the recent traffic would have fared under each scheduling policy.
+"""Draws the "what-if": a simulation of the recent traffic under each scheduling policy.
 
 The Live view has the summary, and the Compare view has the full table and the latency curves.
 """
@@ -30,7 +30,7 @@ def _no_result_yet(ui: UiState, title: str, width: int) -> PaneContent:
 
 
 def _policy_marker(ui: UiState, policy: str, wide: bool = True) -> str:
-    """Returns the marker of the policy in force, or of the one that the operator has picked."""
+    """Returns "◀ live" for the server's current policy, and "◀ if" for one picked to compare."""
     if policy == ui.dashboard.request_log.controls.policy:
         return "◀ live" if wide else "◀"
     if policy == ui.compared_policy:
@@ -39,7 +39,10 @@ def _policy_marker(ui: UiState, policy: str, wide: bool = True) -> str:
 
 
 def _assumptions(result: WhatIfResult, width: int) -> str:
-    """Says how many requests were simulated, and how many of their lengths are only predicted."""
+    """Returns a footnote on how many requests were simulated, and how many are unfinished.
+
+    The simulation draws an unfinished request's output length from its prediction.
+    """
     simulated = f"{result.requests} requests, played to the end"
     unfinished = result.real.unfinished
     if not unfinished:
@@ -118,7 +121,11 @@ def draw_summary(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _closing_line(ui: UiState, result: WhatIfResult, width: int) -> Text:
-    """Gives the picked policy's effect, else a suggested switch, else the simulation's error."""
+    """Returns the line under the policies' bars, which is the first of these that applies.
+
+    It gives how the policy that the operator picked would change mean latency, or suggests a better
+    policy, or says how far the simulation is from the real run.
+    """
     current = result.policies.get(ui.dashboard.request_log.controls.policy)
     picked = result.policies.get(ui.compared_policy or "")
     if picked and current and current.mean:
@@ -199,7 +206,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_latency_curves(ui: UiState, width: int, height: int) -> PaneContent:
-    """Plots latency by percentile for FIFO, the picked policy and the policy in force.
+    """Plots simulated latency by percentile for FIFO, the current policy and the one to compare.
 
     More than three curves could not be told apart on a terminal.
     """

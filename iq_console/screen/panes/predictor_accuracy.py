@@ -50,7 +50,10 @@ def _was_cut_off(record: RequestRecord) -> bool:
 
 
 def _scored_requests(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
-    """Pairs the latest finished requests that the predictor answered for with their predictions."""
+    """Returns the latest finished requests, each with its predicted and actual output length.
+
+    Requests that the length predictor did not answer for are left out.
+    """
     # A forced length says nothing about the predictor, but a mock run has no other kind to show.
     include_forced = ui.dashboard.source_label == "MOCK"
     records = [
@@ -94,7 +97,7 @@ def draw_scatter(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def draw_accuracy(ui: UiState, width: int, height: int) -> PaneContent:
-    """Shows the predictor's accuracy figures, and plots its rank correlation over time."""
+    """Shows the length predictor's accuracy figures, and plots its rank correlation over time."""
     content = PaneContent(title="Accuracy")
     status = ui.dashboard.request_log.statuses.get("predictor")
     if status:
@@ -117,7 +120,7 @@ def draw_accuracy(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _correlation_plot(points: list[ScoredPrediction], width: int, height: int) -> list[Text]:
-    """Plots Kendall's tau over a sliding window of requests, at up to 16 places."""
+    """Plots Kendall's tau of predicted and actual lengths, over a sliding window of requests."""
     window_ends = np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()
     window_ends = sorted(set(window_ends))
     if len(window_ends) < 2:
@@ -148,6 +151,7 @@ def underestimates_rows(ui: UiState) -> RowDemand:
 
 
 def draw_underestimates(ui: UiState, width: int, height: int) -> PaneContent:
+    """Lists the requests whose output length the predictor underestimated the most."""
     worst = listed_underestimates(ui)
     records = [worst[i] for i in visible_rows(len(worst), selected_index(ui, worst), height - 1)]
     senders = sender_column(records, width)

@@ -175,7 +175,11 @@ def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _conversation_state(latest_turn: RequestRecord | None, now: float) -> str:
-    """Returns the turn's phase while it runs, and then the time since it ended or called a tool."""
+    """Returns a conversation's status, such as "decode", "idle 8s" or "tool 4s".
+
+    That is the phase of its latest request, or else the time since that request ended, marked
+    "tool" if it ended in a tool call.
+    """
     if latest_turn is None:
         return "idle"
     end = latest_turn.end

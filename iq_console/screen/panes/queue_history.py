@@ -1,4 +1,4 @@
-"""Draws the Live view's strips of the last five minutes: queue length, waits and the policy."""
+"""Draws sparklines of the last five minutes' queue length and waits, with the policy in force."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def draw_queue_history(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _content(dashboard: DashboardState, width: int) -> PaneContent:
+    """Computes the pane that `draw_queue_history` caches."""
     now = dashboard.now
     columns = max(1, width - _LABEL_WIDTH - _PEAK_WIDTH)
     records, samples = dashboard.recent_activity(_WINDOW_S)

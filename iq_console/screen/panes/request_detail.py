@@ -41,6 +41,7 @@ def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
 
 
 def draw_request_detail(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draws the dialog of the selected request: its state, predicted length, timeline and text."""
     dashboard = ui.dashboard
     record = dashboard.find_request(ui.selected_request)
     if record is None:
@@ -66,7 +67,7 @@ def draw_request_detail(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Says how a request ended, or that it runs, or where it is in the queue and why."""
+    """Describes a request's state: how it ended, that it is running, or where and why it waits."""
     if record.end is not None:
         return f"{record.end.outcome.replace('_', ' ').capitalize()} ({record.end.reason})."
     if not is_waiting(record):
@@ -88,7 +89,7 @@ def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
 
 
 def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Describes a request's sender, token counts, cache hit, drafts and replicas."""
+    """Describes a request's tenant, token counts, cache hit, accepted drafts and replicas."""
     arrival = record.arrival
     sender = arrival.tenant
     if len(dashboard.models()) > 1:
@@ -118,7 +119,7 @@ def _prediction_lines(record: RequestRecord, width: int) -> list[Text]:
     low, median, high = lengths.interval()
     text = f"Predicted {median} tokens, 80% within {low}-{high}, by {record.prediction.by}."
     if record.looping:
-        text += f" It is looping, so it is expected to run to its cap of {lengths.cap}."
+        text += f" It is looping, so it is expected to run to its limit of {lengths.cap}."
     elif record.generated and record.end is None:
         _, median_now, _ = lengths.interval(record.generated)
         text += f" After {record.generated}: about {median_now} in all."

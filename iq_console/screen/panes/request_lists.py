@@ -1,4 +1,4 @@
-"""Draws the Live view's lists of requests: the queue, those running, and their wait and service."""
+"""Draws the main view's lists: waiting and running requests, and wait against service time."""
 
 from __future__ import annotations
 
@@ -188,6 +188,7 @@ def draw_running(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
+    """Computes the pane that `draw_running` caches."""
     dashboard = ui.dashboard
     content = PaneContent(title=_running_title(dashboard))
     records = listed_running(ui)
@@ -305,6 +306,7 @@ def draw_wait_bars(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _wait_bars_content(ui: UiState, records: list[RequestRecord], width: int) -> PaneContent:
+    """Computes the pane that `draw_wait_bars` caches."""
     content = PaneContent(title="Wait / service", legend_colours=PHASE_LEGEND_COLOURS)
     if not records:
         content.lines = [Text("No request has run yet.", "dim")]

@@ -34,9 +34,10 @@ _SORT_KEYS: SortKeys[TenantUsage] = {
 
 
 def listed_tenants(ui: UiState) -> list[TenantUsage]:
-    """Returns each API key's tenant followed by its people, leaving out what the filter hides.
+    """Returns the People view's rows: each API key, followed by the end users behind it.
 
-    Rows that `ui.tenant_rows` has a place for keep their order, and new rows come after them.
+    Rows that the filter hides are left out. While a row is selected, the rows already drawn keep
+    their order, and new ones come after them.
     """
 
     def in_order(tenants: list[TenantUsage]) -> list[TenantUsage]:
@@ -88,7 +89,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _row_name(tenant: TenantUsage) -> str:
-    """Returns a key's name, or a person's name indented under their key's."""
+    """Returns an API key's name, or an end user's name indented to go under that key."""
     return f"  {tenant.name.partition('/')[2]}" if tenant.is_person else tenant.name
 
 
@@ -137,7 +138,7 @@ def _tenant_row(table: Table, tenant: TenantUsage, bar_width: int) -> Text:
 
 
 def _share_bar(tenant: TenantUsage, width: int, style: str) -> Text:
-    """Draws a tenant's share as a bar, with a tick where its fair share lies."""
+    """Draws a tenant's share of recent service time as a bar, with a tick at its fair share."""
     bar = Text(("█" * round(tenant.share * width)).ljust(width), style)
     if tenant.fair_share is None:
         return bar
@@ -146,7 +147,7 @@ def _share_bar(tenant: TenantUsage, width: int, style: str) -> Text:
 
 
 def _limit_labels(tenant: TenantUsage) -> list[Text]:
-    """Returns a label such as "3/10 req/min" for each of a key's limits, the fullest first."""
+    """Returns a label such as "3/10 req/min" for each of an API key's limits, the fullest first."""
     limits = tenant.limits
     if limits is None:
         return []
@@ -165,7 +166,7 @@ def _limit_labels(tenant: TenantUsage) -> list[Text]:
 
 
 def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
-    """Describes the selected tenant in full, including what its row is too narrow for."""
+    """Describes the selected tenant's weight, priority class, recent usage and rate limits."""
     tenant = selected_tenant(ui)
     if tenant is None:
         hint = "↑/↓ selects a tenant."

@@ -1,6 +1,6 @@
-"""Draws the Timeline view: a row for each request, with its phases laid out along time.
+"""Draws the Timeline view: a Gantt chart of each request's waiting, prefill and decode.
 
-Its side-by-side mode shows the operator's last burst under two policies.
+Its side-by-side mode shows the last burst of injected test requests under two policies.
 """
 
 from __future__ import annotations
@@ -57,7 +57,11 @@ class _RowLabels:
 
 
 def time_range(ui: UiState) -> tuple[float, float]:
-    """Returns the start and end of the time on show. An idle server's ends at its last request."""
+    """Returns the start and end time of the Timeline view's axis.
+
+    Unless the operator has panned, the axis ends now, or with the last request if the server is
+    idle.
+    """
     dashboard = ui.dashboard
     request_log = dashboard.request_log
     last_end = request_log.ended[-1].end if request_log.ended and not request_log.live else None
@@ -75,7 +79,7 @@ def time_range(ui: UiState) -> tuple[float, float]:
 
 
 def listed_requests(ui: UiState) -> list[RequestRecord]:
-    """Returns the requests that have a row, in order of arrival."""
+    """Returns the requests that the Timeline view shows, in order of arrival."""
     if ui.timeline_side_by_side:
         return _burst_requests(ui.dashboard, bursts_ago=0)
     start_s, end_s = time_range(ui)
@@ -97,7 +101,7 @@ def _requests_within(ui: UiState, start_s: float, end_s: float) -> list[RequestR
 
 
 def draw_timeline(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the requests under a time axis and the operator's marks, scrolled to the newest."""
+    """Draws a bar of phases for each request, under a time axis with the operator's actions."""
     if ui.timeline_side_by_side:
         return _draw_side_by_side(ui, width, height)
     dashboard = ui.dashboard
@@ -136,7 +140,7 @@ def draw_timeline(ui: UiState, width: int, height: int) -> PaneContent:
 def _place_labels(
     labels: Sequence[tuple[float, str]], start_s: float, end_s: float, width: int
 ) -> str:
-    """Writes each label at its time's column. A later label cuts off one that it overlaps."""
+    """Returns a line of the timeline with each label at its time, later ones over earlier."""
     line = ""
     for t, label in labels:
         if start_s <= t <= end_s:
@@ -160,7 +164,7 @@ def _time_axis(start_s: float, end_s: float, width: int) -> str:
 
 
 class _BurstRun(NamedTuple):
-    """One side of the comparison: a real or simulated run of a burst."""
+    """One half of the side-by-side timeline: a real or simulated burst of test requests."""
 
     title: str
     timelines: list[RequestTimeline | None]  # None is for a request that the run lacks.
@@ -180,7 +184,7 @@ class _BurstRun(NamedTuple):
         return [(end_s or now) - arrival_s for arrival_s, end_s in self.arrivals_and_ends()]
 
     def heading(self, now: float) -> str:
-        """Returns the run's mean latency and its title. A real run may still be under way."""
+        """Returns the heading over this run's timeline: its mean latency so far, and its policy."""
         latencies = self.latencies(now)
         finished = all(end_s for _, end_s in self.arrivals_and_ends())
         mean_s = sum(latencies) / max(1, len(latencies))
@@ -188,9 +192,9 @@ class _BurstRun(NamedTuple):
 
 
 def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestRecord]:
-    """Returns the requests of one of the operator's bursts, where 0 is the latest.
+    """Returns the test requests that the operator injected in one burst, where 0 is the latest.
 
-    They are the injected requests that follow the burst's mark, whose text gives their number.
+    A `Mark` event comes before each burst, and its text gives the number of requests.
     """
     newest_first = [mark for mark in reversed(dashboard.marks) if mark.kind == "burst"]
     if bursts_ago >= len(newest_first):
@@ -206,7 +210,11 @@ def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestR
 
 
 def _runs_to_compare(ui: UiState, burst: list[RequestRecord]) -> list[_BurstRun]:
-    """Pairs a burst with its earlier real run if it is a repeat, or else with its simulation."""
+    """Returns the two runs of a burst of test requests to show side by side, if there are two.
+
+    A repeated burst is shown beside its earlier real run, unless the operator has picked a policy
+    to compare. Any other is shown beside its simulation under another policy.
+    """
     if not burst:
         return []
     dashboard = ui.dashboard
@@ -225,6 +233,7 @@ def _runs_to_compare(ui: UiState, burst: list[RequestRecord]) -> list[_BurstRun]
 
 
 def _draw_side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draws two timelines of the last burst of test requests, one for each of two policies."""
     now = ui.dashboard.now
     content = PaneContent([], "The same burst under two policies", _LEGEND, _LEGEND_COLOURS)
     burst = listed_requests(ui)

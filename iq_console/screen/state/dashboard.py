@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping")
 # The wait reasons that have nothing to do with a shortage of slots or memory.
 _UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", *MODEL_WAIT_REASONS})
-# The Log view leaves these events out, because they are frequent or repeat a mark.
+# The Log view leaves these events out, because they are frequent or repeat a `Mark` event.
 _UNLOGGED_EVENTS = (ev.Ranked, ev.Snapshot, ev.Prefilled, ev.Controls, ev.Configured)
 
 _NOTABLE_WAIT_S = 1.0  # No other tenant is blamed for a shorter wait.
@@ -44,7 +44,7 @@ def _length_distribution(survival: tuple[float, ...], cap: int) -> LengthDistrib
 
 
 def predicted_lengths(record: ev.RequestRecord) -> LengthDistribution:
-    """Returns the predicted distribution of a request's output length, or else the prior."""
+    """Returns the predicted distribution of a request's output length, or else a default one."""
     prediction = record.prediction
     if prediction is None:
         return PRIOR_LENGTHS
@@ -72,7 +72,7 @@ class DashboardState:
         self.events_applied = 0  # The number of events applied.
 
         self.samples: deque[ev.Sample] = deque(maxlen=_KEPT_SAMPLES_PER_REPLICA)
-        self.marks: deque[ev.Mark] = deque(maxlen=500)
+        self.marks: deque[ev.Mark] = deque(maxlen=500)  # Operator actions and demos' captions.
         self.controls_history: deque[ev.Controls] = deque(maxlen=200)
         self.model_events: deque[ev.ModelStateChanged] = deque(maxlen=200)
         self.replica_events: deque[ev.ReplicaChanged] = deque(maxlen=200)
@@ -100,7 +100,7 @@ class DashboardState:
         self._memo_valid_for = (self.events_applied, self.now)
 
     def apply(self, event: ev.AnyEvent) -> None:
-        """Updates the dashboard with the next event of the run."""
+        """Updates the requests, gauges and history with the server's next event."""
         request_log = self.request_log
         record = None
         if isinstance(event, ev.Started | ev.Paused | ev.Ended):
@@ -155,7 +155,7 @@ class DashboardState:
             self._cache_usage_by_model[sample.model] = sample.cache
 
     def _apply_ranking(self, ranking: ev.Ranked) -> None:
-        """Takes a new queue order, and notes the requests that changed places with another.
+        """Stores the server's new order of the queue, and notes which requests moved up or down.
 
         Places are compared among the requests still waiting, so nothing counts as a move when the
         whole queue advances.
@@ -185,7 +185,7 @@ class DashboardState:
         if event.state == "unloaded":
             self._cache_usage_by_model.pop(event.model, None)
         elif event.state == "loaded":
-            # A long queue is seldom ranked, so a wait for a model would be shown long after it.
+            # A long queue's order is seldom published, so this wait reason would go stale.
             for id, position in list(self.queue_positions.items()):
                 if position.reason == "model":
                     self.queue_positions[id] = replace(position, reason="")
@@ -227,7 +227,7 @@ class DashboardState:
 
     @property
     def main_model(self) -> str:
-        """The name of the first model that generates text, or else of the first model."""
+        """The name of the first served model that generates text, or else of the first model."""
         models = self.models()
         for model in models:
             if model.settings.kind == "generates":
@@ -236,7 +236,7 @@ class DashboardState:
 
     @property
     def cost_model(self) -> CostModel | None:
-        """The latest cost model of the main model."""
+        """The latest fit of how long a step takes, for the first model that generates text."""
         header = self.request_log.header
         return self.cost_models.get(self.main_model) or (header.cost if header else None)
 
@@ -259,7 +259,7 @@ class DashboardState:
     def slots(self) -> int:
         """The number of requests that the loaded models can run at once.
 
-        Beside other models, an embedding or reranking model counts only the slots that it uses.
+        Beside other models, an embedding or reranking model adds only its running requests.
         """
         models = self.models()
         if len(models) == 1:
@@ -274,9 +274,10 @@ class DashboardState:
 
     @property
     def batch_limit(self) -> BatchLimit | None:
-        """What limits the batch size on most replicas, or None without `--slots auto`.
+        """What limits the automatic batch size on most replicas: "compute", "memory" or "cap".
 
-        Samples come only once a second, so the queue's wait reasons decide whether it is memory.
+        It is None without `--slots auto`. The replicas report only once a second, so the queued
+        requests' wait reasons decide whether the limit is memory.
         """
         if not any(model.settings.auto_slots for model in self.models()):
             return None
@@ -295,10 +296,10 @@ class DashboardState:
     # Requests
 
     def queue(self) -> list[ev.RequestRecord]:
-        """Returns the waiting and paused requests, in the order that they will be served.
+        """Returns the waiting and preempted requests, in the order that they will be served.
 
-        Of the requests that the server has not ranked yet, paused ones come first, and new ones
-        last.
+        Of those whose place the server has not published yet, preempted ones come first, and new
+        ones last.
         """
         if self._queue is None:
             live = self.request_log.live
@@ -330,7 +331,7 @@ class DashboardState:
         return places if self.now - at_s < _QUEUE_MOVE_SHOWN_S else 0
 
     def wait_reasons(self) -> dict[int, str]:
-        """Returns each queued request's wait reason by id, or "" if it has not been ranked yet."""
+        """Returns why each queued request waits, by id, or "" if the server has not said yet."""
         if self._wait_reasons is None:
             unavailable = {m.name: m.state for m in self.models() if m.state != "loaded"}
             self._wait_reasons = {
@@ -339,7 +340,11 @@ class DashboardState:
         return self._wait_reasons
 
     def _wait_reason(self, record: ev.RequestRecord, unavailable: Mapping[str, str]) -> str:
-        """Returns the reason from the last ranking, unless a hold, load or pause overrides it."""
+        """Returns the code for why a request waits, which is usually the server's latest.
+
+        The server reports on a long queue only now and then. So a hold by the operator, a model
+        that is not loaded and a preemption are taken from the current state.
+        """
         controls = self.request_log.controls
         arrival = record.arrival
         position = self.queue_positions.get(arrival.id)
@@ -362,7 +367,7 @@ class DashboardState:
         return zip(self.queue(), self.wait_reasons().values(), strict=True)
 
     def waiting_counts(self) -> Counter[tuple[str, str, str]]:
-        """Counts the queued requests by sender, model and wait reason."""
+        """Counts the queued requests by tenant, model and the reason why they wait."""
         if self._waiting_counts is None:
             self._waiting_counts = Counter(
                 (sender_name(record), record.arrival.model, reason)
@@ -380,7 +385,7 @@ class DashboardState:
         return takewhile(lambda sample: sample.t > self.now - span_s, reversed(self.samples))
 
     def recent_samples(self) -> dict[str, list[ev.Sample]]:
-        """Returns the samples of the last few seconds by replica, newest first."""
+        """Returns each replica's periodic statistics from the last few seconds, newest first."""
         limit = _RECENT_SAMPLES_PER_MODEL * len(self.models())
         by_replica: dict[str, list[ev.Sample]] = {}
         for sample in self._samples_newest_first(_RECENT_SAMPLES_S):
@@ -390,17 +395,17 @@ class DashboardState:
         return by_replica
 
     def peak_waiting(self) -> int:
-        """Returns the longest queue of the last few seconds, for a pane height that stays steady."""
+        """Returns the last few seconds' longest queue, which keeps a pane's height steady."""
         sampled = (sample.waiting for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.queue()), *sampled])
 
     def peak_running(self) -> int:
-        """Returns the largest batch of the last few seconds, for a pane height that stays steady."""
+        """Returns the last few seconds' largest batch, which keeps a pane's height steady."""
         sampled = (sample.running for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.running()), *sampled])
 
     def recent_activity(self, span_s: float) -> tuple[list[ev.RequestRecord], list[ev.Sample]]:
-        """Returns the requests that were in flight in the last `span_s`, and that time's samples."""
+        """Returns the requests in flight during the last `span_s`, and its periodic statistics."""
         start_s = self.now - span_s
         ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= start_s]
         samples = [sample for sample in self.samples if sample.t >= start_s]
@@ -416,7 +421,7 @@ class DashboardState:
         return sum(record.cached_tokens for record in started) / prompt_tokens
 
     def tenant_usage(self) -> list[TenantUsage]:
-        """Returns the recent use of each API key's tenant, at most a second out of date."""
+        """Returns each API key's recent usage and fair share, at most a second out of date."""
         if self._tenant_usage is None or self._tenant_usage_second != int(self.now):
             delayed = [
                 (record, reason)

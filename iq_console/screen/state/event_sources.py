@@ -20,7 +20,10 @@ _LEAD_IN_S = 0.5
 
 
 class LiveSource:
-    """Follows a running server. With `hides_text`, prompts and answers are dropped on arrival."""
+    """Feeds the dashboard with a running server's events, as they arrive.
+
+    With `hides_text`, prompts and answers are removed from the events, as for a shared screen.
+    """
 
     def __init__(self, link: ServerLink, hides_text: bool = False) -> None:
         self.dashboard = DashboardState()
@@ -58,12 +61,12 @@ class ReplaySource:
         return self.dashboard.now >= self.recording.end_s
 
     def advance(self) -> None:
-        """Plays the part of the recording that is due since the last call."""
+        """Plays the recording on by the wall time since the last call, scaled by the speed."""
         elapsed_s = time.monotonic() - self._played_at if self.playing else 0.0
         self.play_to(min(self.dashboard.now + elapsed_s * self.speed, self.recording.end_s))
 
     def play_to(self, to_s: float) -> None:
-        """Applies the events up to a later time of the recording to the current dashboard."""
+        """Plays forward to the time `to_s` of the recording, applying each event on the way."""
         while self._next_event is not None and self._next_event.t <= to_s:
             self.dashboard.apply(self._next_event)
             self._next_event = next(self._events, None)
@@ -71,7 +74,7 @@ class ReplaySource:
         self._played_at = time.monotonic()
 
     def seek(self, to_s: float) -> None:
-        """Jumps to any time of the recording, building a new dashboard from the events before it."""
+        """Jumps to any time of the recording, rebuilding the dashboard from earlier events."""
         to_s = min(max(to_s, self.recording.start_s), self.recording.end_s)
         self.dashboard = DashboardState()
         self._events = self.recording.events(to_s - HISTORY_S, to_s)
@@ -79,7 +82,7 @@ class ReplaySource:
         self.play_to(to_s)
 
     def toggle_pause(self) -> None:
-        """Pauses or resume the replay. A replay that has ended starts again from the beginning."""
+        """Pauses or resumes the replay. One that has ended starts again from the beginning."""
         if self.at_end:
             self.seek(self.recording.start_s)
             self.playing = True
@@ -87,7 +90,7 @@ class ReplaySource:
             self.playing = not self.playing
 
     def step(self) -> None:
-        """Pauses the replay at the next mark, or the next change in a request's state."""
+        """Plays to the next operator action, caption or change in a request's state, and pauses."""
         self.playing = False
         while self._next_event is not None:
             event = self._next_event
@@ -96,7 +99,7 @@ class ReplaySource:
                 return
 
     def change_speed(self, steps: int) -> None:
-        """Doubles the replay's speed `steps` times, or halve it if `steps` is negative."""
+        """Doubles the replay's speed `steps` times, or halves it if `steps` is negative."""
         index = _REPLAY_SPEEDS.index(self.speed) + steps
         self.speed = _REPLAY_SPEEDS[min(max(index, 0), len(_REPLAY_SPEEDS) - 1)]
 

@@ -53,7 +53,10 @@ def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
 
 
 def _sole_model_status(header: RunStarted) -> ModelStatus:
-    """Describes the model of an older recording, which lists none and always has one loaded."""
+    """Returns the model's status for an old recording that has no list of models.
+
+    The servers that made such recordings had one model, which was always loaded.
+    """
     name = header.model.name
     size_bytes = sum(footprint.total_bytes for footprint in header.model.memory)
     settings = replace(header.settings.single_model, name=name, size_bytes=size_bytes)

@@ -40,7 +40,7 @@ _PREDICTION_WAIT_S = 3.0  # A simulation waits at most this long for a burst's p
 
 
 class WhatIfRunner:
-    """Decides when to simulate, and exchanges traffic and results with the helper process."""
+    """Simulates the recent traffic under every scheduling policy, at intervals, in a subprocess."""
 
     def __init__(self) -> None:
         self.result: WhatIfResult | None = None
@@ -64,7 +64,7 @@ class WhatIfRunner:
         self._refresh_interval_s = _FIRST_REFRESH_S
 
     def update(self, dashboard: DashboardState, low_cpu: bool) -> None:
-        """Collects a finished simulation, or starts one if it is due. This never blocks."""
+        """Collects the finished simulation of the policies, or starts one if due. Never blocks."""
         if dashboard is not self._dashboard:  # A replay has opened, closed or jumped.
             self._dashboard = dashboard
             self.result = None
@@ -80,6 +80,10 @@ class WhatIfRunner:
             self._process.close(0)
 
     def _start_if_due(self, dashboard: DashboardState, low_cpu: bool) -> None:
+        """Starts a simulation if the traffic has changed and the cool-down is over.
+
+        A burst of requests cuts the cool-down short, once their output lengths are predicted.
+        """
         predicted_count, unpredicted_count = _count_predictions(dashboard)
         if unpredicted_count < _MIN_BURST:
             self._predictor_kept_up_at = time.monotonic()
@@ -147,21 +151,24 @@ class WhatIfRunner:
 
 
 def _count_predictions(dashboard: DashboardState) -> tuple[int, int]:
-    """Counts the requests at the head of the queue that have a predicted length, and that do not."""
+    """Counts the requests at the front of the queue with a predicted length, and without one."""
     head = dashboard.queue()[:MAX_REQUESTS]
     predicted = sum(1 for record in head if record.prediction and record.prediction.by != "prior")
     return predicted, len(head) - predicted
 
 
 def _traffic_fingerprint(dashboard: DashboardState) -> tuple[object, ...]:
-    """Returns a value that stays the same for as long as a new simulation would add nothing."""
+    """Returns a value that changes with the traffic, so that the same is not simulated twice."""
     request_log = dashboard.request_log
     second = int(dashboard.now) if request_log.live else None
     return sum(request_log.totals.values()), request_log.controls, second
 
 
 def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
-    """Returns the recent requests, less those of held tenants, whose waits no policy caused."""
+    """Returns the recent requests to simulate, without those of tenants lately put on hold.
+
+    The operator caused their waits, so those say nothing about a scheduling policy.
+    """
     held_tenants: set[str] = set()
     for controls in reversed(dashboard.controls_history):
         held_tenants.update(controls.held_tenants)
@@ -175,7 +182,7 @@ def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
 def _traffic_window(
     dashboard: DashboardState, records: list[RequestRecord]
 ) -> TrafficWindow | None:
-    """Packages requests for the helper process, with the settings and step times of their period."""
+    """Returns a simulation's input: recent requests, the settings and measured step times."""
     header = dashboard.request_log.header
     cost = dashboard.cost_model
     if header is None or cost is None:
@@ -193,9 +200,10 @@ def _traffic_window(
 
 
 def _measured_settings(dashboard: DashboardState, settings: Settings) -> Settings:
-    """Returns the server's settings with the measured costs, load times and number of replicas.
+    """Returns the settings to simulate, with the measured step costs, load times and replica count.
 
-    The main model gets no cost here, because the simulation fits one to the window's steps.
+    The first chat model gets no step costs here, because the simulation fits its own to the steps
+    that it is sent.
     """
     load_times_s = {model.name: model.last_event.load_s for model in dashboard.models()}
     models = []

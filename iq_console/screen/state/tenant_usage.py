@@ -28,7 +28,7 @@ DelayedRequests = Sequence[tuple[ev.RequestRecord, str]]
 
 
 def api_key_name(tenant: str) -> str:
-    """Returns the tenant of the API key behind a name: `web` for both `web` and `web/ann`."""
+    """Returns the API key's part of a tenant name: `web`, for `web` and its user `web/ann`."""
     return tenant.partition("/")[0]
 
 
@@ -76,7 +76,7 @@ class RequestTotals:
 
 @dataclass(slots=True)
 class TenantUsage:
-    """One row of the People view: an API key's tenant, or one person behind that key."""
+    """The recent usage and fair share of an API key, or of one end user behind that key."""
 
     name: str
     recent: RequestTotals = field(default_factory=RequestTotals)  # The last five minutes.
@@ -88,7 +88,7 @@ class TenantUsage:
     fair_share: float | None = None
     held: bool = False  # The operator has put it on hold.
     blocks_others: bool = False  # Others are waiting because it is over its fair share of slots.
-    limits: ev.KeyLimits | None = None  # Only a key's row has limits and people.
+    limits: ev.KeyLimits | None = None  # Only an API key's row has limits and end users.
     people: list[TenantUsage] = field(default_factory=list)
 
     @property
@@ -123,7 +123,10 @@ class UsageTracker:
     def usage_by_key(
         self, request_log: RequestLog, delayed: DelayedRequests, now: float
     ) -> list[TenantUsage]:
-        """Returns a row for each API key's tenant, with the rows of its people inside it."""
+        """Returns each API key's recent usage and fair share, with its end users' nested in it.
+
+        `delayed` holds the requests kept waiting, which decide who is shown as blocking others.
+        """
         if request_log.header is None:
             return []
         settings = request_log.header.settings
@@ -138,11 +141,11 @@ class UsageTracker:
         return keys
 
     def _sum_usage(self, request_log: RequestLog, now: float) -> dict[str, TenantUsage]:
-        """Returns a row by name for every key and person, with finished and live requests summed."""
+        """Sums the recent and in-flight requests of every API key and end user, by name."""
         rows: dict[str, TenantUsage] = {}
 
         def rows_for(tenant: str) -> list[TenantUsage]:
-            """Returns the rows that a tenant's requests count in, its key's first."""
+            """Returns the totals that a request counts in: its API key's, then its end user's."""
             key = api_key_name(tenant)
             if key not in rows:
                 rows[key] = TenantUsage(key, limits=self._limits_from_arrivals.get(key))
@@ -184,10 +187,11 @@ class UsageTracker:
 
 
 def _assign_fair_shares(keys: list[TenantUsage], settings: Settings) -> None:
-    """Splits the server by weight among the keys with a recent request admitted.
+    """Sets each recently active API key's fair share of the server, in proportion to its weight.
 
-    This follows the scheduler's rule. A key's weight is multiplied by that of its class, and by its
-    number of active people up to the key's `crowd`. Its people split its share equally.
+    This follows the scheduler's rule. A key's weight is multiplied by that of its priority class,
+    and by its number of active end users, up to the key's `crowd` setting. Those users split the
+    key's share equally.
     """
     active_keys = [key for key in keys if key.recent.admitted]
     active_people = {
@@ -214,10 +218,10 @@ def _mark_blockers(
     settings: Settings,
     delayed: DelayedRequests,
 ) -> None:
-    """Sets `blocks_others` on the keys and people that keep others waiting.
+    """Flags the API keys and end users that exceed their fair share of slots while others wait.
 
-    Each model has its own slots, so each is judged apart: once between keys, and once between
-    people.
+    Each model has its own slots, so each is judged apart: once between keys, and once between end
+    users.
     """
 
     def model_of(record: ev.RequestRecord) -> str:

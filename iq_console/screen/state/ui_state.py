@@ -29,7 +29,7 @@ VIEWS = (
     "replicas",
     "log",
 )
-# A filter with this prefix matches exactly one tenant, together with the people behind it.
+# A filter with this prefix matches exactly one tenant, together with the end users behind it.
 TENANT_FILTER = "tenant:"
 _DIAGNOSIS_WINDOW_S = 60.0
 _NOTICE_SHOWN_S = 4.0
@@ -106,7 +106,10 @@ class UiState:
 
     @property
     def policy_to_compare(self) -> str:
-        """The policy to show beside the current one: the operator's pick, or a useful default."""
+        """The scheduling policy whose simulation is shown beside the server's current one.
+
+        That is the operator's pick, or else boost, or FIFO if the server already uses boost.
+        """
         if self.compared_policy in LIVE:
             return self.compared_policy
         return "fifo" if self.dashboard.request_log.controls.policy == "boost" else "boost"
@@ -172,7 +175,7 @@ class UiState:
         return [record for record in records if wanted in searchable_text(record)]
 
     def diagnosis(self) -> Diagnosis:
-        """Returns the server's bottleneck over the last minute, worked out once for each sample."""
+        """Returns the server's bottleneck over the last minute, cached between statistics."""
         key = (id(self.dashboard), self.dashboard.last_sample.seq)
         if self._diagnosis is None or self._diagnosis_key != key:
             self._diagnosis = _diagnose_last_minute(self.dashboard)

@@ -54,7 +54,7 @@ def stacked_bar(parts: Sequence[tuple[float, Symbol]], total: float, width: int)
 
 
 def sparkline(values: Sequence[float], top: float, width: int) -> str:
-    """Draws values from zero to `top` as bar heights, repeating or skipping some to fill `width`."""
+    """Draws values from zero to `top` as bar heights, stretched or thinned to fill `width`."""
     if not values or width < 1:
         return ""
     picked = (values[x * len(values) // width] for x in range(width))

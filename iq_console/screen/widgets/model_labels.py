@@ -22,7 +22,7 @@ MODEL_SYMBOLS: dict[ModelState, Symbol] = {
 
 
 def short_names(names: Sequence[str], width: int) -> dict[str, str]:
-    """Maps each name to at most `width` characters of it, which tell it from the other names."""
+    """Abbreviates each model name to `width` characters, keeping the part that tells it apart."""
     return {name: _shorten(name, names, width) for name in names}
 
 

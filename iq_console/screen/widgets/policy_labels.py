@@ -1,4 +1,4 @@
-"""Gives each scheduling policy the digit that selects it, and one colour in every view."""
+"""Gives each scheduling policy the number key that selects it, and one colour in every view."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ POLICY_KEY_RANGE = f"1-{list(POLICY_BY_KEY)[-1]}"
 
 
 def policy_digit(policy: str) -> str:
-    """Returns the digit that selects a policy, or a space if it has none."""
+    """Returns the number key that selects a scheduling policy, or a space if it has none."""
     return next((key for key, name in POLICY_BY_KEY.items() if name == policy), " ")
 
 
@@ -22,7 +22,10 @@ def policy_colour(policy: str) -> str:
 
 
 def policy_label(policy: str) -> Text:
-    """Returns a label such as "1 fifo". A recording may name a policy that has no key or colour."""
+    """Returns a policy's number key and name, such as "1 fifo", in that policy's colour.
+
+    A recording may name an unknown policy, which gets only its name.
+    """
     if policy not in LIVE:
         return Text(sanitize(policy))
     return Text(f"{policy_digit(policy)} {policy}", policy_colour(policy))

@@ -32,7 +32,7 @@ def add_request_row(
 
 
 def sender_label(record: RequestRecord, width: int) -> Text:
-    """Names a request's sender. If `key/person` is too wide, only the person is named."""
+    """Returns who sent a request, for a table. A too wide `api-key/end-user` is cut to the user."""
     name = sender_name(record)
     if name != record.arrival.tenant:
         return Text(name, "italic")
@@ -45,7 +45,7 @@ def sender_label(record: RequestRecord, width: int) -> Text:
 def sender_column(
     records: Iterable[RequestRecord], pane_width: int, heading: str = "tenant"
 ) -> Column:
-    """Returns a column as wide as these requests' senders, up to a fifth of the pane."""
+    """Returns a table column wide enough for these requests' tenants, up to a fifth of the pane."""
     limit = max(8, pane_width // 5)
     widest = max((sender_label(record, limit).cell_len for record in records), default=0)
     return Column(heading, max(3, len(heading), min(limit, widest)))
@@ -59,7 +59,7 @@ def prompt_preview(record: RequestRecord) -> str:
 
 
 def _answer_text(record: RequestRecord) -> Text:
-    """Returns the kept end of a request's answer as one line, with accepted drafts in colour."""
+    """Returns a request's latest output as one line, with accepted draft tokens in colour."""
     answer = record.answer
     text = Text()
     done = 0
@@ -71,7 +71,7 @@ def _answer_text(record: RequestRecord) -> Text:
 
 
 def answer_lines(record: RequestRecord, width: int) -> list[Text]:
-    """Wraps a request's answer into lines, with accepted drafts in colour."""
+    """Wraps a request's latest output into lines, with accepted draft tokens in colour."""
     answer = _answer_text(record)
     lines = []
     end = 0

@@ -14,7 +14,7 @@ SCROLL_KEYS = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10, "home": -(10*
 
 
 class Column(NamedTuple):
-    """One column of a `Table`."""
+    """One column of a text `Table`: its heading, its width, and how soon a narrow pane drops it."""
 
     name: str
     width: int
@@ -73,7 +73,7 @@ def _min_table_width(columns: Sequence[Column]) -> int:
 
 
 def index_of(selected: object, values: Iterable[object]) -> int | None:
-    """Returns the position of the selected id or name among a table's, if it is there."""
+    """Returns the index of the selected id among a table's row ids, or None if it is not there."""
     if selected is None:
         return None
     return next((index for index, value in enumerate(values) if value == selected), None)
