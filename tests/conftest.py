@@ -1,3 +1,5 @@
+"""Fixtures that all the tests share, and the hook that isolates the tests that start Ray."""
+
 import gc
 import os
 import shutil
@@ -9,10 +11,10 @@ from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # for torch; llama.cpp names its own number
-os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # several files of tests share the cores
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # This is for torch, and not for llama.cpp.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # Several test files share the cores.
 os.environ.pop("INFERQUEUE_DB", None)
-gc.set_threshold(20_000, 20, 100)  # as a server has them
+gc.set_threshold(20_000, 20, 100)  # A server sets the same thresholds.
 
 import pytest
 import typer.main
@@ -133,7 +135,7 @@ def keyed(tmp_path, servers):
 
 @pytest.fixture(scope="module")
 def server(gguf, tmp_path_factory):
-    """On the real model, shared by a file's tests."""
+    """A server on the real 135M model, which a file's tests share."""
     server = start_server(
         model=str(gguf),
         kv_tokens=1024,
@@ -161,13 +163,15 @@ def scripted(tmp_path_factory):
 
 
 class Postgres:
+    """A throwaway PostgreSQL server on loopback, with its data in a temporary folder."""
+
     def __init__(self, folder):
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
         assert found[-1], "PostgreSQL is missing. Run scripts/install-postgres.sh."
         self._bin = Path(found[-1]).parent
         self._folder = folder
         self._databases = 0
-        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
         self.port = free_port()
         self.password = "hush-hush-9"
         (folder / "password").write_text(self.password)

@@ -1,4 +1,4 @@
-"""Starts the nodes of a Ray cluster as docs/guide/more-gpus.md does, each in its own network namespace."""
+"""Starts the nodes of a Ray cluster as the manual does, each in its own network namespace."""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+"""Starts servers for the tests, sends them requests, and runs the command line in this process."""
+
 import contextlib
 import io
 import itertools
@@ -30,7 +32,7 @@ FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def until(condition, timeout_s=90):
-    """The limit only turns a hang into a failure; nothing here is a test of speed."""
+    """Waits until a condition holds, and returns its value. The timeout only ends a hang."""
     deadline = time.monotonic() + timeout_s
     began_s = time.thread_time()
     while not (value := condition()):
@@ -56,7 +58,7 @@ def free_port():
 
 
 def health_at(port):
-    """The reply of a server in another process, or None before it listens."""
+    """Returns the reply to /health of a server in another process, or None before it listens."""
     try:
         return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
     except httpx.TransportError:
@@ -64,8 +66,9 @@ def health_at(port):
 
 
 def is_ready(port):
-    """A server listens, and answers `status`, while it is still loading. It then gives 503."""
-    return (reply := health_at(port)) is not None and reply.is_success
+    """Returns whether a server has loaded. It listens earlier than that, and then gives 503."""
+    reply = health_at(port)
+    return reply is not None and reply.is_success
 
 
 def user(text):
@@ -82,14 +85,15 @@ SHORT = {"messages": user("Hi."), "max_tokens": 2}
 def start_server(
     model="mock", slots=4, kv_tokens=None, settings=None, threads=1, reuse=True, **options
 ):
+    """Starts a whole server in this process, on a free port, and exposes its `engine`."""
     options = {"port": 0, "predictor": "prompt-length", **options}
     sizes = {"slots": slots, "kv_tokens": kv_tokens, "threads": threads}
-    own = {
+    engine_options = {
         name: options.pop(name)
         for name in ("mmproj", "draft", "speculates", "gpu_layers")
         if name in options
     }
-    engine = EngineOptions(model=model, reuse_prefixes=reuse, **own, **sizes)
+    engine = EngineOptions(model=model, reuse_prefixes=reuse, **engine_options, **sizes)
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)
     )
@@ -100,6 +104,7 @@ def start_server(
 
 
 def start_service(model, max_output_tokens=None, reuse=False, threads=1, kv_type="f16", **settings):
+    """Starts the scheduler's service without HTTP, and exposes its `engine`."""
     drafts = {name: settings.pop(name) for name in ("draft", "speculates") if name in settings}
     settings = Settings(**settings)
     options = EngineOptions(
@@ -127,7 +132,7 @@ def url_of(server):
 
 
 def client_of(server, key="none", **options):
-    """It checks every response against the models generated from OpenAI's specification."""
+    """Returns an OpenAI client that validates every response against OpenAI's specification."""
     return openai.OpenAI(
         base_url=f"{url_of(server)}/v1",
         api_key=key,
@@ -146,7 +151,7 @@ def http(server, method, path, key=None, headers=None, **options):
 
 
 def raw_request(server, body, key=None):
-    """A socket that has sent a chat request and reads nothing."""
+    """Returns a socket that has sent a chat request and reads nothing."""
     host, port = server.service.bus.header.address.split(":")
     data = json.dumps(body).encode()
     head = (
@@ -158,19 +163,24 @@ def raw_request(server, body, key=None):
 
 
 def live(server):
+    """Returns the records of the requests in flight."""
     with server.service.bus.lock:
         return list(server.service.bus.request_log.live.values())
 
 
 def phases(server):
+    """Returns the current phase of each request in flight."""
     return [record.phases[-1][1] for record in live(server)]
 
 
 def totals(server):
+    """Returns how many requests have ended with each outcome."""
     return server.service.bus.request_log.totals
 
 
 class Listener:
+    """Collects one request's text and its result from the service."""
+
     def __init__(self):
         self.text = ""
         self.result = None
@@ -205,7 +215,9 @@ def events_of(service, kind):
 
 
 @dataclass
-class Ran:
+class CommandResult:
+    """The exit status and the output of one run of the command line."""
+
     status: int
     out: str
     err: str
@@ -230,7 +242,7 @@ def cli(*words):
             main()
         except SystemExit as exit:
             status = exit.code or 0
-    return Ran(status, out.buffer.getvalue().decode(), err.getvalue())
+    return CommandResult(status, out.buffer.getvalue().decode(), err.getvalue())
 
 
 def write_rows(path, rows):

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, FRANCE, GREEDY, MODEL, Ran, cli, client_of, until
+from helpers import COMMAND, FRANCE, GREEDY, MODEL, CommandResult, cli, client_of, until
 
 from benchmarks.synthetic_models import architectures
 
@@ -102,7 +102,7 @@ def pull_each(hub, *names):
     """Runs `iq-console pull` against the fake hub for each name in turn. Returns the results."""
     command = [sys.executable, "-c", PULL_SCRIPT, *names]
     lines = subprocess.check_output(command, env=hub.env, text=True).splitlines()
-    return [Ran(*json.loads(line)) for line in lines]
+    return [CommandResult(*json.loads(line)) for line in lines]
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from collections import defaultdict
 from contextlib import closing
 from datetime import datetime
 
-import event_samples
 import httpx
 import pytest
 from helpers import (
@@ -24,6 +23,7 @@ from helpers import (
     submit,
     until,
 )
+from samples import event_samples
 
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
