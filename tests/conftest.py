@@ -153,7 +153,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    from scripted_qwen import write_scripted
+    from tiny_models.scripted_qwen import write_scripted
 
     folder = tmp_path_factory.mktemp("scripted")
     model = write_scripted(folder / "scripted.gguf")

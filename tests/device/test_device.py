@@ -10,9 +10,9 @@ from contextlib import closing
 import httpx
 import numpy as np
 import pytest
-from comparable_answers import ask, assert_same_logprobs, random_tokens
 from helpers import CHAT, COMMAND, cli, events_of, free_port, http, is_ready, until, user
-from sample_images import picture, shown
+from samples.sample_images import picture, shown
+from tiny_models.comparable_answers import ask, assert_same_logprobs, random_tokens
 
 from benchmarks.harness.attention_shapes import record_attention_shapes
 from benchmarks.synthetic_models import architectures

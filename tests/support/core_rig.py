@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import pytest
-from kv_checking_engine import KVCheckingEngine
+from fakes.kv_checking_engine import KVCheckingEngine
 from msgspec.structs import replace
 
 from scheduler.core import events as ev

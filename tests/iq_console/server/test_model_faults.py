@@ -21,7 +21,7 @@ from helpers import (
     until,
     user,
 )
-from sample_images import picture, shown
+from samples.sample_images import picture, shown
 
 from benchmarks.harness.servers import capture_engines
 from benchmarks.synthetic_models import architectures

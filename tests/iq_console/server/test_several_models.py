@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, client_of, events_of, http, live, stop_server, until
-from scripted_qwen import anthropic_of, ollama_of
+from tiny_models.scripted_qwen import anthropic_of, ollama_of
 
 from benchmarks.synthetic_models import architectures
 from iq_console.server import operator_commands as cmd

@@ -1,6 +1,6 @@
 """A slow subscriber of the event bus costs bounded memory, and still gets the right state."""
 
-from event_samples import new_bus, publish_traffic
+from samples.event_samples import new_bus, publish_traffic
 
 from scheduler.telemetry import event_bus
 from scheduler.telemetry.request_log import RequestLog

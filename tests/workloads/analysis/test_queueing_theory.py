@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from workload_files import write_predicted_workload
+from samples.workload_files import write_predicted_workload
 
 from scheduler.core.cost_model import UNIT_COST
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution

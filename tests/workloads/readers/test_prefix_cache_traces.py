@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import write_rows
-from workload_files import agent_turn, write_agent_trace
+from samples.workload_files import agent_turn, write_agent_trace
 
 from scheduler.errors import InferQueueError
 from workloads.readers import read_workload

@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import write_rows
-from workload_files import write_predicted_workload
+from samples.workload_files import write_predicted_workload
 
 from scheduler.core.cost_model import UNIT_COST
 from scheduler.core.settings import Settings

@@ -13,8 +13,8 @@ from http.client import HTTPConnection
 
 import pytest
 from helpers import CHAT, LONG, SHORT, http, live, until, user
-from sample_images import picture, shown
-from vision_server import vision_server
+from samples.sample_images import picture, shown
+from tiny_models.vision_server import vision_server
 
 from iq_console.api import send_response
 from iq_console.api.access import resource_quotas, tenant_threads

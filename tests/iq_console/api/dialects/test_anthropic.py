@@ -2,9 +2,9 @@
 
 import anthropic
 import pytest
-from family_samples import ARGUMENTS, THOUGHT, TOOLS
 from helpers import http, user
-from scripted_qwen import anthropic_of, padded_request, stream_events
+from samples.family_samples import ARGUMENTS, THOUGHT, TOOLS
+from tiny_models.scripted_qwen import anthropic_of, padded_request, stream_events
 
 ANTHROPIC_TOOLS = [
     {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]}

@@ -8,9 +8,9 @@ import numpy as np
 import ollama
 import openai
 import pytest
-from encoders import EMBED_ROUTES, RERANK_ROUTES
 from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
-from scripted_qwen import ollama_of
+from tiny_models.encoders import EMBED_ROUTES, RERANK_ROUTES
+from tiny_models.scripted_qwen import ollama_of
 
 from benchmarks.harness.reference_embeddings import reference_embeddings, reference_scores
 from benchmarks.synthetic_models import architectures

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from helpers import CHAT, LONG, http, live, phases, raw_request, totals, until, url_of, user
 from msgspec import Struct
-from scripted_qwen import parse_events
+from tiny_models.scripted_qwen import parse_events
 
 from iq_console.api import send_response
 

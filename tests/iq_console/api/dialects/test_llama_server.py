@@ -6,7 +6,7 @@ import re
 
 import pytest
 from helpers import FRANCE, GREEDY, http, user
-from scripted_qwen import padded_request, stream_events
+from tiny_models.scripted_qwen import padded_request, stream_events
 
 STORY = {"prompt": "Once upon a time", "temperature": 0, "n_predict": 6}
 

@@ -4,9 +4,9 @@ import json
 
 import ollama
 import pytest
-from family_samples import ARGUMENTS, THOUGHT, TOOLS
 from helpers import http, user
-from scripted_qwen import ollama_of, padded_request
+from samples.family_samples import ARGUMENTS, THOUGHT, TOOLS
+from tiny_models.scripted_qwen import ollama_of, padded_request
 
 from iq_console.api.dialects.ollama.chat_and_generate import _ChatBody, _convert_messages
 from iq_console.api.http.json_decoding import convert_fields

@@ -1,9 +1,9 @@
 """The less common fields of OpenAI's chat and text completions, on tiny models."""
 
 import pytest
-from family_samples import TOOLS
 from helpers import CHAT, FRANCE, client_of, http, user
-from scripted_qwen import padded_request
+from samples.family_samples import TOOLS
+from tiny_models.scripted_qwen import padded_request
 
 OFFERED = [{"type": "function", "function": tool} for tool in TOOLS]
 

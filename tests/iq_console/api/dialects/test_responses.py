@@ -4,9 +4,9 @@ import json
 
 import openai
 import pytest
-from family_samples import ARGUMENTS, THOUGHT, TOOLS, WEATHER
 from helpers import client_of, http, user
-from scripted_qwen import PATCH, padded_request
+from samples.family_samples import ARGUMENTS, THOUGHT, TOOLS, WEATHER
+from tiny_models.scripted_qwen import PATCH, padded_request
 
 from iq_console.api.dialects.openai.responses import response_store
 from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from encoders import EMBED_ROUTES, RERANK_ROUTES, random_bert, word_pieces, write_bert
 from helpers import http, start_server, stop_server
+from tiny_models.encoders import EMBED_ROUTES, RERANK_ROUTES, random_bert, word_pieces, write_bert
 
 from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.gguf_writer import LlamaShape, write_gguf

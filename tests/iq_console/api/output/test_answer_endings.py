@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
-from family_samples import SAMPLES
 from helpers import client_of, http, start_server, stop_server, user
 from llama_cpp_files import template
-from reciting_model import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
-from scripted_qwen import anthropic_of, ollama_of, stream_events
+from samples.family_samples import SAMPLES
+from tiny_models.reciting_model import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
+from tiny_models.scripted_qwen import anthropic_of, ollama_of, stream_events
 
 pytestmark = pytest.mark.model
 

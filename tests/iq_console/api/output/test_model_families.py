@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import openai
 import pytest
-from family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOLS, WEATHER, format_of
 from helpers import cli, client_of, start_server, stop_server, user
 from llama_cpp_files import template
-from reciting_model import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
+from samples.family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOLS, WEATHER, format_of
+from tiny_models.reciting_model import SCRIPT_TOKENS, padding_for, special_tokens, write_reciter
 
 from benchmarks.synthetic_models.gguf_writer import CHATML
 from scheduler.backends.engine_factory import EngineOptions, open_engine

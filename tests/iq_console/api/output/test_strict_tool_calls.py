@@ -4,7 +4,7 @@ import json
 
 import pytest
 from helpers import CHAT, http, user
-from scripted_qwen import padded_request
+from tiny_models.scripted_qwen import padded_request
 
 from iq_console.api.output.strict_tool_calls import find_violation
 

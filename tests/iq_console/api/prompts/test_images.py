@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from helpers import CHAT, client_of, events_of, http, live, stop_server, until, user
 from PIL import Image
-from sample_images import encoded, picture, shown
-from scripted_qwen import anthropic_of, ollama_of
-from vision_server import vision_server
+from samples.sample_images import encoded, picture, shown
+from tiny_models.scripted_qwen import anthropic_of, ollama_of
+from tiny_models.vision_server import vision_server
 
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model
 from benchmarks.synthetic_models.vision_models import VISION_ARCHITECTURES, write_vision_model

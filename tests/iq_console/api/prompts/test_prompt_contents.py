@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 from helpers import CHAT, http, user
 from PIL import Image
-from sample_images import encoded, picture, shown
-from vision_server import vision_server
+from samples.sample_images import encoded, picture, shown
+from tiny_models.vision_server import vision_server
 
 PIXELS = "iVBORw0KGgo="
 URL = f"data:image/png;base64,{PIXELS}"

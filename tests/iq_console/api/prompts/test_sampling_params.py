@@ -7,7 +7,7 @@ import re
 import httpx
 import pytest
 from helpers import CHAT, http, start_server, stop_server, totals, url_of, user
-from scripted_qwen import parse_events
+from tiny_models.scripted_qwen import parse_events
 
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model
 

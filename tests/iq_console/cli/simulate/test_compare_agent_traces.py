@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import cli, write_rows
-from workload_files import write_agent_traces
+from samples.workload_files import write_agent_traces
 
 FLAGS = ("--slots", 4, "--kv-tokens", 4096, "--policies", "fifo-lru,boost", "--json")
 

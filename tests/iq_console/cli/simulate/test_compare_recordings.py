@@ -4,9 +4,7 @@ import json
 
 import pytest
 from helpers import FORMATS, cli, write_rows
-from workload_files import (
-    record_burst,
-)
+from samples.workload_files import record_burst
 
 from workloads.readers import read_workload
 from workloads.simulate.prepare_workload import Scenario

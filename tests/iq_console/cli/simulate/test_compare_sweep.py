@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import FORMATS, cli, write_rows
-from workload_files import write_predicted_workload
+from samples.workload_files import write_predicted_workload
 
 OUTCOMES = ("completed", "rejected", "cancelled", "timed_out", "failed", "unfinished")
 UNIT_FLAGS = ("--predictor", "column", "--slots", 1, "--cost", "unit")

@@ -4,12 +4,8 @@ import math
 
 import pytest
 from helpers import cli
+from samples.workload_files import record_burst, write_agent_traces, write_predicted_workload
 from tqdm import tqdm
-from workload_files import (
-    record_burst,
-    write_agent_traces,
-    write_predicted_workload,
-)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from fake_server import FakeServer
+from fakes.fake_server import FakeServer
 from helpers import LONG, events_of, live, raw_request, submit, totals, user
 from screens import pane_lines, run_console, screen_text, send_keys_at_once, wait_for
 

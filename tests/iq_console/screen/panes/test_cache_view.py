@@ -1,6 +1,6 @@
 """The Cache view's meters."""
 
-from fake_server import FakeServer
+from fakes.fake_server import FakeServer
 
 from iq_console.screen.panes import prefix_cache
 from scheduler.core import events as ev

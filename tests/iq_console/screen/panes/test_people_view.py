@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from fake_server import FakeServer
+from fakes.fake_server import FakeServer
 from helpers import events_of, submit, until
 from screens import pane_lines, run_console, wait_for
 

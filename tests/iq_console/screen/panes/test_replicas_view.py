@@ -4,8 +4,8 @@ import threading
 from unittest import mock
 
 import pytest
+from fakes.pickled_replicas import PickledCluster
 from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, until
-from pickled_replicas import PickledCluster
 from screens import pane_lines, paused_replay, run_console, send_keys_at_once, wait_for
 
 from iq_console.screen.state.event_sources import LiveSource

@@ -5,10 +5,10 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from comparable_answers import ask, assert_same_logprobs
 from helpers import events_of, until
-from sample_images import picture
-from vision_server import vision_server
+from samples.sample_images import picture
+from tiny_models.comparable_answers import ask, assert_same_logprobs
+from tiny_models.vision_server import vision_server
 
 from scheduler.backends.llama import engine
 from scheduler.backends.llama.multimodal import image_prefill

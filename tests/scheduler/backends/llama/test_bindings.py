@@ -6,8 +6,8 @@ import sys
 
 import httpx
 import pytest
-from comparable_answers import write_tiny_model
 from helpers import CHAT, SHORT, free_port, is_ready, until
+from tiny_models.comparable_answers import write_tiny_model
 
 pytestmark = pytest.mark.model
 

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from comparable_answers import write_tiny_model
 from helpers import events_of, submit, until, user
+from tiny_models.comparable_answers import write_tiny_model
 
 from scheduler.backends.engine_factory import EngineOptions, open_engine
 from scheduler.backends.llama.bindings import llama

@@ -4,7 +4,8 @@ import random
 import threading
 
 import pytest
-from comparable_answers import (
+from helpers import events_of
+from tiny_models.comparable_answers import (
     REPEAT_ONE_TOKEN,
     REPEATED_TOKEN,
     assert_same_logprobs,
@@ -13,7 +14,6 @@ from comparable_answers import (
     submit_tasks,
     write_tiny_model,
 )
-from helpers import events_of
 
 from scheduler.backends.llama.loading import memory_profiler
 from scheduler.core import events as ev

@@ -6,11 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from comparable_answers import assert_same_logprobs, complete_tasks, write_tiny_model
 from helpers import CHAT, cli, client_of, events_of, http, until, user
 from msgspec.structs import replace
-from reciting_model import write_reciter
 from scipy.stats import binomtest, chisquare
+from tiny_models.comparable_answers import assert_same_logprobs, complete_tasks, write_tiny_model
+from tiny_models.reciting_model import write_reciter
 
 from benchmarks.synthetic_models.architectures import VOCABULARY, full_attention, write_random_model
 from benchmarks.synthetic_models.gguf_writer import CHATML, byte_vocabulary

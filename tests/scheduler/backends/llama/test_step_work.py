@@ -3,9 +3,9 @@
 import time
 
 import pytest
-from comparable_answers import ask, assert_same_logprobs, random_tokens
 from helpers import until
 from msgspec.structs import replace
+from tiny_models.comparable_answers import ask, assert_same_logprobs, random_tokens
 
 from benchmarks.harness.attention_shapes import record_attention_shapes
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 
 import pytest
-from cache_traffic import HYBRID, WINDOWED, words
 from core_rig import Rig, seeds
+from samples.cache_traffic import HYBRID, WINDOWED, words
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel

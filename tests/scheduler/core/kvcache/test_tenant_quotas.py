@@ -1,8 +1,8 @@
 """One tenant's traffic does not evict what another has cached within its share."""
 
 import pytest
-from cache_traffic import HYBRID, words
 from core_rig import Rig
+from samples.cache_traffic import HYBRID, words
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CPU_PRIOR

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from fakes.pickled_replicas import PickledCluster
 from helpers import events_of, submit, until
-from pickled_replicas import PickledCluster
 
 from benchmarks.synthetic_models import architectures
 from scheduler.backends.interface import EngineOptions

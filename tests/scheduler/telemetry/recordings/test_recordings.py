@@ -8,8 +8,8 @@ import random
 import time
 
 import pytest
-from event_samples import new_bus, publish_traffic
 from helpers import FORMATS, cli, stop_server, submit, until, write_rows
+from samples.event_samples import new_bus, publish_traffic
 
 import recordings
 import scheduler

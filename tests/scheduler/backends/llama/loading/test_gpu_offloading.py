@@ -9,9 +9,9 @@ import httpx
 import numpy as np
 import pynvml
 import pytest
-from comparable_answers import TOLERANCE, write_tiny_model
 from helpers import CHAT, COMMAND, free_port, start_server, stop_server, until, url_of, user
 from stand_in_gpus import run_doctor, run_python, stand_in_gpus
+from tiny_models.comparable_answers import TOLERANCE, write_tiny_model
 
 from benchmarks.synthetic_models.architectures import (
     full_attention,

@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 import pytest
 import transformers
-from encoders import SPECIAL, word_pieces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llama_cpp_files import vocabulary
+from tiny_models.encoders import SPECIAL, word_pieces
 
 from benchmarks.synthetic_models.gguf_writer import byte_vocabulary, write_gguf
 from iq_console.api.prompts.embedding_inputs import build_rerank_request

@@ -8,10 +8,10 @@ from functools import cache
 import jsonschema
 import numpy as np
 import pytest
-from family_samples import SAMPLES, TOOL_SCHEMAS, TOOLS
 from helpers import user
 from llama_cpp_files import template, vocabulary
-from reciting_model import special_tokens, write_reciter
+from samples.family_samples import SAMPLES, TOOL_SCHEMAS, TOOLS
+from tiny_models.reciting_model import special_tokens, write_reciter
 
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.errors import RequestError

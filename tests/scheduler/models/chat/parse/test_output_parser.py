@@ -5,8 +5,8 @@ import json
 import random
 
 import pytest
-from family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOL_SCHEMAS, TOOLS, format_of
 from helpers import user
+from samples.family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOL_SCHEMAS, TOOLS, format_of
 
 from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.known_families import FAMILIES

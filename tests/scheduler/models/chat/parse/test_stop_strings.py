@@ -4,8 +4,8 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from family_samples import SAMPLES, TOOL_SCHEMAS, TOOLS, format_of
 from helpers import user
+from samples.family_samples import SAMPLES, TOOL_SCHEMAS, TOOLS, format_of
 
 from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, TextDelta
 from scheduler.serving.requests.detokenizer import Detokenizer

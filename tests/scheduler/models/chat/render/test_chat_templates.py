@@ -5,9 +5,9 @@ import json
 import re
 
 import pytest
-from family_samples import SAMPLES, TOOLS, WEATHER, format_of
 from helpers import user
 from llama_cpp_files import template, template_names
+from samples.family_samples import SAMPLES, TOOLS, WEATHER, format_of
 
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.chat.chat_format import ChatFormat, PromptEnding, SpecialVocabulary

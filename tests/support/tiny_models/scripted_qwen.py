@@ -6,10 +6,10 @@ The model has Qwen 3's chat format, and Qwen's tokens for fill-in-the-middle.
 import json
 from dataclasses import replace
 
-from family_samples import SAMPLES
 from helpers import http, url_of
 from llama_cpp_files import template
-from reciting_model import padding_for, special_tokens, write_reciter
+from samples.family_samples import SAMPLES
+from tiny_models.reciting_model import padding_for, special_tokens, write_reciter
 
 _NAME = "Qwen-Qwen3-0.6B"
 _SAMPLE = SAMPLES[_NAME]
