@@ -1,5 +1,7 @@
 """Reads files of requests, sends or simulates them, and analyses recorded runs.
 
+A workload is a list of requests, each of which is a `WorkloadRow`, or "row".
+
 `readers/` turns a file into `WorkloadRow`s, and `traffic/` decides when each row is sent and sends
 it. `simulate/` runs rows through the scheduler on a virtual clock, `analysis/` computes figures
 from recordings, and `predictor_eval/` makes labels for the length predictor and scores it.
@@ -16,7 +18,7 @@ __all__ = ["report_recording"]
 
 
 def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
-    """Returns what `iq-console report --json` prints for a recording, as a dict.
+    """Returns what `iq-console report --json` prints for a server's recorded event log, as a dict.
 
     Damage in the recording is reported through the `warnings` module.
     """

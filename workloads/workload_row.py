@@ -82,7 +82,7 @@ class WorkloadRow:
 
     @property
     def prompt_summary(self) -> PromptSummary:
-        """What the length predictor is told about this request."""
+        """The features of this request from which its output length is predicted."""
         return PromptSummary.from_messages(
             self.messages,
             prompt_tokens=self.prompt_length,

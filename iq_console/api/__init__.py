@@ -1,14 +1,18 @@
 """The HTTP server, which speaks the APIs of OpenAI, Anthropic, Ollama and llama-server.
 
-A chat completion passes through five files, in this order:
+The code calls each of these APIs a dialect. A chat completion passes through five files:
 
-1. `app.py` authenticates the request, applies its rate limits, and calls its endpoint.
-2. `dialects/openai/chat_completions.py` is the endpoint. It later formats the response's chunks.
+1. `app.py` authenticates the request, applies its rate limits, and calls its route's handler.
+2. `dialects/openai/chat_completions.py` has that handler. It later formats the response's chunks.
 3. `prompts/chat_prompt.py` renders and tokenizes the chat, and builds a `Task` for each answer.
-4. `generation.py` submits the tasks to the scheduler's service, and receives their tokens.
-5. `reply.py` sends the response, whole or as a stream.
+4. `submit_and_receive.py` submits the tasks to the scheduler, and receives their tokens.
+5. `send_response.py` sends the response, whole or as a stream.
 
-`http_server.py` runs uvicorn under `app.py`. `endpoint.py` and `errors.py` hold the types that the
-dialects share with it, and `status_routes.py` serves /health, /metrics and /v1/queue. `access/`
-has API keys and rate limits, `http/` has bodies and connections, and `output/` parses answers.
+On the way, the body becomes a `ChatRequest` (messages and tools), and then a `GenerationRequest`
+(tokenized `Task`s). Once submitted, it is a `Generation`, which buffers the output.
+
+`http_server.py` runs uvicorn under `app.py`. `dialect_interface.py` and `errors.py` hold the types
+that the dialects share with it, and `status_routes.py` serves /health, /metrics and /v1/queue.
+`access/` has API keys and rate limits, `http/` has bodies and connections, and `output/` parses
+answers.
 """

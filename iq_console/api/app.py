@@ -1,8 +1,8 @@
 """The ASGI application, which takes an HTTP request from its route to the scheduler's queue.
 
-`_Api.handle_request` is the place to start reading. It calls the handler of the request's endpoint,
-which each dialect lists in its `routes.py`. The handler of POST /v1/chat/completions is
-`create_chat_completion`, in `dialects/openai/chat_completions.py`.
+`_Api.handle_request` is the place to start reading. uvicorn (`http_server.py`) reaches it through
+`StartupGuard` and the routers that `make_app` builds. It calls the handler of the request's route,
+which each API lists in its `dialects/*/routes.py`.
 
 Everything here runs on the HTTP thread's event loop, except for `_Api._run_handler`.
 """
@@ -45,7 +45,7 @@ from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 
 
 def make_app(service: Service, authenticator: Authenticator, metrics: PrometheusMetrics) -> ASGIApp:
-    """Builds the ASGI application that serves every dialect's routes and the status routes."""
+    """Builds the ASGI application that serves all four APIs, and routes such as /health."""
     api = _Api(service, authenticator)
     shared_routes = status_routes(service, authenticator, metrics, api.active_generations)
     dialect_apps = {dialect: _make_dialect_app(dialect, api, shared_routes) for dialect in DIALECTS}
@@ -69,7 +69,7 @@ def make_app(service: Service, authenticator: Authenticator, metrics: Prometheus
 
 
 def _make_dialect_app(dialect: Dialect, api: _Api, shared_routes: list[Route]) -> ASGIApp:
-    """Builds one dialect's router. Every exception becomes an error in that dialect's format."""
+    """Builds the router of one API, such as OpenAI's, with errors in that API's format."""
     routes = []
     for endpoint in dialect.make_endpoints():
         handle = api.handle_lightweight_request if endpoint.lightweight else api.handle_request
@@ -88,7 +88,7 @@ def _make_dialect_app(dialect: Dialect, api: _Api, shared_routes: list[Route]) -
 
 
 class _Api:
-    """Carries out the steps that all endpoints of all dialects have in common."""
+    """Carries out the steps that all routes share: authentication, limits and submission."""
 
     def __init__(self, service: Service, authenticator: Authenticator) -> None:
         self._service = service
@@ -99,9 +99,10 @@ class _Api:
     async def handle_request(
         self, dialect: Dialect, endpoint: Endpoint, request: Request
     ) -> ASGIApp:
-        """Admits a request, submit it to the scheduler, and returns the `Reply` that will answer it.
+        """Authenticates, parses and submits a request, and returns the sender of its response.
 
-        If the request is rejected, or needs no model, a plain response is returned instead.
+        Starlette then calls that `ResponseSender`, in `send_response.py`. If the request is
+        rejected, or needs no model, a plain response is returned instead.
         """
         arrived_s = time.monotonic()
         service = self._service
@@ -119,7 +120,8 @@ class _Api:
                 memory = QuotaUsage(key_state.quotas.request_bytes, caller.tenant)
                 cleanup.callback(memory.release)
 
-                # 2. Read the body. The endpoint's handler parses and tokenizes it on a thread.
+                # 2. Read the body, and have `_run_handler` parse and tokenize it on another thread.
+                # For a chat completion, that calls `create_chat_completion`.
                 run_handler = partial(self._run_handler, endpoint, request, caller)
                 count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
                 prepared, prepared_s = await key_state.threads.read_and_prepare(
@@ -144,7 +146,7 @@ class _Api:
                 # 4. Charge the prompts to the rate limit on tokens, and submit the tasks.
                 unsent_bytes = QuotaUsage(key_state.quotas.response_bytes, caller.tenant)
                 generation = Generation(service, generation_request, reservation, unsent_bytes)
-                reply = ResponseSender(
+                sender = ResponseSender(
                     generation,
                     make_formatter(generation),
                     error_response=partial(self._error_response, dialect, request, key_state),
@@ -154,8 +156,9 @@ class _Api:
                     active_generations=self.active_generations,
                 )
                 reservation.reserve_tokens(tasks, output_limits)
+                # The scheduler's thread goes on in `Service._admit`, and this one in `sender`.
                 generation.submit(time.monotonic() - arrived_s, prepared_s)
-                return _with_cleanup(cleanup.pop_all(), reply)
+                return _with_cleanup(cleanup.pop_all(), sender)
             except BaseException as error:
                 if reservation is not None:
                     reservation.abandon()
@@ -194,19 +197,19 @@ class _Api:
         connection.assign_to_tenant(caller.tenant.partition("/")[0])
         quota = key_state.quotas.connections
         quota.limit = self._authenticator.connection_share(key_state, connection.table.busy_left)
-        claim = QuotaUsage(quota, caller.tenant)
-        if not claim.fits(1):
+        usage = QuotaUsage(quota, caller.tenant)
+        if not usage.fits(1):
             error = key_state.rate_limiter.limit_error("only its share of the server's connections")
             self._rejections.record(error, [_placeholder_task(caller, secrets.token_hex(12))])
             await dialect.error_response(error, headers)(scope, receive, send)
             return
 
-        claim.resize(1)
+        usage.resize(1)
         try:
             with connection.busy():
                 await app(scope, receive, send)
         finally:
-            claim.release()
+            usage.release()
 
     def _authenticate(self, dialect: Dialect, headers: Headers) -> tuple[Caller, KeyState]:
         return self._authenticator.authenticate(headers, dialect.credential_readers)
@@ -214,8 +217,10 @@ class _Api:
     def _run_handler(
         self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
     ) -> PreparedRequest | Response:
-        """Calls an endpoint's handler. This method runs on one of the tenant's worker threads."""
+        """Calls a route's handler, which parses and tokenizes the request, on a tenant's thread."""
         ctx = RequestContext(request, body, caller, self._service, self.active_generations)
+        # For POST /v1/chat/completions, the handler is `create_chat_completion`, in
+        # `dialects/openai/chat_completions.py`. Its result returns to `handle_request`.
         prepared = endpoint.handler(ctx)
         if isinstance(prepared, PreparedRequest):
             self._service.check_model_files(prepared.generation_request.tasks[0])
@@ -224,7 +229,11 @@ class _Api:
     def _label_tasks(
         self, request: GenerationRequest, id_suffix: str, headers: Headers
     ) -> list[Task]:
-        """Returns a request's tasks with their request id, conversation key and class filled in."""
+        """Returns a request's scheduler tasks with its id, session key and priority class set.
+
+        The session key tells the scheduler which conversation's cached prefix the request
+        continues.
+        """
         default_key = conversation_key_from_headers(headers)
         # Several answers to one prompt are one conversation.
         if not default_key and request.answers_per_prompt == len(request.tasks) > 1:
@@ -259,7 +268,7 @@ class _Api:
 
 
 def _placeholder_task(caller: Caller, id_suffix: str) -> Task:
-    """Returns a task with no prompt, which names a request that is rejected before it is parsed."""
+    """Returns a scheduler task with no prompt, under which to record an early rejection."""
     return Task(tokens=[], caller=caller, request_id=f"req_{id_suffix}")
 
 
@@ -298,7 +307,7 @@ class StartupGuard:
 
 
 def error_response_for_path(path: str, headers: Headers, error: ApiError) -> Response:
-    """Formats an error for a request that was never routed, in the dialect that its path implies."""
+    """Formats an error that comes before routing, in the style of the API that the path is in."""
     return find_dialect(_normalize_path(path), headers).error_response(error, headers)
 
 

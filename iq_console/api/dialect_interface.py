@@ -43,7 +43,7 @@ class ResponseFormatter:
 
 @dataclass(frozen=True)
 class RequestContext:
-    """An authenticated HTTP request, with the parts of the server that a handler may need."""
+    """What a route's handler is given: the HTTP request, its body, its sender and the scheduler."""
 
     request: Request
     body: bytearray
@@ -53,7 +53,7 @@ class RequestContext:
 
 
 class PreparedRequest(NamedTuple):
-    """A handler's result when the model must run: what to generate, and how to format it."""
+    """A parsed request that needs the model: its tokenized prompts and its response formatter."""
 
     generation_request: GenerationRequest
     make_formatter: Callable[[Generation], ResponseFormatter]
@@ -63,11 +63,11 @@ Handler = Callable[[RequestContext], PreparedRequest | Response]
 
 
 class Endpoint(NamedTuple):
-    """One route of a dialect.
+    """One HTTP route, with the function that handles it.
 
-    The handler normally runs on one of the tenant's worker threads, under the key's rate limits.
-    A `lightweight` handler reads no body and returns at once, so it runs on the event loop and is
-    not rate limited.
+    The handler normally runs on a thread of the sender's tenant, under the API key's rate limits. A
+    `lightweight` handler reads no body and returns at once, so it runs on the event loop and is not
+    rate limited.
     """
 
     method: str

@@ -1,4 +1,4 @@
-"""Defines `ApiError`, the HTTP error that each dialect formats in its own way, and its causes."""
+"""Defines `ApiError`, the HTTP error that each API formats in its own way, and its causes."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from scheduler.serving.requests.request_state import RequestResult
 
 
 class ContextOverflow(NamedTuple):
-    """The two sizes that clients need in order to shorten a prompt that is too long."""
+    """The length of a prompt that is too long and the model's context size, for an error's body."""
 
     prompt_tokens: int
     context_tokens: int
 
 
 class ApiError(Exception):
-    """An error response, before a dialect has formatted it.
+    """An HTTP error, before it is put in the format of OpenAI's, Anthropic's or another API.
 
     `code` and `param` follow OpenAI's errors: a name for the kind of error that programs can match
     on, and the request field that is at fault.

@@ -1,6 +1,7 @@
-"""Binds the API's port, and runs uvicorn on its own thread, apart from the console's event loop.
+"""Binds the API's port, and runs uvicorn on a thread of its own, apart from the terminal UI.
 
-The HTTP protocol here extends uvicorn's with defences against slow and oversized requests.
+The HTTP protocol here extends uvicorn's with defences against slow and oversized requests. Each
+request goes on to `StartupGuard`, and then to `_Api.handle_request`, both in `app.py`.
 """
 
 from __future__ import annotations
@@ -129,7 +130,7 @@ def socket_address(listener: socket.socket) -> str:
 
 
 class _GuardedHttpProtocol(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1 protocol, with a stall timeout and limits on headers and connections.
+    """uvicorn's HTTP/1.1 protocol, with limits on slow clients, header size and open connections.
 
     It puts each request's `Connection` in the ASGI scope, as `scope["state"]["connection"]`.
     """
@@ -217,11 +218,14 @@ class _GuardedHttpProtocol(HttpToolsProtocol):
 
     @property
     def _goes_to_app(self) -> bool:
-        """Whether the request being parsed is neither rejected nor about to be parsed again."""
+        """Whether the request being parsed should reach the ASGI application.
+
+        It should not if it was rejected, or is about to be parsed again without its Upgrade header.
+        """
         return not (self.parser.should_upgrade() or self.transport.is_closing())
 
     def _reject_large_head(self) -> None:
-        """Sends a 431 in the request's dialect, and closes the connection."""
+        """Sends a 431 for a URL and headers that are too large, and closes the connection."""
         if self.transport.is_closing():
             return
         if self.cycle is not None and not self.cycle.response_complete:

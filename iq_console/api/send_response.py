@@ -18,16 +18,17 @@ from iq_console.api.submit_and_receive import Generation
 
 # A stream is never silent for longer than this, even while its request waits in the queue.
 KEEP_ALIVE_S = 2.0
-# A whole response of this size is formatted on a worker thread, and not on the event loop.
+# A whole response of this size is formatted on its tenant's thread, and not on the event loop.
 _LARGE_RESPONSE_BYTES = 256 << 10
 # A stream that has fallen behind lets the other streams run after sending this much.
 _MAX_BURST_BYTES = 16 << 10
 
 
 class ResponseSender:
-    """The ASGI application that sends the response for one submitted `Generation`.
+    """The ASGI application that sends a submitted request's output to its client.
 
-    While it runs, the generation is listed in `active_generations`, so its tenant can cancel it.
+    While it runs, the request is listed in `active_generations`, so that its tenant can see it in
+    /v1/queue and cancel it.
     """
 
     def __init__(
@@ -57,7 +58,11 @@ class ResponseSender:
             del self._active_generations[generation.id]
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Sends the response. A stream waits until it is queued, so a rejection is still a 429."""
+        """Sends the stream, the whole response, or an error.
+
+        A stream starts only once the scheduler has accepted the request, so that a full queue can
+        still be answered with a 429.
+        """
         response: ASGIApp | None = None
         try:
             await self._generation.wait_until_accepted()
@@ -99,6 +104,8 @@ class ResponseSender:
         keep_alive_task = asyncio.create_task(send_keep_alives())
         burst_bytes = 0
         try:
+            # For a chat completion, this is `ChoicesFormatter.stream`, in `chat_completions.py`. It
+            # formats the output that `Generation.deltas` yields.
             async for chunk in formatter.stream():
                 is_silent = False
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -111,7 +118,7 @@ class ResponseSender:
         await send({"type": "http.response.body", "body": b""})
 
     async def _build_full_response(self) -> ASGIApp:
-        """Waits for every answer to finish, and returns the response of a request with no stream."""
+        """Waits for every answer to finish, and returns the response of a non-streaming request."""
         generation = self._generation
         formatter = self._formatter
         await generation.wait_until_finished()

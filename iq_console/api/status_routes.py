@@ -1,4 +1,4 @@
-"""Serves the routes that belong to no dialect: /health, /metrics and /v1/queue."""
+"""Serves InferQueue's own routes: /health, /metrics and /v1/queue."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def status_routes(
     metrics: PrometheusMetrics,
     active_generations: Mapping[str, Generation],
 ) -> list[Route]:
-    """Returns the routes by which clients check the server, and see or cancel their own requests."""
+    """Returns the routes by which clients check the server, and see or cancel their requests."""
 
     async def root(request: Request) -> Response:
         # Ollama's clients look for the last three words, to find out whether a server is up.
@@ -83,7 +83,11 @@ def status_routes(
 def _request_status(
     record: RequestRecord, ranked: tuple[int, QueuePosition] | None, now: float
 ) -> Json:
-    """Describes one request for /v1/queue. A waiting one also gets its position, reason and ETA."""
+    """Describes one request for /v1/queue: its state, its wait, and its tokens so far.
+
+    A waiting or preempted one also gets its place in the queue, why it waits, and its estimated
+    start.
+    """
     state = record.phases[-1][1]
     status: Json = {
         "state": state,

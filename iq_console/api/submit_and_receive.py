@@ -1,8 +1,8 @@
-"""Submits one HTTP request's tasks to the scheduler's service, and receives their output.
+"""Submits one HTTP request to the scheduler's thread, and receives its output tokens.
 
-A request has one `Task` for each answer that it asks for. The service's thread reports each task's
-new tokens through a callback, and `Generation` queues them on the event loop. A response formatter
-then reads them as `AnswerDelta`s, from `Generation.deltas`.
+A request has one `Task` for each answer that it asks for (OpenAI's `n`). `Generation.submit` hands
+them to the scheduler. Their new tokens come back through `Generation._on_service_update`, and wait
+on the event loop until the response's formatter reads them from `Generation.deltas`.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _GUARANTEED_UNSENT_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """The work that one HTTP request asks of the model, in a form that no dialect shapes."""
+    """The tokenized prompts and output options of one HTTP request, whichever API it came by."""
 
     tasks: list[Task]  # There is one for each answer.
     id_prefix: str  # The request's id starts with this, such as "chatcmpl-".
@@ -62,7 +62,7 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class AnswerDelta:
-    """New output of one answer. Only the answer's last delta has a `finish_reason`."""
+    """The next piece of one answer's output. Only its last piece has a `finish_reason`."""
 
     index: int  # This is the answer's position among the request's tasks.
     parts: Sequence[OutputDelta] = ()  # These are the parsed content, reasoning and tool calls.
@@ -74,7 +74,7 @@ class AnswerDelta:
 
 @dataclass
 class AnswerProgress:
-    """The output tokens and timings of one answer, as far as `Generation.deltas` has read."""
+    """The output tokens, cache hits and timings of one answer, as far as it has been formatted."""
 
     tokens: list[int] = field(default_factory=list)
     cached_tokens: int = 0  # So many prompt tokens were found in the prefix cache.
@@ -91,10 +91,10 @@ class TokenCounts(NamedTuple):
 
 
 class Generation:
-    """The answers of one HTTP request, from their submission until the response has been sent.
+    """One HTTP request while the model serves it: submits its prompts, and buffers their output.
 
-    Nothing that a generation holds may refer back to it. It holds the request's images, and a
-    reference cycle would keep them in memory until a full garbage collection.
+    It lives until the response has been sent. Nothing that it holds may refer back to it, because a
+    reference cycle would keep the request's images in memory until a full garbage collection.
     """
 
     def __init__(
@@ -141,21 +141,29 @@ class Generation:
         self._is_closed = False
         self._is_over_quota = False
 
-    def submit(self, elapsed_s: float, prepared_s: float) -> None:
-        """Puts the tasks in the scheduler's queue.
+    def submit(self, before_s: float, prepared_s: float) -> None:
+        """Hands the request's tasks to the scheduler's thread, and returns at once.
 
-        `elapsed_s` has passed since the request's first byte, and `prepared_s` of that was work.
+        `before_s` is the time since the request's first byte, and `prepared_s` is how much of that
+        went on parsing and tokenizing.
         """
+        # `Service.submit` posts the tasks to its thread, where `Service._admit` goes on. Their
+        # output comes back to `_on_service_update`.
         self.scheduler_ids = self._service.submit(
-            self.tasks, self._on_service_update, elapsed_s, prepared_s
+            self.tasks, self._on_service_update, before_s, prepared_s
         )
 
     def _on_service_update(self, index: int, update: RequestUpdate) -> None:
-        """Hands an update to the event loop. The service's thread calls this method."""
+        """Passes new tokens, or an answer's end, from the scheduler's thread to the event loop."""
+        # `OutputProcessor.notify_listeners` calls this.
+        # The event loop goes on in `_receive_update`.
         self._mailbox.post(self._receive_update, index, update)
 
     def _receive_update(self, index: int, update: RequestUpdate) -> None:
-        """Charges an answer's new tokens to the rate limit, and queues the update for `deltas`."""
+        """Charges an answer's new tokens to the rate limit, and buffers them for the response.
+
+        The request is cancelled if its tenant's unsent output outgrows its memory quota.
+        """
         if index in self.results:
             return
         result = update.result
@@ -175,7 +183,7 @@ class Generation:
             self.cancel("server")
         self.unsent_bytes.resize(size)
         self._updates.append((index, update))
-        self._update_arrived.set()
+        self._update_arrived.set()  # This wakes `deltas`, which the response's formatter reads.
 
     async def wait_until_accepted(self) -> None:
         """Waits until the scheduler has queued every answer, and raises if it rejected any."""
@@ -226,7 +234,7 @@ class Generation:
                 )
 
     async def full_answers(self) -> list[AnswerDelta]:
-        """Reads all output, and returns each answer as a single delta."""
+        """Reads all output to the end, and returns each answer in one piece."""
         deltas_by_answer: list[list[AnswerDelta]] = [[] for _ in self.tasks]
         async for delta in self.deltas():
             deltas_by_answer[delta.index].append(delta)
@@ -268,7 +276,10 @@ class Generation:
         )
 
     def queue_timing(self) -> dict[str, Any]:
-        """Returns a response's `inferqueue` field: the slowest answer's wait and service times."""
+        """Returns the `inferqueue` field that responses carry: seconds queued, and seconds running.
+
+        With several answers, the times are those of the slowest.
+        """
         result = max(self.results.values(), key=lambda result: result.wait_s + result.service_s)
         return {
             "request_id": self.id,
@@ -309,7 +320,7 @@ def _estimate_bytes(update: RequestUpdate) -> int:
 def find_own_generation(
     active_generations: Mapping[str, Generation], request_id: str, tenant: str
 ) -> Generation:
-    """Returns one of a tenant's requests in flight, or raises a 404, also if it is another's."""
+    """Returns a tenant's unfinished request by id. An unknown id, or another's, raises a 404."""
     generation = active_generations.get(request_id)
     if generation is None or generation.tenant != tenant:
         raise ApiError(404, "You have no request with that id in flight.", "not_found")

@@ -1,4 +1,4 @@
-"""Defines and parses the TOML config file: API keys and their limits, classes, models and flags."""
+"""Defines and parses the TOML config file: API keys, priority classes, models and server flags."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z", description="a path o
 
 
 class ApiKey(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One [[keys]] entry: the hash of an API key, its tenant's fair share, and its rate limits."""
+    """One [[keys]] entry: an API key's hash, owner (tenant), fair-share weight and rate limits."""
 
     tenant: Annotated[str, Meta(pattern=r"^[^/\x00-\x1f\x7f]{1,64}\Z", description=_TENANT_RULE)]
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description=_HASH_RULE)]
@@ -75,19 +75,22 @@ class ApiKey(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 
     @property
     def key_limits(self) -> KeyLimits:
-        """The key's weight, class and limits, without its hash, as recordings store them."""
+        """The key's fair-share weight, priority class and rate limits, for the event log.
+
+        The key's hash is left out.
+        """
         return KeyLimits(**{name: getattr(self, name) for name in KeyLimits.__struct_fields__})
 
 
 class ClassOverride(Struct, frozen=True, forbid_unknown_fields=True):
-    """One [classes.NAME] entry, which changes a class's weight or its target for TTFT."""
+    """One [classes.NAME] entry, which changes a priority class's weight or its TTFT target."""
 
     weight: Positive | None = None
     first_token_s: Positive | None = None
 
 
 class ModelEntry(SamplingDefaults, frozen=True, forbid_unknown_fields=True):
-    """One [models.NAME] entry: a model's files, its sizes and its default sampling parameters."""
+    """One [models.NAME] entry: a model's files, slots, KV cache size and sampling defaults."""
 
     source: _Path | None = None
     aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64, description=_ALIASES_RULE)] = ()
@@ -113,11 +116,11 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def client_keys(self) -> list[ApiKey]:
-        """The keys that can send requests, which excludes the metrics keys."""
+        """The API keys that can send requests: all but those that only read /metrics."""
         return [key for key in self.keys if not key.metrics]
 
     def service_classes(self) -> dict[str, ServiceClass]:
-        """Returns the built-in classes, with the config's overrides applied."""
+        """Returns the priority classes (interactive, default, batch), with the file's changes."""
         classes = dict(CLASSES)
         for name, override in self.classes.items():
             default = classes[name]
@@ -137,7 +140,7 @@ def load_config(path: Path | None) -> Config:
 def read_config_text(path: Path) -> str:
     """Returns a config file's text. Non-ASCII text outside comments must be in UTF-8 or UTF-16.
 
-    A legacy code page is often guessed wrongly from one name, which would rename a tenant.
+    A legacy code page could be guessed wrongly, which would silently change a tenant's name.
     """
     file = open_text(path, _MAX_FILE_BYTES)
     text = file.read()
@@ -151,7 +154,7 @@ def read_config_text(path: Path) -> str:
 
 
 def parse_config(text: str, path: Path) -> Config:
-    """Parses a config, or raises an error that names `path` and says how to fix the first mistake."""
+    """Parses a config, or raises an error that says how to fix the first mistake in `path`."""
     try:
         table = tomllib.loads(text)
         models = table.get("models")
@@ -179,12 +182,15 @@ def parse_config(text: str, path: Path) -> Config:
 
 
 def hash_api_key(secret: str) -> str:
-    """Returns the hash that the config stores. A key has 256 random bits, so SHA-256 is enough."""
+    """Returns an API key's SHA-256, which the config stores in place of the key.
+
+    A key has 256 random bits, so it needs no salt and no slow hash.
+    """
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def parse_token_count(value: object) -> object:
-    """Converts a count such as "8k" to 8192, in powers of two. Any other value is returned as is."""
+    """Converts a count such as "8k" to 8192, in powers of two. Other values are unchanged."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d{1,9}) ?([km])", value.lower())
@@ -218,9 +224,10 @@ def _flatten_model_tables(tables: dict[str, Any], prefix: str = "") -> list[tupl
 
 
 def _check_each_part(table: dict[str, Any]) -> Iterator[str | None]:
-    """Checks each part of an invalid config in turn, and yields its problem, or None if it has none.
+    """Yields a message, or None, for each section of an invalid config, to locate its mistake.
 
-    A check relies on those before it having passed, so the caller must stop at the first problem.
+    Each check relies on the earlier ones having passed, so the caller must stop at the first
+    message.
     """
     right_places = {
         **dict.fromkeys(ModelEntry.__struct_fields__, "under a [models.NAME] heading"),

@@ -87,7 +87,7 @@ def _advice_for_unknown_setting(
 
 
 def closest_setting_name(name: str, known: Collection[str]) -> str | None:
-    """Returns the known setting that a misspelled name, or another server's name, probably means."""
+    """Returns the setting that a misspelled name, or another server's name, probably means."""
     normalized = name[:_MAX_QUOTED_CHARS].lower().replace("-", "_")
     if _SYNONYMS.get(normalized) in known:
         return _SYNONYMS[normalized]
@@ -96,7 +96,7 @@ def closest_setting_name(name: str, known: Collection[str]) -> str | None:
 
 
 def _describe_type(type_info: inspect.Type) -> str:
-    """Describes the values that a setting accepts, to follow the words "must be"."""
+    """Describes a setting's valid values for an error message, as in "a number above 0"."""
     match type_info:
         case inspect.Metadata(extra_json_schema={"description": str(description)}):
             return description
@@ -172,7 +172,7 @@ def explain_syntax_error(text: str, error: Exception) -> str:
 
 
 def _describe_bad_line(line: str, parser_message: str) -> str:
-    """Guess what is wrong with a line that is not valid TOML, to follow the words "line N"."""
+    """Guesses what is wrong with a line that is not valid TOML, as in "has curly quotes"."""
     if re.match("Cannot (overwrite|declare|mutate|redefine)|Duplicate", parser_message):
         return "sets again what an earlier line has set. Keep one of the two."
     if any(quote in line for quote in _CURLY_QUOTES):

@@ -1,6 +1,6 @@
 """Computes figures about past runs from their recorded events.
 
-`recorded_run` reads one run whole. `run_report`, `explain_request` and `usage_totals` compute what
-the commands `report`, `explain` and `usage` print. `queueing_stats` measures a run as a queue, to
-set beside the textbook formulas in `queueing_theory`.
+`load_recorded_run` reads one run whole. `run_report`, `explain_request` and `usage_by_tenant`
+compute what the commands `report`, `explain` and `usage` print. `queueing_stats` measures a run as
+a queue, to set beside the textbook formulas in `queueing_theory`.
 """

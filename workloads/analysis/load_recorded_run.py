@@ -1,4 +1,4 @@
-"""Reads one recorded run into memory, and fits a cost model to the steps that it measured."""
+"""Loads one server run's event log into memory, and fits a model of step times to it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ def wall_clock_time(header: ev.RunStarted, t: float) -> datetime:
 
 @dataclass(frozen=True)
 class RecordedRun:
-    """One run of a server, held whole in memory: its requests, samples and changes of controls."""
+    """One run of a server, loaded whole from its event log.
+
+    It has the requests, the periodic metrics (`samples`), and the operator's changes of policy
+    (`controls`).
+    """
 
     header: ev.RunStarted
     request_log: RequestLog
@@ -73,13 +77,13 @@ class RecordedRun:
 
     @property
     def begins_at(self) -> float:
-        """The Unix time from which this run's events are complete."""
+        """The Unix time at which the recording begins: after the run, if parts were deleted."""
         return self.header.started_at + self.begins_s
 
     def report_inputs(self) -> Iterator[ReportInput]:
-        """Yields the run in the form that `ReportBuilder` takes.
+        """Yields the run's header, metrics and requests, in the order that `ReportBuilder` needs.
 
-        Requests come in order of arrival, each after the controls that it started under.
+        Requests come in order of arrival, each after the change of policy that it started under.
         """
         yield self.header
         yield ev.RunEnded(t=self.request_log.now)
@@ -93,7 +97,10 @@ class RecordedRun:
         yield from controls
 
     def fitted_cost(self, model: str | None = None) -> CostModel:
-        """Fits a cost model to every measured step of one model, by default the run's first."""
+        """Fits a model of step times to the steps that the run measured for one served model.
+
+        By default that is the run's first model.
+        """
         header = self.header
         name = model or header.model.name
         model_settings = next((m for m in header.settings.models if m.name == name), None)
@@ -115,7 +122,7 @@ class RecordedRun:
         return replace(fitted, copy_s=latest.copy_s, image_s=latest.image_s)
 
     def fitted_settings(self) -> Settings:
-        """Returns the run's settings, with a fitted cost model for each of its models."""
+        """Returns the run's scheduler settings, with each model's step times fitted to the run."""
         settings = self.header.settings
         models = (replace(model, cost=self.fitted_cost(model.name)) for model in settings.models)
         return replace(settings, models=tuple(models))

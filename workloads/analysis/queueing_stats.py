@@ -25,7 +25,7 @@ class QueueingFigures(Struct, frozen=True):
 
 
 class QueueingStats:
-    """Accumulates the requests and samples of one or more runs into `QueueingFigures`.
+    """Measures the arrival rate, utilisation and service times of runs, for queueing formulas.
 
     Each run counts from its first arrival to its last end, so idle time around it is left out. To
     fit M/G/1, which has one server, a request's size is its service time divided by the batch size.
@@ -54,7 +54,7 @@ class QueueingStats:
         return self._earlier_runs_s + max(0.0, self._last_end_s - self._first_arrival_s)
 
     def next_run(self) -> None:
-        """Closes the present run, since the next one's clock starts from 0 again."""
+        """Ends the current server run's time span, since the next run's clock starts from 0."""
         self._earlier_runs_s = self._span_s
         self._last_sample = None
         self._first_arrival_s = math.inf
@@ -77,7 +77,10 @@ class QueueingStats:
             self._completed_size_squares += size_s * size_s
 
     def add_sample(self, sample: Sample) -> None:
-        """Adds a sample, weighted by the time until the next, since an idle run has fewer."""
+        """Adds one periodic reading of the queue length and the engine's busy time.
+
+        Each reading is weighted by the time until the next, since an idle server takes fewer.
+        """
         last = self._last_sample
         if last is not None:
             self._sampled_request_s += (last.waiting + last.running) * max(0.0, sample.t - last.t)

@@ -44,7 +44,7 @@ def busy_batch_size(
 def offered_load(
     records: Sequence[RequestRecord], settings: Settings, cost: CostModel, now: float, span_s: float
 ) -> float:
-    """Returns the work that arrived in the last `span_s`, as a share of what full batches can do.
+    """Returns the work that arrived in the last `span_s`, as a share of the server's capacity.
 
     Above 1, the queue grows. Older requests count too if they are still in flight, and an
     unfinished answer is taken to be at least as long as the completed ones are on average.
@@ -100,7 +100,7 @@ class QueueingDemo:
         return self._total_latency_s / self.finished if self.finished else None
 
     def reset(self) -> QueueingDemo:
-        """Returns an empty queue with the same rates and variation."""
+        """Returns a new, empty toy queue with the same arrival rate and service times."""
         return QueueingDemo(self.arrivals_per_s, self.service_per_s, self.variation)
 
     def step(self, seconds: float = 1.0) -> None:

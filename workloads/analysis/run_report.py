@@ -1,4 +1,4 @@
-"""Computes the figures that `iq-console report` prints, for one run or for many."""
+"""Computes the latency, throughput and KV cache figures that `iq-console report` prints."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from workloads.analysis.queueing_theory import busy_batch_size
 
 
 class GroupSummary(Summary, frozen=True, kw_only=True):
-    """The summary of one tenant, class, model or replica, with three more figures."""
+    """The latency and throughput figures of one tenant, priority class, model or replica."""
 
     service_scv: float | None  # The variance of the service time over its squared mean.
     prefix_reuse: float | None  # The share of prompt tokens that were prefix cache hits.
@@ -32,7 +32,7 @@ class GroupSummary(Summary, frozen=True, kw_only=True):
 
 
 class KvUse(Struct, frozen=True):
-    """The mean and the peak of one use of the KV cache, over the time that steps were running."""
+    """The mean and peak KV cache that running, preempted or idle sequences held while steps ran."""
 
     mean_tokens: float
     peak_tokens: int
@@ -52,9 +52,10 @@ class KvReport(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    """Everything that `report` prints. The fields are the keys of its JSON.
+    """What `iq-console report` prints: latency, throughput and KV use, in all and by group.
 
-    Over several runs, `run`, `model`, the slots and the KV cache's size are those of the last.
+    The fields are the keys of its JSON. Over several server runs, `run`, `model`, the slots and the
+    KV cache's size are those of the last.
     """
 
     source: ev.Source
@@ -87,7 +88,7 @@ def report_run(run: RecordedRun) -> Report:
 
 
 class ReportBuilder:
-    """Accumulates the requests, samples and events of any number of runs into a `Report`.
+    """Accumulates the recorded requests and metrics of any number of server runs into a `Report`.
 
     Percentiles are exact for up to `max_exact` requests in a group. Past that they are
     approximate, and memory stays bounded.
@@ -171,6 +172,7 @@ class ReportBuilder:
             )
 
     def _add_record(self, record: ev.RequestRecord) -> None:
+        """Counts a request in the total, and under its policy, class, tenant, model and replica."""
         arrival = record.arrival
         header = self.runs[-1]
         groups = [
@@ -198,7 +200,11 @@ class ReportBuilder:
             self._carried_over += 1
 
     def build(self, data_since: float, starved_after: float = STARVATION_FACTOR) -> Report:
-        """Returns the report. `starved_after` is the wait, in mean service times, that starves."""
+        """Returns the report on everything that has been added.
+
+        A request counts as starved if later arrivals still went ahead of it after it had waited
+        `starved_after` times the mean service time.
+        """
         header = self.runs[-1]
         starvation_s = self._total.starvation_limit_s(starved_after)
 

@@ -1,7 +1,8 @@
-"""Totals what each tenant and model used in a period, for `iq-console usage`.
+"""Totals the requests and tokens of each tenant and model in a period, for `iq-console usage`.
 
-The usage record is a SQLite file of totals for each quarter hour, and it outlives the recordings.
-Recordings or a database have every request, so they can be cut at any time.
+There are two sources. The usage record is a SQLite file of totals for each quarter hour, which is
+kept for longer. The event logs (recordings, or a database of them) have every request, so they can
+total a period that starts or ends at any moment.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _UsageRow = tuple[UsageKey, UsageCounts]
 
 
 class UsageTotals(Struct, frozen=True, kw_only=True):
-    """What one tenant or model used. Tokens and service time count however a request ended."""
+    """The requests, tokens and engine time of one tenant or model, whatever their outcome."""
 
     requests: int  # Those that ended, with any of the five outcomes.
     completed: int
@@ -49,7 +50,7 @@ class UsageTotals(Struct, frozen=True, kw_only=True):
 
 
 class UsageReport(Struct, frozen=True):
-    """Everything that `usage` prints. The fields are the keys of its JSON."""
+    """The totals by tenant and model that `iq-console usage` prints, under their JSON keys."""
 
     source: ev.Source  # This is "mock" if any of the runs was.
     runs: int
@@ -60,14 +61,17 @@ class UsageReport(Struct, frozen=True):
 
 
 def usage_from_events(archive: RunArchive, period: Period) -> UsageReport:
-    """Totals the usage in a database, or in recordings that have no usage record beside them."""
+    """Totals a period's usage request by request, from event logs in files or in a database."""
     source_by_run: dict[str, ev.Source] = {}
     rows = _rows_from_events(archive, period, source_by_run)
     return _build_report(rows, source_by_run, archive.data_since(period))
 
 
 def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Period) -> UsageReport:
-    """Totals a period's whole quarter hours from the usage record, and its ends from recordings."""
+    """Totals a period's usage from the stored quarter-hour totals.
+
+    The odd minutes at each end of the period are counted from the event logs.
+    """
     whole_since = min(_next_quarter(period.since), period.until)
     whole = Period(whole_since, max(whole_since, _previous_quarter(period.until)))
     counted_runs = store.runs()
@@ -95,7 +99,10 @@ def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Peri
 
 
 def widen_to_quarter_hours(period: Period, recordings: FolderArchive) -> Period:
-    """Moves an end of the period out to a whole quarter hour if the recordings there are gone."""
+    """Rounds a period's ends out to whole quarter hours, where the event logs there are gone.
+
+    Only the stored quarter-hour totals can cover such an end.
+    """
     first = Period(_previous_quarter(period.since), _next_quarter(period.since))
     last = Period(_previous_quarter(period.until), _next_quarter(period.until))
     return Period(
@@ -115,7 +122,10 @@ def _next_quarter(unix_s: float) -> float:
 def _rows_from_events(
     archive: RunArchive, period: Period, source_by_run: dict[str, ev.Source]
 ) -> Iterator[_UsageRow]:
-    """Yields a row for each request in the period, and adds each run to `source_by_run`."""
+    """Yields the usage of each request that the event logs have in the period.
+
+    It also notes in `source_by_run` whether each run had a real or a mock engine.
+    """
     for item in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
         if isinstance(item, ev.RunStarted):
             header = item
@@ -129,7 +139,10 @@ def _rows_from_events(
 def _build_report(
     rows: Iterable[_UsageRow], source_by_run: dict[str, ev.Source], data_since: float
 ) -> UsageReport:
-    """Sums the rows. `source_by_run` is complete only once they have all been read."""
+    """Sums rows of usage by tenant, by model and in all.
+
+    Reading `rows` may fill in `source_by_run`, so that is used only afterwards.
+    """
     tenants = defaultdict[str, UsageCounts](UsageCounts)
     models = defaultdict[str, UsageCounts](UsageCounts)
     for key, counts in rows:

@@ -20,7 +20,7 @@ _MAX_PAIRWISE = 400
 
 
 class ScoredPrediction(NamedTuple):
-    """A predicted length in tokens with its 80% interval, beside the length that came."""
+    """A predicted output length in tokens with its 80% interval, beside the actual length."""
 
     low: float
     median: float
@@ -30,7 +30,7 @@ class ScoredPrediction(NamedTuple):
 
 
 class AccuracyMetrics(Struct, frozen=True, kw_only=True):
-    """How accurate a set of predictions was. The fields are keys of `evaluate --json`."""
+    """How well output lengths were predicted. The fields are keys of `evaluate --json`."""
 
     kendall_tau: float | None  # 1 ranks the answers perfectly, and 0 no better than chance.
     mae: float | None  # The mean absolute error of the median, in tokens.

@@ -1,4 +1,4 @@
-"""Fits and scores the length predictor, always beside a baseline that knows only prompt length."""
+"""Trains and scores the output length predictor, beside a baseline that uses only prompt length."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _QUANTILES = np.array([0.1, 0.5, 0.9])
 
 
 class ScoredPair(NamedTuple):
-    """The predictor's and the baseline's predictions of the same answer."""
+    """Two predictions of one answer's length: the predictor's, and the prompt-length baseline's."""
 
     predictor: ScoredPrediction
     baseline: ScoredPrediction
 
 
 class Evaluator:
-    """Fits and scores predictors on a set of examples, whose prompts DistilBERT embeds only once.
+    """Trains and scores output length predictors, embedding each prompt with DistilBERT only once.
 
     With `embed` off, DistilBERT is not loaded, which suits a predictor that does not read text.
     """
@@ -45,21 +45,27 @@ class Evaluator:
     def fit(
         self, examples: Sequence[TrainingExample], base: RegressionHead | None = None
     ) -> RegressionHead:
-        """Fits a regression head to the examples, starting from `base` if it is given."""
+        """Trains the regression head that maps a prompt's embedding to its output length.
+
+        Training starts from the head `base`, if that is given.
+        """
         examples = merge_by_prompt(examples)
         return fit_head(examples, self._embeddings(examples), base)
 
     def score(
         self, predictor: OnlinePredictor, examples: Sequence[TrainingExample]
     ) -> list[ScoredPair]:
-        """Scores the predictor as it is, without letting it learn."""
+        """Predicts each example's output length beside the true one, without learning from any."""
         inputs = self._featurize(predictor, examples)
         return [_score(predictor, *pair) for pair in zip(inputs, examples, strict=True)]
 
     def score_online(
         self, predictor: OnlinePredictor, examples: Sequence[TrainingExample], seed: int
     ) -> list[ScoredPair]:
-        """Scores each example and then learn from it, in a random order, as a server would."""
+        """Predicts each example's output length and then learns it, as a live server would.
+
+        The examples are taken in a random order.
+        """
         inputs = self._featurize(predictor, examples)
         scored = {}
         for i in random.Random(seed).sample(range(len(examples)), len(examples)):
@@ -75,9 +81,10 @@ class Evaluator:
         base: RegressionHead | None = None,
         only_fold: int | None = None,
     ) -> list[ScoredPair]:
-        """Scores each fold of `examples` by a fit on the prompts of `training` outside that fold.
+        """Predicts each example's output length with a predictor that was trained without its fold.
 
-        `folds` gives each example's fold. The scores come back in the order of the examples.
+        `folds` gives each example's fold. Each predictor is trained on `training`, less the prompts
+        of that fold. The scores come back in the order of the examples.
         """
         scored: dict[int, ScoredPair] = {}
         fold_numbers = sorted(set(folds)) if only_fold is None else [only_fold]
@@ -102,7 +109,10 @@ class Evaluator:
 
 
 def _train_baseline(predictor: OnlinePredictor, examples: list[TrainingExample]) -> None:
-    """Shows the predictor models' answers without embeddings, so that only its baseline learns."""
+    """Trains the predictor's prompt-length baseline, on the answers that models wrote if any.
+
+    No embeddings are given, so the parts that read the prompt's text learn nothing.
+    """
     examples = [example for example in examples if not example.human_written] or list(examples)
     random.Random(0).shuffle(examples)
     all_inputs = predictor.featurize([example.prompt for example in examples], None)

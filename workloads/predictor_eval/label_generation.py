@@ -1,4 +1,7 @@
-"""Answers each prompt several times with a real model, and writes the lengths to a labels file."""
+"""Makes training data for the length predictor, by answering prompts with a real model.
+
+Each prompt is answered several times. Each answer's length is one label, and one line of a file.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +40,9 @@ Label = dict[str, Any]
 
 
 class LabelSummary(Struct, frozen=True):
-    """How much a model's answers to one prompt agree, which limits how well any predictor can do.
+    """How well the lengths of repeated answers to a prompt agree, which bounds any predictor.
 
-    The fields are the keys of `label --json`.
+    The fields are the keys of `iq-console label --json`.
     """
 
     source: str
@@ -59,7 +62,7 @@ class _Job(NamedTuple):
 
 
 def model_identity(path: Path) -> dict[str, Any]:
-    """Describes a model's file, so that a labels file is never resumed with another model."""
+    """Fingerprints a model's file, so that measuring answer lengths never resumes with another."""
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()
     return {"name": path.stem, "bytes": path.stat().st_size, "sha256_first_16_mib": digest}
@@ -67,7 +70,10 @@ def model_identity(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class LabelGenerator:
-    """Appends labels to a JSON Lines file as answers finish, so that a stopped run can resume."""
+    """Measures a model's answer lengths, and appends each to a JSON Lines file as a label.
+
+    A run that was stopped can therefore resume.
+    """
 
     path: Path
     model: dict[str, Any]  # This comes from `model_identity`.
@@ -77,9 +83,10 @@ class LabelGenerator:
     seed: int
 
     def read_existing(self) -> list[Label]:
-        """Returns the labels of an earlier run, and removes a last line that a kill cut short.
+        """Returns the answer lengths already in the file, and removes a last line cut short.
 
-        This raises if the file holds anything else, or labels that were made in another way.
+        It raises if the file holds anything else, or lengths from another model or other sampling
+        parameters.
         """
         try:
             data = self.path.read_bytes() if self.path.exists() else b""
@@ -105,7 +112,7 @@ class LabelGenerator:
         return labels
 
     def run(self, service: Service, rows: Sequence[WorkloadRow], warn: Warn) -> LabelSummary:
-        """Generates the labels that the file still lacks, and summarises all of its labels."""
+        """Generates the answers whose lengths the file lacks, and summarises the whole file."""
         labels = self.read_existing()
         prompts = {_prompt_key(row.messages): row for row in rows}
         jobs = self._missing_jobs(prompts, labels)
@@ -157,7 +164,10 @@ class LabelGenerator:
         return made_with == (LABELS_FORMAT, self.model, self._sampling)
 
     def _missing_jobs(self, prompts: dict[str, WorkloadRow], labels: list[Label]) -> deque[_Job]:
-        """Lists the answers that have no label yet. A seed depends on its prompt, not on order."""
+        """Lists the answers that are still to be generated, each with its sampling seed.
+
+        A seed depends on the prompt and not on its position, so a resumed run gets the same ones.
+        """
         done = {(_prompt_key(label["messages"]), label["repeat"]) for label in labels}
         return deque(
             _Job(row, repeat, seed=zlib.crc32(f"{self.seed} {repeat} {key}".encode()))
@@ -196,7 +206,7 @@ class LabelGenerator:
 
 
 def summarize_labels(labels: Sequence[Label]) -> LabelSummary:
-    """Counts the labels, and measures how well repeated answers to a prompt agree in length."""
+    """Counts the measured answers, and how well repeated answers to a prompt agree in length."""
     log_lengths = defaultdict(list)
     for label in sorted(labels, key=lambda label: label["repeat"]):
         log_lengths[_prompt_key(label["messages"])].append(np.log(label["output_tokens"]))

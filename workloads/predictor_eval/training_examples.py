@@ -1,4 +1,4 @@
-"""Reads labelled prompts as examples for the length predictor, and samples and splits them."""
+"""Reads prompts with known output lengths to train the length predictor, and splits them up."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _MAX_EXAMPLES_BY_PEOPLE = 4000
 
 
 def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
-    """Returns an example for each row that has both a prompt and a length that was not forced."""
+    """Reads a file's prompts and their output lengths, as examples for the length predictor.
+
+    A request is skipped if it has no text, or if the model did not choose where its answer ended.
+    """
     rows = list(read_rows(path, warn))
     usable = [row for row in rows if row.messages and row.output_tokens and not row.forced_length]
     if not usable:
@@ -45,10 +48,11 @@ def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
 
 
 def _example(row: WorkloadRow, verbosity: dict[str, float]) -> TrainingExample:
-    """Makes a row's example. `verbosity` is each model's mean log length over the file.
+    """Turns one prompt and its answers' lengths into a training example.
 
-    If several models answered the row, the reference model's lengths are the labels. The other
-    models' lengths become hints, after a correction for how much more or less those models write.
+    If several models answered it, one reference model's lengths are the labels. The others' become
+    extra evidence (`hints`), after a correction by `verbosity`, which is each model's mean log
+    length over the file.
     """
     if not row.lengths_by_model:
         return TrainingExample(row.prompt_summary, ((row.output_tokens or 1, row.censored),))
@@ -86,7 +90,10 @@ def merge_by_prompt(examples: Sequence[TrainingExample]) -> list[TrainingExample
 
 
 def subsample(examples: Sequence[TrainingExample], warn: Warn) -> list[TrainingExample]:
-    """Returns a seeded sample that is small enough to fit. Models' answers go before people's."""
+    """Returns a repeatable sample of training examples, small enough to train on.
+
+    Answers that models wrote are preferred to answers that people wrote.
+    """
     generator = random.Random(0)
     by_models = [example for example in examples if not example.human_written]
     by_people = [example for example in examples if example.human_written]

@@ -26,19 +26,22 @@ _FIRST_MADE_UP_BLOCK = 1 << 30
 
 
 def is_aiperf_record(record: dict[str, Any]) -> bool:
-    """Says whether a record has a field that only these tools use, or no field that they lack."""
+    """Whether a JSON object is a request in the format of aiperf or genai-perf.
+
+    It is if it has a field that only those tools use, or has `text` and no field that they lack.
+    """
     if record.keys() & _TELLTALE_FIELDS:
         return True
     return "text" in record and record.keys() <= _DOCUMENTED_FIELDS
 
 
 def has_ambiguous_time_unit(record: dict[str, Any]) -> bool:
-    """Says whether the record could be either aiperf's, in milliseconds, or a log's, in seconds."""
+    """Whether a request's timestamp could be aiperf's milliseconds, or a plain log's seconds."""
     return "text" in record and not record.keys() & _TELLTALE_FIELDS
 
 
 def flattened(record: dict[str, Any]) -> dict[str, Any]:
-    """Returns a turn with its nested fields moved to the top, and all its texts in one list."""
+    """Returns an aiperf request with its nested fields at the top, and its texts in one list."""
     record = dict(record)
     for name in ("payload", "extra"):
         if isinstance(record.get(name), dict):
@@ -55,7 +58,7 @@ def flattened(record: dict[str, Any]) -> dict[str, Any]:
 
 
 class Sessions:
-    """Gathers the turns of one file's sessions, which may be interleaved, into conversations."""
+    """Groups an aiperf file's requests, which may be interleaved, into multi-turn conversations."""
 
     def __init__(self) -> None:
         self._turns: dict[object, list[WorkloadRow]] = {}
@@ -63,16 +66,19 @@ class Sessions:
         self._last_arrival_s = 0.0
 
     def with_arrival(self, row: WorkloadRow, delay_s: float | None) -> WorkloadRow:
-        """Times a row that follows no answer. Its `delay` counts from the arrival before it."""
+        """Sets the arrival time of a request that starts a conversation, or is in none.
+
+        Without a time of its own, it arrives `delay_s` after the previous such request.
+        """
         if row.arrival_s is None and delay_s is not None:
             row = replace(row, arrival_s=self._last_arrival_s + delay_s)
         self._last_arrival_s = row.arrival_s or self._last_arrival_s
         return row
 
     def add(self, session: object, row: WorkloadRow, delay_s: float | None) -> None:
-        """Adds a session's next turn, and extend its prompt with the turns before it.
+        """Adds the next request of a conversation, with the earlier ones in front of its prompt.
 
-        The turn is sent `delay_s` after the last answer, unless it has a time of its own.
+        It is sent `delay_s` after the previous answer, unless it has a time of its own.
         """
         turns = self._turns.setdefault(session, [])
         if not turns:
@@ -92,17 +98,20 @@ class Sessions:
         return len(self._turns.get(session, ()))
 
     def rows(self) -> Iterator[WorkloadRow]:
-        """Yields the turns of each session together. Call this at the end of the file."""
+        """Yields all requests, one conversation after another. Call this at the end of the file."""
         for turns in self._turns.values():
             yield from turns
 
     def _blocks_of(self, row: WorkloadRow) -> TextBlocks:
-        """Returns the row's blocks, or else one new block that covers its whole prompt."""
+        """Returns the ids of a prompt's prefix cache blocks, or one new id for the whole prompt."""
         ids = np.array([next(self._block_ids)], np.intc)
         return row.blocks or TextBlocks(ids, np.array([row.prompt_length], np.intc))
 
     def _with_history_as_blocks(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
-        """Builds a turn's prompt from the last prompt's blocks, one for the answer, and its own."""
+        """Builds a follow-up's prompt, which has no text, as blocks for the simulated prefix cache.
+
+        They are the previous prompt's blocks, one block for its answer, and the new message's.
+        """
         history = self._blocks_of(last)
         new = self._blocks_of(row)
         history_tokens = last.prompt_length + (last.output_tokens or 0)

@@ -61,7 +61,7 @@ class FooterFilter:
         self._after_blank_row = False
 
     def requests(self, rows: Iterator[NumberedCells]) -> Iterator[NumberedCells]:
-        """Yields the rows that are requests. The others' lines end up in `dropped_lines`."""
+        """Yields the CSV rows that are requests, and notes the others' lines in `dropped_lines`."""
         held_back: list[NumberedCells] = []
         for line, cells in rows:
             if not any(cells) or cells == ["```"]:  # A Markdown fence ends a pasted table.
@@ -104,7 +104,7 @@ class FooterFilter:
         return is_note or is_statistic or _is_subtotal_label(field, label)
 
     def _add_to_sums(self, cells: list[str]) -> bool:
-        """Adds the row's token counts to the sums, and says whether it looks like their total."""
+        """Adds a CSV row to the columns' sums, and returns whether it looks like their total."""
         matches = []
         for column, total in self._sum_by_column.items():
             with suppress(BadValueError, IndexError):

@@ -1,4 +1,4 @@
-"""Finds the header and the delimiter of a CSV workload, and splits the file into records."""
+"""Finds the header and the delimiter of a CSV workload, and reads each row as a dict."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NUMERIC = re.compile(r"[\d\s.,;:|+\-/T\"]*\d[\d\s.,;:|+\-/TZ\"]*")
 
 
 class _Header(NamedTuple):
-    """A line that could be the header if it is split at this delimiter."""
+    """A candidate for a CSV file's header: its line, delimiter and count of known columns."""
 
     lines_above: int
     delimiter: str
@@ -36,7 +36,7 @@ class _Header(NamedTuple):
 def read_csv_records(
     opening: list[str], rest: Iterator[str], path: Path, converter: RecordConverter
 ) -> Iterator[tuple[int, Any]] | None:
-    """Returns the file's records with their lines, or None if the file is not a table.
+    """Returns a CSV file's rows as dicts with their line numbers, or None if it is no table.
 
     `opening` is the file's first lines, in which the header is looked for, and `rest` the others.
     """
@@ -57,7 +57,7 @@ def read_csv_records(
 
 
 def _find_header(opening: list[str]) -> _Header | None:
-    """Chooses the line and the delimiter that give the most known columns, and then the earliest."""
+    """Finds a CSV file's header and delimiter: the earliest with the most known column names."""
     candidates = []
     for lines_above, line in enumerate(opening):
         for delimiter in _DELIMITERS:
@@ -103,7 +103,10 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _records(
     lines: Iterator[str], header: _Header, path: Path, converter: RecordConverter
 ) -> Iterator[tuple[int, Any]]:
-    """Yields each request as a dict of its cells. `lines` begins with the header's line."""
+    """Yields each request of a CSV file as its line number and a dict of its cells by column.
+
+    `lines` begins with the header's line.
+    """
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     # A quoted cell may span lines. This is the line on which the row that is being read began.
     row_line = header.lines_above + 1

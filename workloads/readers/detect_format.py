@@ -37,7 +37,7 @@ _JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"')
 
 
 def read_workload(path: Path, warn: Warn = lambda _: None) -> list[WorkloadRow]:
-    """Reads all the rows of a file or folder, and shift their times so that the first is 0."""
+    """Reads all requests of a workload file or folder, with times shifted to start at 0."""
     rows = list(read_rows(path, warn))
     times = [row.arrival_s for row in rows if row.arrival_s is not None]
     untimed = [row for row in rows if row.arrival_s is None and not row.is_follow_up]
@@ -60,7 +60,7 @@ def read_workload(path: Path, warn: Warn = lambda _: None) -> list[WorkloadRow]:
 
 
 def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[WorkloadRow]:
-    """Yields the rows of a file or folder. A bad row raises an error that names its line."""
+    """Yields the requests of a workload file or folder. A bad one raises an error with its line."""
     count = 0
     for file_path in _workload_files(path):
         for row in _read_file(file_path, warn):
@@ -82,7 +82,7 @@ def _workload_files(path: Path) -> list[Path]:
 
 
 def _read_file(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
-    """Reads the file as a recording, as JSON or as CSV, or else as one prompt on each line."""
+    """Yields the requests in a file: a server's event log, JSON, CSV, or a prompt on each line."""
     with open_recording(path) as file:
         head = file.read(_HEAD_CHARS)
         if len(_BINARY_CHARACTER.findall(head)) > max(8, len(head) / 20):
@@ -118,7 +118,7 @@ def _read_file(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
 def _convert(
     records: Iterator[tuple[int, Any]], converter: RecordConverter, path: Path, warn: Warn
 ) -> Iterator[WorkloadRow]:
-    """Turns a file's records into rows, and then give each kind of warning once."""
+    """Turns a file's JSON objects or CSV rows into requests, and then gives each warning once."""
     for line, record in records:
         try:
             yield from converter.rows(record, line)

@@ -1,4 +1,4 @@
-"""Turns one JSON object or CSV row into workload rows, whichever tool's field names it uses."""
+"""Turns a JSON object or CSV row into a workload's requests, under any tool's field names."""
 
 from __future__ import annotations
 
@@ -77,21 +77,22 @@ _ROLE_BY_NAME = {
 
 
 def canonical_field(name: str) -> str | None:
-    """Returns the field that a JSON key or a CSV column stands for, or None if it is unknown."""
+    """Returns our name for a JSON key or CSV column, such as "prompt" for "question", or None."""
     return _FIELD_BY_NAME.get(_normalized(name))
 
 
 def reference_model(lengths_by_model: Mapping[str, object]) -> str:
-    """Chooses the model whose lengths count, among several that answered the same prompt."""
+    """Chooses whose output lengths to use, where a dataset has several models' for one prompt."""
     return (
         _REFERENCE_MODEL if _REFERENCE_MODEL in lengths_by_model else next(iter(lengths_by_model))
     )
 
 
 class RecordConverter:
-    """Converts the records of one file into rows, and remembers what later records depend on.
+    """Converts one file's records (JSON objects or CSV rows) into requests.
 
-    A record with a bad value raises `BadValueError`. Lesser problems are collected in `warnings`.
+    It remembers the conversations and prefixes that later records may continue. A bad value raises
+    `BadValueError`, and lesser problems are collected in `warnings`.
     """
 
     def __init__(self, path: Path) -> None:
@@ -101,7 +102,10 @@ class RecordConverter:
         self._sessions = aiperf_inputs.Sessions()
 
     def rows(self, record: Any, line: int) -> Iterator[WorkloadRow]:
-        """Recognises a record's layout, and yields its rows. A session's turns are kept back."""
+        """Recognises which tool wrote a JSON object or CSV row, and yields the requests in it.
+
+        Those of an aiperf session are held back for `session_rows`.
+        """
         if isinstance(record, str) and record.strip():
             record = {"prompt": record}
         if not isinstance(record, dict):
@@ -125,13 +129,13 @@ class RecordConverter:
             yield from self._rows_with_blocks(record, line, None, MOONCAKE_BLOCK_TOKENS)
 
     def session_rows(self) -> Iterator[WorkloadRow]:
-        """Yields the turns that were kept back. Call this after the file's last record."""
+        """Yields the requests of aiperf's multi-turn sessions, once the whole file is read."""
         return self._sessions.rows()
 
     def _aiperf_rows(
         self, record: dict[str, Any], line: int, session: object
     ) -> Iterator[WorkloadRow]:
-        """Yields the row of an aiperf turn, or adds it to its session if it has one."""
+        """Yields a request in aiperf's format, or holds it back if it is part of a session."""
         if record.keys() & aiperf_inputs.MEDIA_FIELDS:
             self.warnings["images, audio and video are left out."].append(line)
             if not record.keys() & {"text", "texts"}:
@@ -167,7 +171,7 @@ class RecordConverter:
     def _plain_rows(
         self, record: dict[str, Any], line: int, unit_s: float | None = None
     ) -> Iterator[WorkloadRow]:
-        """Yields the rows of a record that has a prompt, messages, turns, or only token counts."""
+        """Yields the requests of an object with a prompt, messages, turns, or only token counts."""
         fields = _known_fields(record)
         body = fields.pop("body", None)
         if isinstance(body, dict):  # This is a line of OpenAI's Batch API.
@@ -202,7 +206,7 @@ class RecordConverter:
     def _row_without_text(
         self, fields: dict[str, Any], line: int, unit_s: float | None
     ) -> WorkloadRow:
-        """Parses every field of a record but its text."""
+        """Parses a request's token counts, arrival time, tenant and so on: all but its prompt."""
         numbers = self.numbers
         if numbers.real("labels_format", fields.get("labels_format", 0)) > LABELS_FORMAT:
             raise BadValueError("these labels come from a newer InferQueue. Upgrade to read them.")
@@ -241,7 +245,10 @@ def _normalized(name: str) -> str:
 
 
 def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Returns the record's values under their canonical names, without unknown or missing ones."""
+    """Renames an object's fields to ours, such as "question" to "prompt", and drops the unknown.
+
+    Fields with no value are dropped too.
+    """
     fields: dict[str, Any] = {}
     for key, value in record.items():
         field = canonical_field(key)
@@ -267,7 +274,7 @@ def _wrapped_records(record: dict[str, Any]) -> list[Any]:
 
 
 def _turn_objects(record: dict[str, Any]) -> list[Any] | None:
-    """Returns the record's turns if each is an object, as in an aiperf session."""
+    """Returns the `turns` or `payloads` of an aiperf session, or None if the object is not one."""
     for name in ("turns", "payloads"):
         turns = record.get(name)
         if isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns):
@@ -284,7 +291,10 @@ def _has_unitless_time(record: dict[str, Any]) -> bool:
 
 
 def _default_time_unit_s(record: dict[str, Any]) -> float | None:
-    """Returns the unit of a record's time, or None if the number's size has to show it."""
+    """Returns the seconds in one unit of a trace's timestamps, going by its field names.
+
+    None means that only the size of the number can tell.
+    """
     names = {_normalized(key) for key in record}
     if {"timestamp", "inputlength"} <= names:  # Mooncake counts milliseconds.
         return 0.001
@@ -294,7 +304,7 @@ def _default_time_unit_s(record: dict[str, Any]) -> float | None:
 
 
 def _chat_rows(row: WorkloadRow, messages: list[Message]) -> Iterator[WorkloadRow]:
-    """Yields a chat as one request or, if it ends with an answer, as a request for each answer."""
+    """Yields a chat as one request or, if it is a finished transcript, one for each answer."""
     answers = [i for i, message in enumerate(messages) if i > 0 and message["role"] == "assistant"]
     is_transcript = answers and messages[-1]["role"] == "assistant" and row.output_tokens is None
     if not is_transcript:

@@ -1,4 +1,4 @@
-"""Splits a JSON workload into records: JSON Lines, one array, or indented objects in a row."""
+"""Splits a JSON workload into its objects, whether it is JSON Lines, an array or pretty-printed."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _SEPARATOR = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 
 def read_json_records(text: str, position: int, path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each JSON value from `position` on, with the line that it starts on.
+    """Yields each JSON value in a text from `position` on, with the line that it starts on.
 
-    An array at the top level is opened up, so that its items are the records.
+    For an array at the top level, its items are yielded one by one.
     """
     decoder = json.JSONDecoder()
     line = 1 + text.count("\n", 0, position)

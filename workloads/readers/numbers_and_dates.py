@@ -39,7 +39,7 @@ _MISSING = {"", "null", "none", "na", "n/a", "#n/a", "nan", "-"}
 
 
 class BadValueError(Exception):
-    """A record has a value that cannot be used. The caller adds the file and the line."""
+    """A workload file has a value that cannot be used. Its reader adds the file and the line."""
 
 
 def is_missing(value: Any) -> bool:
@@ -56,14 +56,20 @@ def parse_bool(name: str, value: Any) -> bool:
 
 
 class NumberParser:
-    """Parses the numbers and dates of one file. `name` is always the field, for error messages."""
+    """Parses one workload file's numbers and dates, in whichever locale it was saved.
+
+    Each method's `name` is the field being parsed, for error messages.
+    """
 
     def __init__(self, path: Path) -> None:
         self.decimal_comma = False  # The file probably writes one and a half as "1,5".
         self._path = path
 
     def real(self, name: str, value: Any, whole: bool = False) -> float:
-        """Parses a finite number that is not negative. `whole` says that a count is expected."""
+        """Parses a finite number that is not negative, from JSON or from text such as "1,200.5".
+
+        `whole` says that a count is expected, so that "1.200" is read as twelve hundred.
+        """
         number = math.nan
         if isinstance(value, str):
             number = self._parse_text(name, value, whole)
@@ -81,9 +87,9 @@ class NumberParser:
         return int(number)
 
     def seconds(self, name: str, value: Any, unit_s: float | None) -> float:
-        """Parses a time, which is a date or a count of `unit_s`, into seconds.
+        """Parses an arrival time into seconds, from a date or a number of `unit_s` seconds each.
 
-        Without a unit, a number is a spreadsheet's count of days if it has that size.
+        If no unit is given, a number in the range of spreadsheets' date serials counts days.
         """
         if isinstance(value, str):
             is_number = _NUMBER.fullmatch(_DIGIT_SPACING.sub("", value))

@@ -30,7 +30,7 @@ _MAX_MICROSECONDS = 1e18
 
 
 class PrefixBlocks:
-    """Numbers the blocks of one file's prompts, so that equal blocks get equal ids."""
+    """Reads a trace's hashes of prompt blocks, and gives equal blocks equal ids across the file."""
 
     def __init__(self, numbers: NumberParser, file_name: str) -> None:
         self._numbers = numbers
@@ -41,7 +41,10 @@ class PrefixBlocks:
         self._last_sent_s = 0.0
 
     def with_blocks(self, row: WorkloadRow, hashes: Any, block_tokens: int) -> WorkloadRow:
-        """Gives a row its blocks, and the cached tokens that a cache without limit would find."""
+        """Returns a request with an id for each block of its prompt, from the trace's hashes.
+
+        Its `cached_tokens` is set to the hit that a prefix cache of unlimited size would give.
+        """
         if not isinstance(hashes, list) or not all(isinstance(h, int | str) for h in hashes):
             raise BadValueError("hash_ids must be a list of whole numbers, one for each block.")
         tokens = row.prompt_length
@@ -59,9 +62,9 @@ class PrefixBlocks:
         )
 
     def claude_code_rows(self, record: dict[str, Any], line: int) -> Iterator[WorkloadRow]:
-        """Reads one Claude Code conversation, in the layout of callanjfox/kv-cache-tester.
+        """Yields the requests of a Claude Code conversation from callanjfox/kv-cache-tester.
 
-        Its hashes mean nothing outside it, so it shares no blocks with another conversation.
+        Its block hashes mean nothing outside it, so it shares no prefix with another conversation.
         """
         block_tokens = self._numbers.tokens("block_size", record["block_size"])
         if not block_tokens:
@@ -85,7 +88,7 @@ class PrefixBlocks:
     def _requests(
         self, record: dict[str, Any], agent: str, depth: int
     ) -> Iterator[tuple[str, dict[str, Any], float]]:
-        """Yields each request with its agent's name and the pause before it.
+        """Yields each request of a Claude Code trace, with its agent and the think time before it.
 
         A sub-agent's requests come at the point where it was called.
         """
@@ -112,7 +115,7 @@ class PrefixBlocks:
         return None if value is None else self._numbers.real(name, value)
 
     def logged_call_row(self, row: WorkloadRow, record: dict[str, Any]) -> WorkloadRow:
-        """Completes the row of a call logged as text, in the layout of LMCache/lmcache-agent-trace.
+        """Adds token counts and block hashes to a request from LMCache/lmcache-agent-trace.
 
         The log does not say when an answer ended, so the whole gap between two calls of a session
         counts as think time.
@@ -138,7 +141,7 @@ class PrefixBlocks:
 
 
 def is_logged_call(record: dict[str, Any]) -> bool:
-    """Says whether a record is a call that LMCache logged: a session, a prompt and an answer."""
+    """Whether a JSON object is from LMCache's agent traces: a session id, input and output."""
     texts = (record.get("input"), record.get("output"))
     return "session_id" in record and all(isinstance(text, str) and text for text in texts)
 
@@ -152,7 +155,7 @@ def with_timestamp_in_seconds(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text_hashes(text: str) -> list[int]:
-    """Hashes each whole block of a text together with all the text before it."""
+    """Hashes each block of a prompt with all before it, so equal hashes mean equal prefixes."""
     block_chars = _TEXT_BLOCK_TOKENS * CHARS_PER_TOKEN
     hashes = []
     running_hash = 0

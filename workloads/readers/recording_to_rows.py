@@ -1,4 +1,4 @@
-"""Turns the requests of a recorded run into a workload, so that the run can be simulated again."""
+"""Turns the requests in a server's event log into a workload, so that they can be replayed."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Turn(NamedTuple):
 
 
 def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
-    """Yields the requests that are in no conversation as they ended, and then each conversation."""
+    """Yields a recorded run's requests as a workload: the single ones, then each conversation's."""
     turns = []
     request_log = RequestLog()
     for record in _records(request_log, path, warn):
@@ -45,7 +45,7 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
 
 
 def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[RequestRecord]:
-    """Yields each request as it ends, and at last those that never ended."""
+    """Yields each recorded request as it ends, and at last those that never ended."""
     for event in read_recording(path, warn):
         request_log.apply(event)
         while request_log.ended:
@@ -54,6 +54,7 @@ def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[Reques
 
 
 def _row(record: RequestRecord, request_log: RequestLog) -> WorkloadRow:
+    """Converts one recorded request to a workload's, with what a simulation needs to repeat it."""
     arrival = record.arrival
     prediction = record.prediction
     is_real = request_log.header is not None and request_log.header.source == "real"
@@ -92,7 +93,7 @@ def _was_interrupted(record: RequestRecord) -> bool:
 
 
 def _early_exit(record: RequestRecord) -> EarlyExit | None:
-    """Returns the request's end if no policy had a say in it, such as a cancel or a rate limit.
+    """Returns when and how a request was cancelled, failed or rate limited, to replay that.
 
     A full queue and a queue timeout are left to the simulation, which may have other limits.
     """
@@ -105,10 +106,11 @@ def _early_exit(record: RequestRecord) -> EarlyExit | None:
 
 
 def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
-    """Gives the turns blocks that share what their prompts shared, and chain them up.
+    """Yields recorded multi-turn requests, linked so that a simulation repeats their cache hits.
 
-    A turn that came after its conversation's last answer is a follow-up to that answer. One that
-    came sooner did not wait for it, and so starts a new chain.
+    Prompts that shared a prefix get the same block ids for it. A request that came after its
+    conversation's last answer becomes a follow-up, which waits for that answer. One that came
+    sooner did not wait, and so starts a new chain of follow-ups.
     """
     blocks_by_request: dict[int | None, TextBlocks] = {}
     chains: list[list[WorkloadRow]] = []
@@ -138,7 +140,10 @@ def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
 def _continued_blocks(
     earlier: TextBlocks | None, shared_tokens: int, new_id: int, total_tokens: int
 ) -> TextBlocks:
-    """Returns an earlier text's blocks up to `shared_tokens`, and one new block for the rest."""
+    """Returns the prefix cache blocks of a text that begins like an earlier one.
+
+    They are the earlier text's blocks up to `shared_tokens`, and one new block for the rest.
+    """
     ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
     kept = int(np.searchsorted(ends, shared_tokens)) + 1 if shared_tokens else 0
     last_end = np.intc(min(total_tokens, _MAX_BLOCK_END))

@@ -31,7 +31,7 @@ _KV_TOKENS_STEP = 256
 
 @dataclass(frozen=True)
 class GpuMemoryFit:
-    """What fits on one GPU beside a model's weights."""
+    """How many slots and how much KV cache fit in one GPU's memory, beside a model's weights."""
 
     shape: ModelShape
     slots: int  # A recurrent model takes memory for each slot, so slots are limited too.
@@ -41,7 +41,7 @@ class GpuMemoryFit:
 
 
 class ExtraGpu(Struct, frozen=True):
-    """What one more replica, on one more GPU behind the same queue, would carry."""
+    """The traffic that the server would sustain with one more GPU, as another replica."""
 
     policy: str
     replicas: int  # This counts the extra one.
@@ -54,7 +54,10 @@ class ExtraGpu(Struct, frozen=True):
 
 
 class CapacityPlan(Struct, frozen=True):
-    """Everything that `plan` prints. The fields are the keys of its JSON."""
+    """What `iq-console plan` prints: the KV cache size, traffic and GPUs for a latency goal.
+
+    The fields are the keys of its JSON.
+    """
 
     source: str
     objective: str
@@ -75,7 +78,7 @@ class CapacityPlan(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class CapacityPlanner:
-    """Turns what fits on a GPU, and what each policy carries there, into a `CapacityPlan`."""
+    """Works out the KV cache size and the GPUs that a workload needs to meet a latency goal."""
 
     search: CapacitySearch
     fit: GpuMemoryFit
@@ -89,7 +92,10 @@ class CapacityPlanner:
         kv_tokens: int | None,
         rate_per_s: float | None,
     ) -> CapacityPlan:
-        """Makes the plan. A `kv_tokens` or `rate_per_s` of None is worked out from the workload."""
+        """Sizes the KV cache, and simulates each scheduling policy to count the GPUs it needs.
+
+        If `kv_tokens` or the request rate `rate_per_s` is None, it is worked out from the workload.
+        """
         search = self.search
         fit = self.fit
         kv_tokens = min(fit.max_kv_tokens, kv_tokens or self._suggested_kv_tokens())
@@ -125,7 +131,7 @@ class CapacityPlanner:
         )
 
     def _suggested_kv_tokens(self) -> int:
-        """Allows for the largest request, and for twice what full slots hold on average."""
+        """Returns a KV cache size that holds the largest request, and two average full batches."""
         if self.search.counts_agents:  # Agents' cached prefixes can use all that there is.
             return self.fit.max_kv_tokens
         scenario = self.search.scenario
@@ -133,7 +139,10 @@ class CapacityPlanner:
         return _KV_TOKENS_STEP * math.ceil(wanted / _KV_TOKENS_STEP)
 
     def _demand_per_s(self, rate_per_s: float | None) -> float | None:
-        """Returns the rate to count GPUs for: `--rate`, or else the workload's own steady rate."""
+        """Returns the request rate to provide GPUs for: `--rate`, or else the workload's own.
+
+        It is None if the workload has no steady rate, or is measured in concurrent agents.
+        """
         if self.search.counts_agents:
             if self.gpu_price and not self.search.traffic.agents:
                 raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
@@ -160,7 +169,7 @@ class CapacityPlanner:
     def _find_capacities(
         self, settings: Settings, policies: Sequence[str], demand_per_s: float | None
     ) -> dict[str, PolicyCapacity]:
-        """Searches under each policy, and counts and price the GPUs that the demand then needs."""
+        """Finds the most traffic that each policy sustains, the GPUs needed, and their cost."""
         demand = self.search.traffic.agents if self.search.counts_agents else demand_per_s
         capacities: dict[str, PolicyCapacity] = {}
         for name in policies:
@@ -187,7 +196,11 @@ class CapacityPlanner:
     def _extra_gpu(
         self, settings: Settings, capacities: dict[str, PolicyCapacity], demand_per_s: float | None
     ) -> ExtraGpu:
-        """Searches with one more replica, under the default policy or else the last one given."""
+        """Simulates the server with one more GPU, to find how much more traffic it sustains.
+
+        It uses the default scheduling policy if that was compared, and otherwise the last one
+        given.
+        """
         policy = settings.policy if settings.policy in capacities else list(capacities)[-1]
         without_it = replace(settings, policy=policy)
         with_it = replace(without_it, replicas=settings.replicas + 1)
@@ -271,5 +284,5 @@ class CapacityPlanner:
 
 
 def _traffic_carried(capacity: PolicyCapacity) -> float:
-    """Returns a capacity in the unit that was searched for: agents, or requests a second."""
+    """Returns the most traffic that a policy sustains: concurrent agents, or requests a second."""
     return capacity.agents or capacity.rate_per_s

@@ -1,4 +1,4 @@
-"""Finds by simulation the highest request rate, or the most agents, that meets a latency goal."""
+"""Finds by simulation the highest request rate, or most concurrent agents, within a latency SLO."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _OBJECTIVE = re.compile(
 
 
 def is_due_to_rejections(figure_s: float) -> bool:
-    """Says whether a mean or percentile is huge only because it counts rejected requests."""
+    """Whether a latency statistic is huge only because rejected requests count as endless."""
     return figure_s > _REJECTED_S / 1e6
 
 
@@ -69,7 +69,7 @@ class LatencyObjective:
         return f"{self.statistic} {self.measure} < {self.limit_s:g} s"
 
     def figure_s(self, records: Sequence[RequestRecord]) -> float:
-        """Returns the statistic over these requests, which is to be compared with `limit_s`."""
+        """Returns the statistic that the goal limits, such as the p95 TTFT, over these requests."""
         values = [self._measure_s(record) for record in records]
         if self.statistic == "mean":
             return float(np.mean(values))
@@ -87,7 +87,7 @@ class LatencyObjective:
 
 
 class PolicyCapacity(Struct, frozen=True):
-    """The most traffic with which one policy meets the goal, and the GPUs that a demand needs."""
+    """The most traffic that one policy serves within a latency SLO, and the GPUs it needs."""
 
     rate_per_s: float  # This is 0 if the goal is missed even when the server is almost idle.
     load: float  # The same rate, as a fraction of the server's capacity.
@@ -100,11 +100,12 @@ class PolicyCapacity(Struct, frozen=True):
 
 
 class CapacitySearch:
-    """Finds the most traffic that a server's settings can carry within a latency goal.
+    """Finds the most traffic that a server can carry within a latency goal, by repeated simulation.
 
-    If `traffic.agents` is set, it searches for a number of agents, which set their own pace.
-    Otherwise it searches for a rate of arrivals. Each probe is one simulation with the same seed,
-    after which `on_progress` is called with the runs done and the most that there will be.
+    If `traffic.agents` is set, it searches for a number of concurrent agents, each of which waits
+    for an answer before its next request. Otherwise it searches for a request rate. Every
+    simulation has the same seed, and is followed by a call of `on_progress` with the number done
+    and the most that there will be.
     """
 
     def __init__(
@@ -130,7 +131,7 @@ class CapacitySearch:
         self._last_load_index = len(LOADS) - 1
 
     def start_progress(self, searches: int, single_runs: int) -> None:
-        """Announces how many calls of `find_capacity` and of `figure_at_rate` will follow."""
+        """Sets the progress bar's total, from how many searches and single simulations will run."""
         self._max_runs = searches * self._runs_per_search + single_runs
         self._set_progress(0)
 
@@ -146,7 +147,10 @@ class CapacitySearch:
         return self.objective.figure_s(records)
 
     def _highest_rate(self, settings: Settings) -> PolicyCapacity:
-        """Bisects `LOADS`, after first trying the neighbours of the last search's result."""
+        """Finds by bisection the highest request rate that meets the latency goal.
+
+        It first tries rates near the previous search's result, since policies mostly differ little.
+        """
         capacity_per_s = self.scenario.capacity_per_s(settings, self._cost)
         highest_met = -1
         lowest_missed = len(LOADS)
@@ -165,7 +169,10 @@ class CapacitySearch:
         return PolicyCapacity(LOADS[highest_met] * capacity_per_s, LOADS[highest_met])
 
     def _most_agents(self, settings: Settings) -> PolicyCapacity:
-        """Doubles the agents until the goal is missed, and then bisect to within a sixteenth."""
+        """Finds the most concurrent agents that meet the latency goal, to within a sixteenth.
+
+        It doubles their number until the goal is missed, and then bisects.
+        """
         rows = self.scenario.rows
         turns_per_agent = len(rows) / len(conversation_ranges(rows))
         best = PolicyCapacity(0.0, 0.0, agents=0)
@@ -196,7 +203,10 @@ class CapacitySearch:
         return best
 
     def _simulate(self, settings: Settings, traffic: TrafficSpec) -> list[RequestRecord]:
-        """Runs one simulation. Requests that a recording shows as cancelled are left out."""
+        """Simulates the workload once, and returns the requests to judge against the latency goal.
+
+        Those that were cancelled or failed in the original recording are left out.
+        """
         requests = self.scenario.requests(traffic, self.seed)
         records = simulate_requests(requests, with_uniform_model_sizes(settings), self._cost)
         self._set_progress(self._runs_done + 1)

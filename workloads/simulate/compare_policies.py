@@ -32,7 +32,7 @@ _TIMED_FIELDS = ("latency", "wait", "service", "ttft", "wait_to_service", "stall
 
 @dataclass(frozen=True)
 class PolicyResult:
-    """How one policy did over all the seeds."""
+    """One scheduling policy's simulated latencies and outcomes, over several random seeds."""
 
     summaries: list[Summary]  # There is one for each seed.
     objectives_met: float  # The share of all requests that met their class's TTFT goal.
@@ -44,7 +44,7 @@ class PolicyResult:
 
     @property
     def summary(self) -> Summary:
-        """One summary for all the seeds. Counts are summed, and everything else is averaged."""
+        """All seeds' latency and throughput figures as one: counts summed, the rest averaged."""
         merged: dict[str, Any] = {}
         for name in Summary.__struct_fields__:
             values = [getattr(summary, name) for summary in self.summaries]
@@ -58,7 +58,7 @@ class PolicyResult:
         return Summary(**merged)
 
     def confidence(self) -> dict[str, dict[str, tuple[float, float] | None]]:
-        """Returns a 95% confidence interval over the seeds for each statistic of each time."""
+        """Returns 95% confidence intervals over the seeds for latency, TTFT and other times."""
         intervals = {}
         for name in _TIMED_FIELDS:
             by_seed = [getattr(summary, name) for summary in self.summaries]
@@ -70,6 +70,8 @@ class PolicyResult:
 
 
 class _SeedResult(NamedTuple):
+    """The outcome of simulating one policy with one random seed."""
+
     summary: Summary
     objectives_met: float
     latencies_s: dict[int, float]  # Each completed request's latency, by its index.
@@ -87,9 +89,9 @@ def simulate_policies(
     score_etas: bool = False,
     on_run: Callable[[], object] = lambda: None,
 ) -> dict[str, PolicyResult]:
-    """Simulates each policy once for each seed. For one seed, all policies get the same requests.
+    """Simulates each scheduling policy once for each random seed, on the same requests.
 
-    `score_etas` also estimates each request's start, to measure how often the estimate holds.
+    `score_etas` also estimates when each request will start, to measure how often that holds.
     `on_run` is called after each simulation.
     """
     results: dict[str, list[_SeedResult]] = {name: [] for name in policies}
@@ -114,10 +116,10 @@ def simulate_requests(
     cost: CostModel,
     score_etas: bool = False,
 ) -> dict[int, RequestRecord]:
-    """Runs one simulation, and returns each request's record under its index in `requests`.
+    """Runs one simulation, and returns each request's timings and outcome by its index.
 
-    A request that was cancelled or failed in its recording has no known length. So it keeps that
-    outcome under every policy, even under one that is quick enough to complete it first.
+    A request that was cancelled or failed when it was recorded has no known length. So it keeps
+    that outcome under every policy, even under one that is quick enough to complete it first.
     """
     simulation = Simulation(requests, settings, cost)
     simulation.run(estimate_starts=score_etas)

@@ -1,4 +1,4 @@
-"""Predicts the answer length of each row of a workload, in the ways that `--predictor` names.
+"""Predicts the output length of each request of a workload, by the method that `--predictor` names.
 
 A prediction is a distribution, held as its survival function: the chance that the answer is longer
 than each length on `GRID`.
@@ -33,7 +33,7 @@ _SMOOTHING_FACTORS = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
 def predict_rows(
     rows: Sequence[WorkloadRow], predictor: str, state_dir: Path | None
 ) -> list[LengthDistribution]:
-    """Returns a prediction for each row. A row without text falls back on its prompt's length."""
+    """Predicts each request's output length, from its prompt length alone if it has no text."""
     if predictor == "oracle":
         return [LengthDistribution.exactly(row.output_tokens or 1) for row in rows]
     if predictor == "column":
@@ -53,9 +53,10 @@ def predict_rows(
 
 
 def open_predictor(predictor: str, state_dir: Path | None) -> OnlinePredictor:
-    """Opens the predictor that `--predictor` names, with what it learned in `state_dir` if given.
+    """Loads the output length predictor that `--predictor` names, for offline use.
 
-    What it learns from here on is never saved.
+    It starts with what a server learned and saved in `state_dir`, if that is given. What it learns
+    from here on is never saved.
     """
     if predictor == "prompt-length":
         return OnlinePredictor(None, only="prompt-length")
@@ -75,10 +76,11 @@ def open_predictor(predictor: str, state_dir: Path | None) -> OnlinePredictor:
 
 
 def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """Uses the file's own predictions: a recording's as they are, or a column's single numbers.
+    """Returns the output length predictions that the workload file itself holds.
 
-    A single number is widened into a distribution by the errors of the whole file, which are the
-    ratios of the true length to the predicted length.
+    A server's recording has whole distributions. A `predicted_tokens` column has single numbers,
+    each of which is widened into a distribution by the whole file's ratios of true to predicted
+    length.
     """
     if not any(row.predicted for row in rows):
         for row in rows:
@@ -116,10 +118,10 @@ def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
 
 
 def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
-    """Predicts each row from the answers to other prompts of about its length.
+    """Predicts each request's output length from the answers to other prompts of similar length.
 
-    Rows are put in buckets by prompt length, and the file is split into two halves. A row is
-    predicted from its bucket's rows in the other half, so it never sees its own answer.
+    Requests are put in buckets by prompt length, and the file is split into two halves. A request
+    is predicted from its bucket in the other half, so it never sees its own answer.
     """
     prompt_lengths = np.array([row.prompt_length for row in rows])
     output_tokens = np.array([row.output_tokens or 0 for row in rows], dtype=np.float64)
@@ -144,7 +146,10 @@ def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]
 
 
 def _survival(sorted_sample: Floats, scale: float = 1.0) -> Floats:
-    """Returns the smoothed survival function of a sample whose values are multiplied by `scale`."""
+    """Returns, for each length on `GRID`, the smoothed share of a sample that is longer.
+
+    The sample's values are first multiplied by `scale`.
+    """
     lengths = GRID[:, None] * _SMOOTHING_FACTORS / scale
     not_longer = np.searchsorted(sorted_sample, lengths, side="right").mean(axis=1)
     return np.asarray(1 - not_longer / max(1, len(sorted_sample)), dtype=np.float64)

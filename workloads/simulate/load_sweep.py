@@ -15,7 +15,7 @@ _SINGLE_BURST_S = 5.0
 
 
 def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
-    """Chooses an arrival pattern with which these rows can be sent at any rate.
+    """Chooses the arrival pattern for a sweep over request rates: the file's own, or Poisson.
 
     The file's own times are best, since stretching or squeezing them keeps their bursts. Within a
     single burst the times are only jitter, so such a file gets Poisson arrivals.
@@ -24,10 +24,10 @@ def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
 
 
 def find_knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
-    """Returns the knee of a latency curve, which is the load with the most power.
+    """Returns the load at which latency takes off: the knee of the curve of latency against load.
 
-    Power, as Kleinrock defines it, is the load that is served divided by the mean latency. The
-    result is None if the highest load has the most power, since the curve has then not turned yet.
+    That is where Kleinrock's "power", the load served divided by the mean latency, is greatest. The
+    result is None if that is the highest load tried, since the curve has then not turned yet.
     """
     powers = list(map(_power, loads, summaries))
     best = loads[int(np.argmax(powers))]

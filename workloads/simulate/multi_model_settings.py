@@ -24,10 +24,11 @@ def add_workload_models(
     max_loaded: int | None,
     swap_s: float | None,
 ) -> Settings:
-    """Returns the settings with an entry for each model that the rows name, if they are kept apart.
+    """Adds each model that a workload's requests name to the settings, to simulate model swaps.
 
-    A recording's models are always kept apart. Any other file is simulated as one model, unless
-    `--max-loaded` or `--swap` is given. `recorded` is the settings of the `--cost` recording.
+    That is done for a server's recording. Any other file is simulated as one model, unless
+    `--max-loaded` or `--swap` is given. `recorded` is the settings of the run that `--cost` takes
+    step times from.
     """
     first_rows: dict[str, WorkloadRow] = {}
     for row in rows:
@@ -62,7 +63,10 @@ def add_workload_models(
 def _model_settings(
     model: ModelSettings, first_row: WorkloadRow, cost: CostModel, swap_s: float | None
 ) -> ModelSettings:
-    """Gives a model its time to load, and makes it an embedding model if its first row embeds."""
+    """Sets how long a simulated model takes to load, and whether it is an embedding model.
+
+    It is one if the workload's first request for it is an embedding or rerank request.
+    """
     load_s = next(s for s in (swap_s, first_row.model_load_s, _ASSUMED_LOAD_S) if s is not None)
     if not first_row.inputs:
         return replace(model, load_s=load_s)
@@ -78,7 +82,7 @@ def _model_settings(
 
 
 def with_uniform_model_sizes(settings: Settings) -> Settings:
-    """Gives every chat model the slots and the KV cache size of the settings themselves."""
+    """Gives every simulated chat model the server-wide batch size limit and KV cache size."""
     sizes = {
         "slots": settings.slots,
         "auto_slots": settings.auto_slots,

@@ -1,4 +1,4 @@
-"""The console's what-if: simulates a live server's recent traffic under every policy.
+"""Simulates a live server's recent traffic under every scheduling policy, for the terminal UI.
 
 Each simulation runs until its last request ends, so every policy is judged on the same requests.
 An answer that has not really ended has no length yet. It gets several lengths, drawn from its
@@ -60,7 +60,7 @@ RequestTimeline = tuple[list[tuple[float, Phase]], float | None]
 
 @dataclass(frozen=True)
 class TrafficWindow:
-    """The input of a what-if: a live server's recent requests, and how that server was set up."""
+    """A live server's recent requests and its settings, to simulate under other policies."""
 
     records: Sequence[RequestRecord]
     settings: Settings
@@ -72,7 +72,7 @@ class TrafficWindow:
 
 @dataclass(frozen=True)
 class PolicyFigures:
-    """How the window's requests fared under one policy. Times are in seconds.
+    """The latencies and throughput of a server's recent requests under one policy, in seconds.
 
     An unfinished request counts with its time so far.
     """
@@ -89,7 +89,7 @@ class PolicyFigures:
 
 @dataclass(frozen=True)
 class WhatIfResult:
-    """How each policy would have served a window of traffic, beside what really happened."""
+    """How each scheduling policy would have served recent traffic, beside what really happened."""
 
     requests: int
     span_s: float
@@ -143,7 +143,7 @@ class WhatIfResult:
 
 
 def recent_records(records: Sequence[RequestRecord], now: float) -> list[RequestRecord]:
-    """Chooses the recent requests to simulate, in order of arrival.
+    """Chooses which of a live server's recent requests to simulate, in order of arrival.
 
     A simulation starts with an empty server. So if the real server was empty at some moment in the
     first half of the window, the window begins there.
@@ -174,7 +174,10 @@ def timeline_of(record: RequestRecord) -> RequestTimeline:
 
 
 def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
-    """Simulates the window under each live policy, and under the controls that it really had."""
+    """Simulates recent traffic under each policy that a live server can switch to.
+
+    It also simulates the policies that were really in force, to measure the simulator's error.
+    """
     records = window.records
     ids = [record.arrival.id for record in records]
     draws = _draw_requests(records)
@@ -213,7 +216,10 @@ def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
 
 
 def _had_one_policy(window: TrafficWindow) -> bool:
-    """Says whether one policy and dial served the whole window, with the queue never held."""
+    """Whether the operator left the policy and its tuning alone for all of the recent traffic.
+
+    A queue that was put on hold at any time counts as a change.
+    """
     start_s = window.records[0].arrival.t
     earlier = [controls for controls in window.controls if controls.t <= start_s]
     later = [controls for controls in window.controls if controls.t > start_s]
@@ -225,7 +231,10 @@ def _had_one_policy(window: TrafficWindow) -> bool:
 
 
 def _draw_requests(records: Sequence[RequestRecord]) -> list[list[SimulatedRequest]]:
-    """Returns one or more copies of the requests, which differ in the unfinished ones' lengths."""
+    """Returns up to four versions of the requests to simulate, for sampling unknown lengths.
+
+    Each version gives the unfinished answers other output lengths, drawn from their predictions.
+    """
     max_draws = 1 if all(record.end for record in records) else _MAX_DRAWS
     count = min(max_draws, max(1, _REQUESTS_IN_ALL_DRAWS // len(records)))
     draws: list[list[SimulatedRequest]] = [[] for _ in range(count)]
@@ -239,9 +248,10 @@ def _draw_requests(records: Sequence[RequestRecord]) -> list[list[SimulatedReque
 
 
 def _draw_lengths(record: RequestRecord, predicted: LengthDistribution, count: int) -> list[int]:
-    """Returns a request's answer length in each draw, spread evenly over its prediction.
+    """Returns `count` output lengths to simulate a request with: its real one, if it has ended.
 
-    The request's id is the seed, so the figures do not jitter from one what-if to the next.
+    Otherwise they are spread evenly over its predicted distribution. The request's id is the seed,
+    so the figures do not jitter from one refresh to the next.
     """
     if record.end:
         return [record.generated] * count
@@ -256,6 +266,7 @@ def _draw_lengths(record: RequestRecord, predicted: LengthDistribution, count: i
 def _simulated_request(
     record: RequestRecord, predicted: LengthDistribution, output_tokens: int
 ) -> SimulatedRequest:
+    """Converts a live server's request to a simulated one, with the given output length."""
     arrival = record.arrival
     return SimulatedRequest(
         arrival_s=arrival.t,
@@ -280,7 +291,10 @@ def _simulated_request(
 def _figures(
     runs: Sequence[Sequence[RequestRecord]], ids: Sequence[int], now: float
 ) -> PolicyFigures:
-    """Pools the runs of all draws. `ids` are the real requests', in the order of a run's records."""
+    """Computes one policy's latencies and throughput, pooled over several runs of the same traffic.
+
+    `ids` are the real requests' ids, in the order of each run's records.
+    """
     records = [record for run in runs for record in run]
     waits_s = np.array([waited_s(record, now) for record in records])
     services_s = np.array([served_s(record, now) for record in records])
@@ -310,7 +324,10 @@ def _figures(
 
 
 def serve_parent() -> None:
-    """Answers the console's newest window with its result and the CPU time taken, until it exits."""
+    """Runs the helper process: simulates the newest traffic that the terminal UI has sent.
+
+    It replies with each result and the CPU time that it took, until the UI exits.
+    """
     os.nice(10)
     # Imported now, so that its time is not charged to the first simulation.
     import scipy.optimize  # noqa: F401

@@ -1,4 +1,4 @@
-"""Prepares a workload for simulation, with a true and a predicted answer length for every row."""
+"""Prepares a workload for simulation, giving each request a true and a predicted output length."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CALIBRATED_PREDICTORS = ("column", "oracle", "prompt-length")
 
 @dataclass(frozen=True)
 class Scenario:
-    """A workload in which every row has a true answer length, and a prediction of that length."""
+    """A workload ready to simulate: each request has a true and a predicted output length."""
 
     rows: Sequence[WorkloadRow]
     predictions: Sequence[LengthDistribution]
@@ -45,9 +45,10 @@ class Scenario:
         shuffle_seed: int | None = None,
         warn: Warn = lambda _: None,
     ) -> Scenario:
-        """Predicts each row's length, and draws a true length from that where the file has none.
+        """Predicts each request's output length, and samples a true one where the file has none.
 
-        With a `shuffle_seed`, the true lengths are first shuffled among the rows.
+        With a `shuffle_seed`, the true lengths are first shuffled among the requests, so that a
+        prompt says nothing about its length.
         """
         if predictor is None or predictor == "distilbert":
             has_text = any(row.messages for row in rows)
@@ -65,9 +66,9 @@ class Scenario:
         return cls(rows, predictions, predictor)
 
     def without_unused_cache(self) -> Scenario:
-        """Drops the rows' blocks if prompts share no more than the chat template.
+        """Turns off the simulated prefix cache if prompts share no more than the chat template.
 
-        The prefix cache is then not simulated, which halves the work.
+        That halves the simulation's work.
         """
         for row in self.rows:
             shared_tokens = row.blocks.ends[:-1].max(initial=0) if row.blocks else 0
@@ -131,8 +132,8 @@ class Scenario:
     def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
         """Returns the requests a second that the server can finish when its batch is always full.
 
-        This is the rate that a load of 1 stands for. It is worked out from the cost model, as the
-        replicas divided by the mean time for which a request occupies one.
+        This is the rate that a load of 1 stands for. It is worked out from the model of step times,
+        as the replicas divided by the mean time for which a request occupies one.
         """
         kv_tokens_each = self.mean_kv_tokens()
         if settings.auto_slots:
@@ -199,7 +200,10 @@ def _warn_of_unknown_lengths(rows: Sequence[WorkloadRow], warn: Warn) -> None:
 def _with_true_length(
     row: WorkloadRow, prediction: LengthDistribution, quantile: float
 ) -> WorkloadRow:
-    """If a row's length is unknown, take a quantile of its prediction, past what it generated."""
+    """Gives a request whose output length is unknown a length sampled from its prediction.
+
+    `quantile` is the random draw. The length is at least what the request had already generated.
+    """
     if row.output_tokens is not None and not row.interrupted:
         return row
     generated = row.output_tokens or 0

@@ -45,9 +45,9 @@ def draw_think_times(count: int, mean_s: float, seed: int) -> Floats:
 
 
 def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
-    """Returns each row's own arrival time.
+    """Returns each request's arrival time, as its workload file gives it.
 
-    A row without a time arrives with the row before it, so a file without times is one burst.
+    A request without a time arrives with the one before it, so a file without times is one burst.
     """
     times = np.zeros(len(rows))
     latest_s = 0.0
@@ -59,7 +59,10 @@ def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
 
 
 def conversation_ranges(rows: Sequence[WorkloadRow]) -> list[range]:
-    """Returns the row indexes of each conversation. A lone request is a conversation of one turn."""
+    """Returns the range of indexes that each multi-turn conversation takes in a workload.
+
+    A lone request is a conversation of one turn.
+    """
     starts = [i for i, row in enumerate(rows) if i == 0 or not row.is_follow_up]
     return [range(start, end) for start, end in pairwise([*starts, len(rows)])]
 

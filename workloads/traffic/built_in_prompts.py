@@ -1,6 +1,6 @@
-"""Provides the 200 built-in prompts that bursts, `bench` and `label` send when given no file.
+"""Provides the 200 built-in prompts that test traffic and benchmarks use when given no file.
 
-A model wrote the prompts, and the shipped predictor was not trained on them.
+A model wrote the prompts, and the shipped length predictor was not trained on them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PROPORTIONS = {
 
 @cache
 def by_answer_size() -> dict[str, list[WorkloadRow]]:
-    """Returns the prompts under the size of answer that they ask for: short, medium or long."""
+    """Returns the built-in prompts, grouped by the answer they ask for: short, medium or long."""
     prompts = {}
     for section in f"\n{_FILE.read_text('utf-8')}".split("\n[")[1:]:
         size, _, lines = section.partition("]\n")
@@ -41,7 +41,10 @@ def all_prompts() -> list[WorkloadRow]:
 
 
 def draw(count: int, mix: PromptMix, generator: random.Random) -> list[WorkloadRow]:
-    """Draws prompts in the mix's proportions. None is repeated until its size has run out."""
+    """Draws built-in prompts that ask for short, medium and long answers in the shares of `mix`.
+
+    No prompt is repeated until all those of its group have been used.
+    """
     sizes = [size for size, share in _PROPORTIONS[mix].items() for _ in range(share)]
     generator.shuffle(sizes)
     decks = {

@@ -90,7 +90,7 @@ class BenchTarget:
     async def send_all(
         self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
     ) -> tuple[list[RequestTiming], str]:
-        """Sends the workload. Return each request's timing, and whether the server is a mock."""
+        """Sends the workload, and returns each request's timing and the engine: mock or real."""
         schedule = build_schedule(rows, traffic, seed)
         repeats = repeat_numbers(schedule)
         timings = [RequestTiming(r.arrival_s, is_follow_up=r.is_follow_up) for r in schedule]
@@ -146,7 +146,7 @@ class BenchTarget:
             raise InferQueueError("The URL or the API key cannot be sent. Check both.") from None
 
     async def _identify(self, client: httpx.AsyncClient) -> tuple[str, str]:
-        """Returns the model to ask for, and "mock" or "real" for the server."""
+        """Asks /v1/models which model to use, and whether the engine is "mock" or "real"."""
         try:
             response = await client.get("/v1/models", timeout=10)
             listed = response.raise_for_status().json()["data"]
@@ -165,7 +165,11 @@ class BenchTarget:
     def _body(
         self, row: WorkloadRow, history: list[Any], model: str, seed: int, salt: object
     ) -> dict[str, Any]:
-        """Builds a streaming chat request. A row without text gets filler, and a forced length."""
+        """Builds the body of a streaming chat completion for one request of the workload.
+
+        One that has only token counts gets filler text, and `ignore_eos` to force its output
+        length.
+        """
         if row.blocks is not None:  # Such a row describes its whole prompt.
             messages = list(row.messages or user_turn(text_for_blocks(row, salt)))
         elif history:
@@ -277,7 +281,7 @@ def summarize_timings(timings: Sequence[RequestTiming], source: str) -> BenchRes
 
 
 def headline_figures(result: BenchResult) -> dict[str, float | None]:
-    """Returns the figures that `bench` puts in its table, and compares between two servers."""
+    """Returns the latency, TTFT and throughput figures that `iq-console bench` tabulates."""
     return {
         "latency_mean": result.latency.mean,
         "latency_p50": result.latency.p50,
@@ -296,7 +300,7 @@ def headline_figures(result: BenchResult) -> dict[str, float | None]:
 def figure_ratios(
     first: Sequence[BenchResult], second: Sequence[BenchResult]
 ) -> dict[str, dict[str, float]]:
-    """Divides one server's headline figures by another's, over the same rounds.
+    """Divides one server's latency and throughput by another's, over repeated benchmark rounds.
 
     "ratio" compares the sums over all rounds. "min" and "max" are the extremes of single rounds.
     """

@@ -37,10 +37,10 @@ _MAX_SLEEP_S = 3600.0
 
 
 class LoadGenerator:
-    """Sends the console's test traffic, and the requests of `--workload`, to a service.
+    """Submits test traffic straight to the scheduler, from the terminal UI or a `--workload` file.
 
     Its methods return at once. A thread of its own keeps time and tokenizes the prompts, so that
-    neither the console nor the worker has to.
+    neither the UI nor the engine's thread has to.
     """
 
     def __init__(self, service: Service, seed: int = 0) -> None:
@@ -95,7 +95,7 @@ class LoadGenerator:
             self._timer.after(0, arrive)
 
     def play_workload(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> None:
-        """Sends each conversation's first turn at its time, and each later one after its answer."""
+        """Sends each conversation's first request at its time, and each next after an answer."""
         schedule = build_schedule(rows, traffic, seed)
         self._unsent += len(schedule)
         turns_by_time: dict[float, list[_Turn]] = {}
@@ -108,6 +108,7 @@ class LoadGenerator:
             self._timer.after(arrival_s, partial(self._send_turns, turns_by_time[arrival_s]))
 
     def _send_turns(self, turns: list[_Turn]) -> None:
+        """Submits requests that are due together, and has each answer trigger its follow-up."""
         sent: list[_Turn] = []
         tasks: list[Task] = []
         for turn in turns:
@@ -143,7 +144,7 @@ class LoadGenerator:
         return tasks
 
     def _make_task(self, row: WorkloadRow, origin: Origin) -> Task | None:
-        """Tokenizes a row. If it cannot be served, log why and return None."""
+        """Tokenizes a workload's request for the scheduler, or returns None if it cannot run."""
         if row.inputs:
             return None  # A recording does not keep the texts of an embedding request.
         catalog = self._service.catalog
@@ -206,7 +207,7 @@ class LoadGenerator:
 
 
 class _Turn(NamedTuple):
-    """One request of a workload that is being played, with what is needed to find the next."""
+    """One request of a workload that is being sent, with the schedule in which to find the next."""
 
     rows: Sequence[WorkloadRow]
     schedule: Sequence[ScheduledRequest]
@@ -214,7 +215,7 @@ class _Turn(NamedTuple):
     row: WorkloadRow  # Its row, with the conversation so far in the messages.
 
     def next_turn(self, answer: str) -> _Turn | None:
-        """Returns the turn that follows this one's answer, or None if the conversation is over."""
+        """Returns the conversation's next request, with `answer` in its history, or None."""
         position = self.position + 1
         if position == len(self.schedule) or not self.schedule[position].is_follow_up:
             return None

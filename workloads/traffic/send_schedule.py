@@ -1,4 +1,4 @@
-"""Decides when each row of a workload is sent, for simulations and for live traffic alike."""
+"""Decides when each request of a workload is sent, for simulations and for live traffic alike."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from workloads.workload_row import WorkloadRow
 
 @dataclass(frozen=True, kw_only=True)
 class TrafficSpec:
-    """How a workload's rows are to be sent: in what pattern, how fast, and how many."""
+    """How a workload's requests are to be sent: in what arrival pattern, how fast, and how many."""
 
     pattern: ArrivalPattern = "file"
     rate_per_s: float | None = None  # None keeps the file's own rate.
@@ -39,13 +39,13 @@ class TrafficSpec:
     def from_flags(
         cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **fields: Any
     ) -> TrafficSpec:
-        """Builds a spec in which a rate without a pattern means Poisson arrivals."""
+        """Builds the spec from the command line, where `--rate` alone means Poisson arrivals."""
         default_pattern: ArrivalPattern = "poisson" if rate_per_s else "file"
         return cls(pattern=pattern or default_pattern, rate_per_s=rate_per_s, **fields)
 
 
 class ScheduledRequest(NamedTuple):
-    """When to send one row. The turns of a conversation stand one after another in a schedule."""
+    """When to send one request of a workload. A schedule keeps each conversation together."""
 
     row_index: int
     # The time at which its conversation starts. Infinity means "when another conversation ends".
@@ -61,7 +61,10 @@ class ScheduledRequest(NamedTuple):
 def build_schedule(
     rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> list[ScheduledRequest]:
-    """Returns the requests to send. Rows are resampled and timed as whole conversations."""
+    """Returns which of a workload's requests to send, and when.
+
+    Resampling and arrival times apply to whole conversations, so that their turns stay together.
+    """
     conversations = conversation_ranges(rows)
     if traffic.agents is not None:
         requests = traffic.requests or len(rows)
@@ -82,7 +85,7 @@ def build_schedule(
 
 
 def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
-    """Returns, for each request of a schedule, how many times its row has been sent before."""
+    """Returns, for each scheduled request, how often the same one has been sent before it."""
     times_sent = Counter[int]()
     numbers = []
     for request in schedule:
@@ -94,7 +97,7 @@ def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
 def _conversations_for_agents(
     conversations: list[range], agents: int, requests: int, seed: int
 ) -> list[range]:
-    """Cycles through the shuffled conversations until there are enough for agents and requests."""
+    """Picks conversations in a shuffled cycle, until there are enough for agents and requests."""
     order = cycle(np.random.default_rng([seed, 3]).permutation(len(conversations)).tolist())
     chosen: list[range] = []
     while len(chosen) < agents or requests > 0:
@@ -106,7 +109,7 @@ def _conversations_for_agents(
 def _apply_pattern(
     times: Floats, turns_each: float, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> Floats:
-    """Replaces the conversations' start times by the pattern's, or scale them to the given rate."""
+    """Returns conversations' start times: drawn at random, or the file's scaled to a rate."""
     span_s = np.ptp(times)
     rate_per_s = traffic.rate_per_s
     if traffic.pattern == "file":

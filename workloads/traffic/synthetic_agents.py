@@ -20,9 +20,9 @@ def filler_text(seed: object, tokens: int) -> str:
 
 
 def text_for_blocks(row: WorkloadRow, salt: object) -> str:
-    """Makes up a prompt for a row that has blocks but no text.
+    """Makes up the text of a prompt for which a trace gives only hashes of its blocks.
 
-    Rows that share their first blocks get texts that begin alike, as long as `salt` is the same.
+    Prompts that share their first blocks get texts that begin alike, as long as `salt` is the same.
     So a real server finds the prefix cache hits that the trace describes.
     """
     assert row.blocks is not None
@@ -39,7 +39,7 @@ def text_for_blocks(row: WorkloadRow, salt: object) -> str:
 
 @dataclass(frozen=True)
 class SyntheticAgents:
-    """Made-up agents that share a system prompt.
+    """A made-up workload of coding agents that share a system prompt.
 
     Each begins with a task of its own, and sends a tool's result at every later turn.
     """
@@ -53,7 +53,7 @@ class SyntheticAgents:
     think_s: float = 1.0
 
     def rows(self, seed: int) -> list[WorkloadRow]:
-        """Returns all the agents' turns. A later turn holds only its newest message."""
+        """Returns every agent's requests in order. A follow-up holds only its newest message."""
 
         def text(name: object, tokens: int) -> str:
             return filler_text((seed, name), max(1, tokens - TEMPLATE_TOKENS_PER_MESSAGE)).strip()

@@ -1,4 +1,4 @@
-"""Authenticates requests by API key, and keeps each key's rate limiter, quotas and workers."""
+"""Authenticates requests by API key, and keeps each key's rate limiter, quotas and threads."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def is_loopback(host: str) -> bool:
 
 
 class KeyState:
-    """What the API tracks for one API key. A tenant's keys share `workers` and `quotas`."""
+    """The rate limiter of one API key, and the threads and quotas of its owner (its tenant).
+
+    All of a tenant's keys share the same `threads` and `quotas`.
+    """
 
     def __init__(self, key: ApiKey | None) -> None:
         self.rate_limiter = RateLimiter(key)
@@ -50,7 +53,7 @@ class KeyState:
 
 
 class Authenticator:
-    """Maps a request's headers to its caller, and to the state of the caller's API key.
+    """Finds who sent a request from its API key, and holds each key's limits and usage.
 
     A server with no keys serves any program, but no web page. Once the server has had a key, it
     requires one for good, so revoking the last key never opens it to everyone.
@@ -71,7 +74,7 @@ class Authenticator:
         self._apply_latest_config()
 
     def update_config(self, config: Config) -> None:
-        """Uses a reloaded config's keys and classes, starting with the next request."""
+        """Adopts a reloaded config's API keys and priority classes, from the next request on."""
         self.requires_key |= bool(config.client_keys)
         self._latest_config = config
 
@@ -80,9 +83,10 @@ class Authenticator:
         headers: Headers,
         credential_readers: Sequence[CredentialReader] = _DEFAULT_CREDENTIAL_READERS,
     ) -> tuple[Caller, KeyState]:
-        """Returns who sent a request, and the state of their key. Raise a 401 or 403 otherwise.
+        """Returns who sent a request and their API key's limits, or raises a 401 or 403.
 
-        If the key may name its end users, the caller's tenant has the form "tenant/person".
+        A front end such as Open WebUI may have a key that is trusted to name its end users in
+        headers. The sender's tenant then has the form "tenant/person".
         """
         if self._config is not self._latest_config:
             self._apply_latest_config()
@@ -110,7 +114,10 @@ class Authenticator:
         return caller, key_state
 
     def authorize_metrics(self, headers: Headers) -> None:
-        """Raises unless a request may read /metrics, which takes a metrics key once keys exist."""
+        """Raises a 401 or 403 unless a request may read /metrics.
+
+        Once the server has had any API key, that takes a key that was made with `--metrics`.
+        """
         if self._config is not self._latest_config:
             self._apply_latest_config()
         if not (self.requires_key or self._has_had_metrics_key):
@@ -122,7 +129,10 @@ class Authenticator:
             raise ApiError(403, f"Only a metrics key may read these. {advice}", "wrong_key")
 
     def with_requested_class(self, caller: Caller, requested: str) -> Caller:
-        """Moves a caller to the class that its request names, if that is lower than its key's."""
+        """Moves a sender to the priority class that the request asks for, such as "batch".
+
+        A request can only lower its priority: a class above that of its API key is ignored.
+        """
         if not requested:
             return caller
         classes = self._config.service_classes()
@@ -139,17 +149,18 @@ class Authenticator:
 
     def count_other_busy_tenants(self, key_state: KeyState) -> int:
         """Counts the tenants, other than this key's, that have a request in flight."""
-        # Each tenant has exactly one `workers`, however many keys it has.
+        # Each tenant has exactly one `threads`, however many keys it has.
         busy = {
             state.threads for state in self._key_states.values() if state.rate_limiter.in_flight
         }
         return len(busy - {key_state.threads})
 
     def connection_share(self, key_state: KeyState, busy_left: int) -> float:
-        """Returns how many busy connections a tenant may have, while `busy_left` are still free.
+        """Returns how many connections a tenant's requests may occupy at once.
 
-        A tenant of average weight may have as many as are still free. Its limit therefore shrinks
-        as it opens more, and some connections always remain for the other tenants.
+        `busy_left` is how many more the whole server can take. A tenant of average fair-share
+        weight may hold that many, so its limit shrinks as it opens more, and some always remain for
+        the other tenants.
         """
         key = key_state.rate_limiter.key
         if key is None or len(self._tenant_weights) == 1:
@@ -167,7 +178,7 @@ class Authenticator:
             await anyio.sleep(delay_s)
 
     def _apply_latest_config(self) -> None:
-        """Adopts the config from `update_config`. A key that remains keeps its recent usage."""
+        """Rebuilds the table of API keys from the newest config, keeping their recent usage."""
         config = self._latest_config
         self._config = config
         self.requires_key |= bool(config.client_keys)

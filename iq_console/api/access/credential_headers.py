@@ -29,7 +29,7 @@ def read_x_api_key(headers: Headers) -> str:
 
 
 def read_basic_auth(headers: Headers) -> str:
-    """Returns the key from a URL such as http://me:KEY@host, for clients that take only a URL."""
+    """Returns the API key from HTTP Basic auth, for clients that take only http://me:KEY@host."""
     try:
         name, _, password = base64.b64decode(_read_authorization(headers, "basic")).partition(b":")
         return (password or name).decode()

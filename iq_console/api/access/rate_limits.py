@@ -1,10 +1,11 @@
 """Decides each API key's rate limits: requests a minute, tokens a minute, and concurrency.
 
 The two per-minute rate limits are token buckets. A request is checked twice. `RateLimiter.admit`
-runs before its body is read, and charges one request. `Reservation.reserve_tokens` runs once its
-prompt is tokenized, and charges the prompt. Output tokens are charged as they are generated, so a
-bucket can go into debt. To keep a burst of requests from running far past the limit, each answer in
-flight also reserves the tokens that it is likely to need. A request over any limit gets a 429.
+runs before its body is read, and charges one request. `RateLimitReservation.reserve_tokens` runs
+once its prompt is tokenized, and charges the prompt. Output tokens are charged as they are
+generated, so a bucket can go into debt. To keep a burst of requests from running far past the
+limit, each answer in flight also reserves the tokens that it is likely to need. A request over any
+limit gets a 429.
 
 Only the event loop uses this module.
 """
@@ -60,16 +61,19 @@ class _TokenBucket:
         self._level = self.level() - amount
 
     def wait_s(self, amount: float) -> float:
-        """Returns the seconds until the bucket holds `amount`, or is full if it never can."""
+        """Returns the seconds until the bucket has refilled to `amount`, or to its limit."""
         return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
 
 
 class RateLimiter:
-    """Enforces the rate limits of one API key. With no key, it only counts what is in flight."""
+    """Enforces one API key's limits on requests a minute, tokens a minute and concurrency.
+
+    On a server without API keys it enforces nothing, and only counts the answers in flight.
+    """
 
     def __init__(self, key: ApiKey | None) -> None:
         self.key = key
-        # These two count by caller, since a trusted key has a caller for each person.
+        # These two count by sender's name, since one key may stand for many end users.
         self.in_flight: Counter[str] = Counter()  # Each of a request's answers counts.
         self.unqueued: Counter[str] = Counter()  # These requests are being read or tokenized.
         self.reserved_tokens = 0  # The answers in flight are expected to use this many more.
@@ -82,7 +86,11 @@ class RateLimiter:
         self.update_limits(key)
 
     def admit(self, tenant: str) -> RateLimitReservation:
-        """Charges one request, or raises a 429 and charge nothing if the key is over a rate limit."""
+        """Counts a new request against the key's rate limits, or raises a 429 if it is over one.
+
+        A rejected request is not counted. An admitted one must release the reservation that is
+        returned.
+        """
         self._check_bucket("requests", 1)
         self._check_bucket("tokens", 1)
         self.check_concurrency(1)
@@ -97,7 +105,7 @@ class RateLimiter:
         return RateLimitReservation(self, tenant)
 
     def check_concurrency(self, new_answers: int) -> None:
-        """Raises a 429 if so many more answers would exceed the key's concurrency limit."""
+        """Raises a 429 if `new_answers` more generations would exceed the concurrency limit."""
         limit = self.key.concurrency if self.key else None
         if not limit:
             return
@@ -106,7 +114,10 @@ class RateLimiter:
             raise self.limit_error(f"{limit} answers at once")
 
     def check_tokens(self, tokens: int) -> None:
-        """Raises a 429 unless the key has so many tokens left, besides those that are reserved."""
+        """Raises a 429 unless the key's tokens-a-minute limit has room for `tokens` more.
+
+        The tokens that its unfinished answers are expected to generate count as used already.
+        """
         self._check_bucket("tokens", tokens)
         bucket = self._buckets.get("tokens")
         reserved = sum(limiter.reserved_tokens for limiter in self._tokens_group)
@@ -122,17 +133,20 @@ class RateLimiter:
             raise self.limit_error(f"{bucket.limit} {resource} a minute", wait_s)
 
     def charge(self, resource: _Resource, amount: float) -> None:
-        """Uses up requests or tokens, even past the limit. A negative amount is a refund."""
+        """Deducts requests or tokens from the key's per-minute allowance, even into debt.
+
+        A negative amount is a refund.
+        """
         if resource in self._buckets:
             self._buckets[resource].take(amount)
 
     @property
     def typical_answer_tokens(self) -> int:
-        """The number of tokens to reserve for an answer whose length is not known."""
+        """The output tokens that a new answer is assumed to need, going by the key's last ones."""
         return max(_MIN_TYPICAL_ANSWER_TOKENS, round(self._mean_answer_tokens))
 
     def record_answer_length(self, tokens: int) -> None:
-        """Adds a finished answer to the moving average behind `typical_answer_tokens`."""
+        """Updates the key's moving average of output lengths, which sizes later reservations."""
         self._mean_answer_tokens += (tokens - self._mean_answer_tokens) * _NEWEST_ANSWER_WEIGHT
 
     def response_headers(self) -> dict[str, str]:
@@ -147,7 +161,10 @@ class RateLimiter:
         return headers
 
     def limit_error(self, limit: str, wait_s: float = 1) -> ApiError:
-        """Returns the 429 for an exceeded rate limit. `limit` completes "this key may use ..."."""
+        """Returns the 429 for an exceeded rate limit, with a Retry-After of `wait_s`.
+
+        `limit` describes the limit for the message, as in "60 requests a minute".
+        """
         headers = self.response_headers() | retry_after_header(wait_s)
         retry = f"Try again in {headers['retry-after']} s."
         message = f"Rate limit exceeded: this key may use {limit}. {retry}"
@@ -185,7 +202,10 @@ class RateLimiter:
 
     @staticmethod
     def share_limits(limiters: Sequence[RateLimiter]) -> None:
-        """Given the limiters of one tenant's keys, link those that use up a limit together."""
+        """Links the limiters of one tenant's API keys, so that a second key adds no allowance.
+
+        Keys that share a limit then draw on one token bucket, or one count of answers in flight.
+        """
         for resource in _RESOURCES:
             for group in _group_by_shared_limit(limiters, f"{resource}_per_minute"):
                 buckets = [limiter._buckets[resource] for limiter in group]
@@ -202,10 +222,10 @@ class RateLimiter:
 def _group_by_shared_limit(
     limiters: Sequence[RateLimiter], limit_field: str
 ) -> Iterable[list[RateLimiter]]:
-    """Groups those of a tenant's keys that have a given limit, by which of them share it.
+    """Splits a tenant's API keys into the groups that each share one allowance of a limit.
 
-    Keys that are alike in every setting share their limits. Keys that differ have a limit each,
-    unless their values for this limit are equal and one of them sets `shares_limits`.
+    `limit_field` names the limit, such as "tokens_per_minute". Keys that are alike in every setting
+    share it. So do keys with the same value for it, if one of them sets `shares_limits`.
     """
     keys = {
         limiter: limiter.key
@@ -225,7 +245,7 @@ def _group_by_shared_limit(
 
 @dataclass(slots=True)
 class _AnswerTokens:
-    """The token counts of one answer in flight."""
+    """One unfinished answer's output limit, and its tokens reserved and charged so far."""
 
     limit: int
     reserved: int
@@ -233,7 +253,7 @@ class _AnswerTokens:
 
 
 class RateLimitReservation:
-    """One request's hold on its key's rate limits, from its first byte to its last token.
+    """What one request takes of its API key's rate limits, from its first byte to its last token.
 
     A request that reaches the queue calls `reserve_tokens`, and later `finish_answer` once for each
     of its answers. Any other request calls `abandon`.
@@ -248,9 +268,10 @@ class RateLimitReservation:
         rate_limiter.unqueued[tenant] += 1
 
     def reserve_tokens(self, tasks: Sequence[Task], output_limits: Sequence[int]) -> None:
-        """Charges a request's prompts and reserve tokens for its answers, or raises a 429.
+        """Charges the prompts to the tokens-a-minute limit, and reserves tokens for the output.
 
-        An answer reserves its whole limit if it must run that far, and a typical length otherwise.
+        It raises a 429 if they do not fit. An answer of forced length, as with `ignore_eos`,
+        reserves its whole output limit. Any other reserves the key's typical length.
         """
         limiter = self.rate_limiter
         answers = []
@@ -272,7 +293,7 @@ class RateLimitReservation:
         self._prompt_tokens = prompt_tokens
 
     def charge_output(self, index: int, tokens: int) -> None:
-        """Charges an answer's new tokens now, since the answer may run for many more minutes."""
+        """Charges newly generated tokens to the rate limit, before their answer has ended."""
         answer = self._answers[index]
         self.rate_limiter.charge("tokens", tokens)
         answer.charged += tokens
@@ -281,7 +302,7 @@ class RateLimitReservation:
         answer.reserved = still_needed
 
     def finish_answer(self, index: int, total_tokens: int) -> None:
-        """Releases an answer's reserved tokens, and correct its charge to `total_tokens`.
+        """Settles an ended answer with the rate limiter: it costs `total_tokens` of output.
 
         A negative total refunds the prompt of an answer that never ran.
         """
@@ -293,7 +314,7 @@ class RateLimitReservation:
         _decrement(self.rate_limiter.in_flight, self._tenant)
 
     def abandon(self) -> None:
-        """Releases the hold of a request that never reached the queue, and refund its tokens."""
+        """Stops counting a request as in flight, when it ends without reaching the scheduler."""
         if self._answers:  # The service can still refuse a request whose tokens are reserved.
             self.rate_limiter.charge("tokens", -self._prompt_tokens)
             for index in range(len(self._answers)):

@@ -15,16 +15,20 @@ _MAX_DECLINED_EVENTS_PER_S = 20
 
 
 class RejectionRecorder:
-    """Counts a 429 as a rejected request, and publishes a `Declined` event for any other error."""
+    """Reports the API's error responses to the scheduler's metrics and its event log.
+
+    A 429 counts as a rejected request. Any other error is published as a `Declined` event.
+    """
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._recent_event_times: deque[float] = deque(maxlen=_MAX_DECLINED_EVENTS_PER_S)
 
     def record(self, error: ApiError, tasks: Sequence[Task]) -> None:
-        """Records why a request's tasks were rejected, and adds its id to the error's headers.
+        """Records why a request was rejected, and puts its id in the error's x-request-id.
 
-        The id is left out if too many errors came this second, since nothing is recorded under it.
+        Errors other than 429 are recorded only up to a number each second. One that is not recorded
+        gets no id, since there would be nothing to look up.
         """
         first_task = tasks[0]
         # The service counts a tokenized prompt that is over the context when it validates it.

@@ -15,17 +15,17 @@ from iq_console.api.http.body_limits_and_gzip import SMALL_BODY_BYTES
 MAX_REQUEST_BYTES = 256 << 20
 # A tenant's output that has been generated but not yet sent may take this much memory.
 MAX_RESPONSE_BYTES = 512 << 20
-# One person behind a trusted key gets a quarter of each of the key's quotas.
+# One end user of a front end's shared API key gets a quarter of each of its quotas.
 END_USER_SHARE_DIVISOR = 4
 
 
 def is_end_user(tenant: str) -> bool:
-    """Whether a caller is an end user behind a trusted key, and so is named "tenant/person"."""
+    """Whether a sender's name is "tenant/person": an end user of a front end's shared API key."""
     return "/" in tenant
 
 
 class Quota:
-    """A limit on one resource of one tenant, and how much of it each of its callers holds."""
+    """A tenant's limit on connections or bytes, with the amount in use in all and by end user."""
 
     def __init__(self, limit: float = math.inf) -> None:
         self.limit = limit
@@ -34,7 +34,7 @@ class Quota:
 
 
 class TenantQuotas:
-    """The three quotas of one tenant."""
+    """A tenant's limits on busy connections, memory for requests, and memory for unsent output."""
 
     def __init__(self) -> None:
         self.connections = Quota()  # Its limit is set for each request, by how many are free.
@@ -43,7 +43,7 @@ class TenantQuotas:
 
 
 class QuotaUsage:
-    """The part of a quota that one request holds."""
+    """How much of its tenant's quota of connections or bytes one HTTP request is using."""
 
     def __init__(self, quota: Quota, caller: str) -> None:
         self.quota = quota
@@ -51,7 +51,7 @@ class QuotaUsage:
         self._caller = caller
 
     def fits(self, size: int) -> bool:
-        """Whether the claim could have this size without exceeding its quota."""
+        """Whether this request could use `size` within its tenant's and end user's limits."""
         quota = self.quota
         growth = size - self.size
         if is_end_user(self._caller):
@@ -61,7 +61,7 @@ class QuotaUsage:
         return quota.total + growth <= quota.limit
 
     def resize(self, size: int) -> None:
-        """Sets the claim's size, whether or not it fits."""
+        """Sets how much of the quota this request uses, without checking the limit."""
         quota = self.quota
         growth = size - self.size
         self.size = size
@@ -75,10 +75,11 @@ class QuotaUsage:
 
 
 def grow_request_memory(memory: QuotaUsage, size: int) -> None:
-    """Grows a request's memory claim from the size of its body to the size of what it produced.
+    """Raises the memory that a parsed request is charged for to `size`, or raises a 429.
 
-    The body has already waited for its memory. So a 429 is raised only if the request has more than
-    doubled, and no longer fits.
+    `size` is that of its tokens and images, or of its response. The raw body has already waited for
+    memory, so the request is rejected only if it has more than doubled and no longer fits its
+    tenant's quota.
     """
     if size > max(SMALL_BODY_BYTES, 2 * memory.size) and not memory.fits(size):
         raise request_memory_error(memory)
@@ -86,7 +87,7 @@ def grow_request_memory(memory: QuotaUsage, size: int) -> None:
 
 
 def request_memory_error(memory: QuotaUsage) -> ApiError:
-    """Returns the 429 for a tenant whose requests hold all of the memory that they may."""
+    """Returns the 429 for a tenant whose requests in flight have used up its memory quota."""
     message = (
         f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
         "behind it a quarter of that. Try again in 5 s."

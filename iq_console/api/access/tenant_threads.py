@@ -33,7 +33,7 @@ from scheduler.errors import ModelError
 
 # A tenant may have this many large bodies being read or prepared at once.
 MAX_LARGE_BODIES = 8
-# One person behind a trusted key may have this many of them.
+# One end user of a front end's shared API key may have this many of them.
 _MAX_LARGE_BODIES_PER_PERSON = 2
 # A client must send its body within this time. Time that the server makes it wait does not count.
 _UPLOAD_TIMEOUT_S = 30.0
@@ -50,7 +50,10 @@ Result = TypeVar("Result")
 
 
 class TenantThreads:
-    """One tenant's worker threads, and its limit on large bodies. Only the event loop calls it."""
+    """The threads that parse one tenant's requests and format its large responses.
+
+    It also limits how many large bodies the tenant uploads at once. Only the event loop calls it.
+    """
 
     def __init__(self) -> None:
         self._small_body_thread = FairThread()
@@ -67,10 +70,11 @@ class TenantThreads:
         prepare: Callable[[bytearray], Result],
         count_other_busy_tenants: Callable[[], int],
     ) -> tuple[Result, float]:
-        """Reads a request's body, and returns `prepare(body)` with the seconds that the call took.
+        """Reads a request's body, and has `prepare` parse and tokenize it on a tenant's thread.
 
-        `prepare` runs on a worker thread. It is retried with backoff while the request's model is
-        being replaced. `memory` is left at the size of the body.
+        It returns the result of `prepare(body)`, and the seconds that the call took. The call is
+        retried with backoff while the request's model is being replaced. `memory` is left charging
+        the body's size to the tenant's quota.
         """
         async with AsyncExitStack() as permits:
             body = await self._read_body(request, tenant, memory, permits)
@@ -95,7 +99,10 @@ class TenantThreads:
     async def _read_body(
         self, request: Request, tenant: str, memory: QuotaUsage, permits: AsyncExitStack
     ) -> bytearray:
-        """Reads a whole body. Once it proves to be large, reading pauses until it is admitted."""
+        """Reads and decompresses a request's body, or raises if it is too large or too slow.
+
+        Once a body passes `SMALL_BODY_BYTES`, reading waits until its tenant has memory for it.
+        """
         declared_bytes = int(request.headers.get("content-length", 0))
         if declared_bytes > MAX_BODY_BYTES_WITH_IMAGES:
             raise body_too_large_error()
@@ -123,7 +130,7 @@ class TenantThreads:
     async def _admit_large_body(
         self, tenant: str, memory: QuotaUsage, size: int, permits: AsyncExitStack
     ) -> None:
-        """Waits until the tenant may hold one more large body of this size, or raises a 429."""
+        """Waits until the tenant's limits allow one more large upload, or raises a 429."""
         with anyio.move_on_after(_LARGE_BODY_WAIT_S):
             if is_end_user(tenant):
                 person_semaphore = self._large_bodies_by_person.setdefault(
@@ -142,16 +149,18 @@ class TenantThreads:
 
 
 class _Waiter(NamedTuple):
+    """A request that waits for the thread, and the event that tells it to go ahead."""
+
     tenant: str
     turn: anyio.Event
 
 
 class FairThread:
-    """Runs one function at a time off the event loop, for the callers of one tenant.
+    """Runs one tenant's CPU-heavy jobs off the event loop, one at a time, fairly among its users.
 
-    The caller that has used the least of the thread's time goes next. The work takes a core and the
-    GIL from the model, so while other tenants are busy, the thread cools down after each function.
-    The cooldown is the function's running time, multiplied by the number of those tenants.
+    The end user who has had the least of the thread's time goes next. A job takes a core and the
+    GIL from the model, so while other tenants are busy, the thread idles after each job: for the
+    job's running time, multiplied by the number of those tenants.
     """
 
     def __init__(self) -> None:
@@ -168,7 +177,7 @@ class FairThread:
         count_other_busy_tenants: Callable[[], int],
         work: Callable[[], Result],
     ) -> tuple[Result, float]:
-        """Waits for the caller's turn, and returns `work()` with the seconds that the call took.
+        """Runs `work` on the thread once it is free, and returns its result and running time.
 
         If the client disconnected during the wait, the work is skipped.
         """
@@ -183,6 +192,7 @@ class FairThread:
             if started_s - queued_s > _NEGLIGIBLE_S and await request.is_disconnected():
                 raise ClientDisconnect
             try:
+                # For a request's body, `work` is `_Api._run_handler` in `app.py`.
                 result = await anyio.to_thread.run_sync(work, limiter=self._limiter)
             finally:
                 work_s = time.monotonic() - started_s
@@ -193,7 +203,7 @@ class FairThread:
 
     @asynccontextmanager
     async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        """Waits until the thread is this caller's, and charges it for the time that it is held."""
+        """Holds the thread for one job like a lock, and adds the time held to its user's total."""
         waiter = _Waiter(tenant, anyio.Event())
         self._waiters.append(waiter)
         self._wake_next_waiter()

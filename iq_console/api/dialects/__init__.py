@@ -2,7 +2,7 @@
 
 Each package's `routes.py` defines its `Dialect` and lists its endpoints. An endpoint parses its
 request into the shared forms of `prompts/`, and has a formatter for the response. The formatters
-share `response_fields.py`, for log-probabilities and timings, and `embedding_formatter.py`.
+share `logprobs_and_timings.py` and `embedding_formatter.py`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Formats the embedding vectors or rerank scores of a finished request, for every dialect."""
+"""Formats the embedding vectors or rerank scores of a finished request, for all of the APIs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ ModelOutput = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class VectorEncoding:
-    """The form in which a request wants its embeddings."""
+    """How a request wants its embeddings: cut to fewer dimensions, normalized, or as base64."""
 
     dimensions: int | None = None  # Only so many leading dimensions are kept.
     normalize: bool = True  # The vector is scaled to length 1, after it has been cut.
@@ -37,7 +37,7 @@ class VectorEncoding:
             raise invalid_value("dimensions", problem)
 
     def encode(self, embedding: ModelOutput) -> msgspec.Raw:
-        """Returns one embedding as JSON that is ready to send."""
+        """Returns one embedding as encoded JSON, cut and normalized as the request asked."""
         vector = embedding[: self.dimensions or None].astype(np.float64)
         if self.normalize:
             vector /= np.linalg.norm(vector) or 1.0

@@ -1,4 +1,4 @@
-"""Formats the response fields that several dialects share: logprobs, timings and timestamps."""
+"""Formats the response fields that several APIs share: logprobs, timings and timestamps."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def format_logprobs(
     """Returns log-probabilities in the format of OpenAI's chat completions.
 
     A token with no text, such as EOS, is left out unless `include_textless` is set. Each entry is
-    encoded at once, because millions of small objects would take seconds to garbage-collect.
+    returned as encoded JSON, because millions of small dicts would take seconds to garbage-collect.
     """
     pieces = generation.token_pieces
 

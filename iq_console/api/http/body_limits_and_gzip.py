@@ -28,9 +28,10 @@ def body_too_large_error() -> ApiError:
 
 
 def discounted_size(data: bytes | bytearray) -> int:
-    """Returns the size that JSON counts as against a limit, with a discount for base64 images.
+    """Returns how many bytes some JSON counts as against a size limit, where base64 counts less.
 
-    The text in the JSON is estimated as four times its bytes that are outside base64's alphabet.
+    So a body of images may be larger than a body of text. The text is estimated as four times the
+    bytes that are outside base64's alphabet.
     """
     text_bytes = 4 * len(data.translate(None, _BASE64_ALPHABET))
     return min(len(data), max(len(data) // _BASE64_DISCOUNT, text_bytes))

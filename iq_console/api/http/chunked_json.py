@@ -59,7 +59,7 @@ def chunked_json_response(body: Any, headers: Mapping[str, str]) -> ASGIApp:
 
 
 def send_in_chunks(response: Response) -> ASGIApp:
-    """Wraps a finished response so that a slow client causes no second copy in the write buffer."""
+    """Sends an encoded response in chunks, so that it is not copied whole for a slow client."""
     return partial(_send_pieces, response.status_code, response.headers, [response.body])
 
 

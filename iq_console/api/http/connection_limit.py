@@ -15,7 +15,7 @@ _MAX_BUSY_FRACTION = 0.75
 
 
 class ConnectionTable:
-    """Tracks all of the server's open connections, and which of them are idle."""
+    """Tracks the server's open TCP connections, so that an idle one can be closed for a new one."""
 
     def __init__(self, limit: int) -> None:
         self.open: set[Connection] = set()
@@ -25,9 +25,10 @@ class ConnectionTable:
         self._limit = limit
 
     def add(self, address: str, abort: Callable[[], None]) -> Connection:
-        """Registers a new connection from a client's address. `abort` must close it at once.
+        """Registers a new connection, with `abort` as the function that closes it at once.
 
-        If the table is full, the owner with the most idle connections loses its oldest.
+        At the connection limit, the tenant or address that has the most idle connections first
+        loses the one that has been idle longest.
         """
         if len(self.open) >= self._limit:
             most_idle = max(self.idle_by_owner.values(), key=len)
@@ -38,9 +39,10 @@ class ConnectionTable:
 
 
 class Connection:
-    """One open connection.
+    """One open TCP connection, with whose it is and whether it is idle, for the connection limit.
 
-    Its owner is the client's address at first, and then the tenant whose API key it last carried.
+    It counts against the client's address at first, and then against the tenant whose API key it
+    last carried.
     """
 
     def __init__(self, table: ConnectionTable, owner: str, abort: Callable[[], None]) -> None:
@@ -71,7 +73,7 @@ class Connection:
             self._mark_idle()
 
     def remove(self) -> None:
-        """Removes the connection from its table, without closing its socket."""
+        """Stops counting this connection against the connection limit. The socket is not closed."""
         self._unmark_idle()
         self.table.open.discard(self)
 

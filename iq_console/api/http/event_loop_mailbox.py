@@ -40,7 +40,7 @@ class Mailbox:
 
 
 def running_mailbox() -> Mailbox:
-    """Returns the mailbox of the running event loop, and creates it on first use."""
+    """Returns the queue through which other threads call into the current event loop."""
     loop = asyncio.get_running_loop()
     mailbox: Mailbox | None = getattr(_thread_state, "mailbox", None)
     if mailbox is None or mailbox.loop is not loop:

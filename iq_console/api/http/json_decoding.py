@@ -35,7 +35,7 @@ JsonObject = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)]
 
 
 class UnsupportedField(NamedTuple):
-    """A rule that rejects a request field, unless the field's value has no effect.
+    """The rule for a request field that this server lacks: any value with an effect gets a 400.
 
     A body's Struct lists its rules by field name, in a class attribute `unsupported_fields`.
     """
@@ -51,9 +51,9 @@ class UnsupportedField(NamedTuple):
 def decode_body(
     body: bytearray, struct: type[Body], unsupported: Mapping[str, str] | None = None
 ) -> Body:
-    """Decodes and validate a request's body.
+    """Decodes a request's JSON body into the msgspec type `struct`, or raises a 400.
 
-    `unsupported` maps the fields of features that this server lacks to advice for the client.
+    A request that sets a field named in `unsupported` is rejected, with that entry's advice.
     """
     try:
         fields = decode_json_object(body.removeprefix(_UTF8_BOM))
@@ -82,9 +82,10 @@ def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> Body:
-    """Converts decoded JSON to a Struct. A top-level field that is null takes its default.
+    """Validates decoded JSON as the msgspec type `struct`, or raises a 400.
 
-    An error names `param` as the field at fault, or else the field that msgspec names.
+    A top-level field that is null takes its default. The error blames the request field `param` if
+    that is given, and otherwise the field that msgspec names.
     """
     if isinstance(value, dict):
         value = {name: _int_if_whole(item) for name, item in value.items() if item is not None}

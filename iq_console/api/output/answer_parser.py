@@ -36,7 +36,10 @@ ReasoningFormat = Literal["separate", "inline", "hidden"]
 
 @dataclass(frozen=True)
 class ParseOptions:
-    """Says how the answers to a request are parsed. By default an answer is plain text."""
+    """Says how a request's output is split into content, reasoning and tool calls.
+
+    By default it is all plain text.
+    """
 
     # This is where in the chat format the prompt leaves off. With None, nothing is parsed.
     stage: AnswerStage | None = None
@@ -49,7 +52,7 @@ class ParseOptions:
 
 
 class AnswerParser:
-    """Turns the text of one answer into `OutputDelta`s, a few tokens at a time."""
+    """Splits one answer's text into content, reasoning and tool calls, as its tokens arrive."""
 
     def __init__(
         self, options: ParseOptions, chat_format: ChatFormat, call_ids: Iterator[str]
@@ -74,9 +77,10 @@ class AnswerParser:
     async def parse(
         self, token_texts: Sequence[str], finish_reason: str | None
     ) -> list[OutputDelta]:
-        """Parses the texts of an answer's next tokens. The last call gives a `finish_reason`.
+        """Returns the content, reasoning and pieces of tool calls in an answer's next tokens.
 
-        A call that breaks its tool's strict schema raises a 500.
+        `finish_reason` is None until the last tokens. A tool call that breaks its strict schema
+        raises a 500.
         """
         parts: list[OutputDelta] = []
         if self._unsent_echo:
@@ -119,7 +123,7 @@ class AnswerParser:
         return parts
 
     def _apply_reasoning_format(self, part: OutputDelta) -> Iterator[OutputDelta]:
-        """Yields a part, after hiding it or moving it into <think> tags if it is reasoning."""
+        """Yields parsed output, with reasoning hidden or in <think> tags if the request asks."""
         reasoning_format = self._options.reasoning_format
         if isinstance(part, TextDelta) and part.kind == "reasoning":
             if reasoning_format == "hidden":
@@ -149,7 +153,7 @@ def join_text(parts: Sequence[OutputDelta], kind: TextKind) -> str:
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
-    """Returns a tool call's arguments as an object, for the dialects that do not send a string.
+    """Parses a tool call's JSON arguments, for the APIs that return an object and not a string.
 
     If the model wrote invalid JSON, the object holds that text under "unparsed_arguments".
     """

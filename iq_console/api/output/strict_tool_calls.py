@@ -23,7 +23,7 @@ from scheduler.models.chat.json_schema.simplify import (
 
 
 def reject_if_uncheckable(tool_name: str, schema: Schema) -> None:
-    """Raises a 400 if a strict tool's schema has a feature that `find_violation` cannot check."""
+    """Raises a 400 if a strict tool's schema has a feature that cannot be validated safely."""
     text = json.dumps(schema)
     if '"patternProperties"' in text and '"unevaluatedProperties"' in text:
         raise _uncheckable_error(tool_name, "`unevaluatedProperties` beside `patternProperties`")

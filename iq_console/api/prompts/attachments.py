@@ -76,13 +76,18 @@ class Attachments:
         return f"{_TAG}{len(self._items) - 1};"
 
     def mark_all_old(self) -> None:
-        """Treats all attachments so far as an earlier turn's, even if the last message has them."""
+        """Marks the attachments so far as history: an unreadable one gets a note, and not a 400."""
         self._old_count = len(self._items)
 
     def resolve(
         self, messages: Sequence[Message], served_model: ServedModel, cache_scope: str | None
     ) -> tuple[list[Message], PromptImages]:
-        """Replaces each placeholder by an image marker or a note, and returns the prompt's images."""
+        """Returns the messages with their attachments' placeholders filled in, and the images.
+
+        An image that the model can read gets a marker, where its tokens will go. Any other
+        attachment becomes a note that it was left out, or raises a 400 if the user has just sent
+        it.
+        """
         images = PromptImages(self._param)
         in_newest = _placeholder_numbers(_newest_user_message(messages) or {})
         new = {number for number in in_newest if number >= self._old_count}
@@ -121,7 +126,7 @@ class Attachments:
         return resolved, images
 
     def _surplus_images(self, messages: Sequence[Message], new: Set[int]) -> set[int]:
-        """Returns the oldest images, which must be dropped to stay within `MAX_IMAGES`."""
+        """Returns the numbers of the oldest images, which must go to stay within `MAX_IMAGES`."""
         inline = []
         for message in messages:
             for number in _placeholder_numbers(message):

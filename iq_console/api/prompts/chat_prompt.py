@@ -1,6 +1,7 @@
-"""Builds the scheduler's tasks for a chat: renders its template, and tokenizes the prompt.
+"""Renders a chat with the model's template, tokenizes it, and builds the scheduler's tasks.
 
-Each dialect parses its own request into a `ChatRequest`, and calls `build_chat_generation`.
+Each API's handler parses its own request into a `ChatRequest`, and calls `build_chat_generation`.
+The result returns to `_Api.handle_request` in `app.py`, which submits it.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class ToolChoice(NamedTuple):
 
 
 class DialectNames(NamedTuple):
-    """The prefixes of a dialect's ids, and the field names that its error messages should use."""
+    """One API's prefixes for ids, and its names for the fields that error messages blame."""
 
     id_prefix: str
     messages_param: str = "messages"
@@ -70,7 +71,7 @@ class DialectNames(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
-    """A chat's messages, tools and output format, in a form that is the same for every dialect."""
+    """A chat's messages, tools and output format, in one form for OpenAI's and every other API."""
 
     names: DialectNames
     messages: Sequence[Message]
@@ -108,7 +109,7 @@ class ChatRequest:
 def build_chat_generation(
     chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Validates, render and tokenize a chat, and returns a task for each answer that it asks for."""
+    """Validates, renders and tokenizes a chat, into one scheduler task for each of `n` answers."""
     codec = served_model.codec
     sent_count = len(chat.messages)  # `resolve_chat` may add a message.
     chat = resolve_chat(chat, params, served_model, caller)
@@ -163,7 +164,7 @@ def build_chat_generation(
 def count_prompt_tokens(
     chat: ChatRequest, params: SamplingFields, catalog: ModelCatalog, caller: Caller
 ) -> int:
-    """Returns the length of the prompt that `build_chat_generation` would make of a chat."""
+    """Returns how many tokens a chat's prompt has after the chat template, without running it."""
     served_model = find_chat_model(chat, params.model, catalog)
     chat = resolve_chat(chat, params, served_model, caller)
     _, prompt = _tokenize_chat(chat, served_model, caller, params.output_limit)
@@ -179,10 +180,10 @@ def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> S
 def resolve_chat(
     chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> ChatRequest:
-    """Returns a chat that is ready to render, or raises a 400.
+    """Prepares a chat for the chat template, or raises a 400 if the request is invalid.
 
-    This resolves attachments, validates schemas, and applies llama-server's `json_schema` and
-    `grammar` fields.
+    This decodes its images, validates its tools and schemas, and applies llama-server's
+    `json_schema` and `grammar` fields.
     """
     messages, images = chat.attachments.resolve(chat.messages, served_model, caller.cache_scope)
     images.require_vision_model(served_model)
@@ -254,7 +255,7 @@ def past_tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
 def _tokenize_chat(
     chat: ChatRequest, served_model: ServedModel, caller: Caller, output_limit: int | None
 ) -> tuple[RenderedPrompt, TokenizedPrompt]:
-    """Renders and tokenize a chat, after dropping its oldest messages if it asks for that."""
+    """Renders and tokenizes a chat. With truncation on, its oldest messages are dropped to fit."""
 
     def tokenize(messages: Sequence[Message]) -> tuple[RenderedPrompt, TokenizedPrompt]:
         rendered = render_chat(dataclasses.replace(chat, messages=messages), served_model)
@@ -278,7 +279,11 @@ def _tokenize_chat(
 
 
 def _messages_with_additions(chat: ChatRequest, codec: Codec) -> list[Message]:
-    """Adds the model's default system prompt and preset messages, and the response schema."""
+    """Returns a chat's messages with those that the server adds near its start.
+
+    They are the system prompt and messages of the model's Ollama Modelfile, and a message that
+    shows the model its response schema.
+    """
     messages = list(chat.messages)
     if codec.card.default_system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
@@ -391,7 +396,10 @@ def _messages_without_images(chat: ChatRequest) -> Sequence[Message]:
 
 
 def _tokenize_predicted_output(chat: ChatRequest, served_model: ServedModel) -> Sequence[int]:
-    """Tokenizes a client's prediction. It is only a hint, so a part past the context is dropped."""
+    """Tokenizes OpenAI's `prediction`, the text that speculative decoding uses as a draft.
+
+    It is only a hint, so any part past the context size is dropped.
+    """
     context = served_model.context_tokens
     text = chat.predicted_output[: _PREDICTED_CHARS_PER_TOKEN * context]
     if not text:

@@ -18,12 +18,12 @@ def message_chars(message: Message) -> int:
 def drop_oldest_messages(
     messages: Sequence[Message], fits: Callable[[Sequence[Message]], bool]
 ) -> Sequence[Message]:
-    """Returns a chat's system prompt and as many recent messages as `fits` accepts.
+    """Returns a chat's system prompt and as many of its newest messages as fit the context.
 
-    The last user message is always kept. A binary search finds the earliest turn from which the
-    chat fits. That cut is then rounded up to a multiple of a stride, which is a power of two and at
-    most a quarter of the kept text. The next few turns are therefore cut at the same message, and
-    find their prefix in the cache.
+    `fits` tests a list of messages, and a binary search finds the earliest one from which the chat
+    fits. The last user message is always kept. The cut is then rounded up to a multiple of a
+    stride, which is a power of two and at most a quarter of the kept text. The next few requests of
+    the chat are therefore cut at the same message, and hit the prefix cache.
     """
     roles = [message["role"] for message in messages]
     system_end = next((i for i, role in enumerate(roles) if role != "system"), 0)

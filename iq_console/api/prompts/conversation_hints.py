@@ -20,7 +20,11 @@ _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)
 
 
 def identify_conversation(messages: Sequence[Message], client_key: Any) -> ConversationHints:
-    """Returns a chat's conversation hints. `client_key` is the request's `prompt_cache_key`."""
+    """Returns the clues by which the scheduler links a chat to its earlier requests.
+
+    They are a hash of the request's `prompt_cache_key` (`client_key`), a hash of the first user
+    message, and whether the chat has an answer in it yet.
+    """
     first_user_text = next((m["content"] for m in messages if m["role"] == "user"), "")
     return ConversationHints(
         key=hash_client_key(client_key),
@@ -38,7 +42,7 @@ def conversation_key_from_headers(headers: Mapping[str, str]) -> str:
 
 
 def hash_client_key(client_key: Any) -> str:
-    """Hashes a string that a client chose, such as a session id, so that it is short and private."""
+    """Hashes a string that a client chose, such as a session id, to keep it short and private."""
     if not client_key or not isinstance(client_key, str):
         return ""
     return hashlib.sha256(client_key.encode(errors="replace")).hexdigest()[:32]

@@ -30,7 +30,7 @@ EmbeddingInput = str | Sequence[int]
 
 
 class _Segments(NamedTuple):
-    """The tokens of one input. A BERT reranker's document is the second segment."""
+    """The tokens of one text to embed or pair to rerank. Only a BERT pair has a second segment."""
 
     first: Sequence[int]
     second: Sequence[int] = ()
@@ -48,7 +48,7 @@ def build_embedding_request(
     truncation: Truncation | None = None,
     add_special: bool = True,
 ) -> GenerationRequest:
-    """Returns the task that embeds some texts or lists of token ids.
+    """Tokenizes the texts or lists of token ids to embed, as one task for the scheduler.
 
     As in `transformers`, text that spells a special token is read as that token. A list of ids that
     already has the model's special tokens around it does not get them twice.
@@ -86,7 +86,10 @@ def build_rerank_request(
     max_query_tokens: int = 0,
     max_document_tokens: int = 0,
 ) -> GenerationRequest:
-    """Returns the task that scores each document against a query. A limit of 0 means no limit."""
+    """Tokenizes a query with each document to score against it, as one task for the scheduler.
+
+    `max_query_tokens` and `max_document_tokens` truncate those texts, unless they are 0.
+    """
     _check_input_count(len(documents), MAX_INPUTS, param)
     codec = served_model.codec
     # In a prompt template, special tokens would let a document end the turn and score itself.
@@ -141,7 +144,10 @@ def _join_pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _
 def _concatenate_inputs(
     inputs: Iterable[_Segments], served_model: ServedModel, caller: Caller, param: str
 ) -> GenerationRequest:
-    """Joins tokenized inputs into one task. `inputs` is lazy, so its errors are raised here."""
+    """Packs a request's tokenized inputs end to end into one scheduler task, noting their ends.
+
+    `inputs` tokenizes lazily, so an input that is too long raises here, where its index is known.
+    """
     tokens = array("i")
     input_ends = array("i")
     document_starts = array("i")

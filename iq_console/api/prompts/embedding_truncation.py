@@ -30,7 +30,7 @@ class TokenizedText(NamedTuple):
 
 
 class Truncation(NamedTuple):
-    """One request's rule for inputs that are too long."""
+    """How one embedding or rerank request treats an input that is too long: cut, or rejected."""
 
     codec: Codec
     limit: int  # One input may have this many tokens, including the special ones.
@@ -38,7 +38,7 @@ class Truncation(NamedTuple):
     drop_start: bool = False  # If this is false, the end of a text is dropped.
 
     def tokenize(self, text: str, parse_special: bool, param: str) -> TokenizedText:
-        """Tokenizes a text, or only as much of a long text as could be kept."""
+        """Tokenizes a text, skipping most of the part that truncation would drop anyway."""
         if not self.enabled:
             reject_if_far_too_long(len(text), self.limit, param)
             return TokenizedText(text, self.codec.encode_part(text, parse_special))
@@ -52,9 +52,10 @@ class Truncation(NamedTuple):
             chars *= 4
 
     def text_tokens_to_keep(self, text_tokens: int, total_tokens: int, param: str) -> int:
-        """Returns how many of an input's text tokens fit the limit, or raises if it is rejected.
+        """Returns how many tokens of an input's text to keep, so that the input fits the limit.
 
-        `total_tokens` includes the special tokens and the template around the text.
+        `total_tokens` includes the special tokens and the template around the text. If truncation
+        is off, an input over the limit raises.
         """
         excess = max(0, total_tokens - self.limit)
         if excess and not self.enabled:
@@ -65,7 +66,7 @@ class Truncation(NamedTuple):
         return text_tokens - excess
 
     def keep(self, items: _TextOrIds, count: int) -> _TextOrIds:
-        """Returns the first `count` characters or tokens, or the last if the start is dropped."""
+        """Cuts a text or a token list to `count` items, from the side that the request chose."""
         if self.drop_start:
             return items[max(0, len(items) - count) :]
         return items[:count]
@@ -81,7 +82,10 @@ class Truncation(NamedTuple):
     def cut_pair(
         self, query: TokenizedText, document: TokenizedText, max_tokens: int
     ) -> tuple[TokenizedText, TokenizedText]:
-        """Truncates a pair to `max_tokens` in all, the longer text first, as `transformers` does."""
+        """Truncates a query and a document to `max_tokens` in all, cutting the longer one first.
+
+        The `transformers` library does the same.
+        """
         shorter = min(len(query.tokens), len(document.tokens), max_tokens // 2)
         query_is_longer = len(query.tokens) > len(document.tokens)
         query_tokens = max_tokens - shorter if query_is_longer else shorter
@@ -97,7 +101,10 @@ class TruncationFields(Struct, kw_only=True):
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
 
     def to_truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
-        """Returns the request's rule. `by_default` says whether to truncate if it sets no field."""
+        """Returns whether, to what length and from which side this request's inputs are cut.
+
+        `by_default` says whether to truncate when the request does not say.
+        """
         limit = served_model.context_tokens
         enabled = by_default if self.truncate is None else self.truncate not in (False, "NONE")
         if self.truncate_prompt_tokens is not None:

@@ -42,7 +42,7 @@ def replace_image_markers(text: str, replacement: str) -> str:
 
 
 class PromptImages:
-    """The images of one prompt, keyed by the markers that represent them in its text."""
+    """The decoded images of one prompt, keyed by the strings that stand for them in its text."""
 
     def __init__(self, param: str) -> None:
         self._param = param  # An error about an image names this request field.
@@ -53,7 +53,7 @@ class PromptImages:
         return bool(self._data_by_marker)
 
     def add(self, encoded: object) -> str:
-        """Decodes an image from bare base64 or from a `data:` URL, and returns its marker."""
+        """Decodes an image from base64 or a `data:` URL, and returns a stand-in for the text."""
         if not isinstance(encoded, str) or not encoded:
             raise invalid_value(self._param, "an image lacks its data. Send it inline, as base64")
         prefix = _DATA_URL_PREFIX.match(encoded)
@@ -97,7 +97,7 @@ class PromptImages:
     def tokenize(
         self, spans: Sequence[str], served_model: ServedModel, cache_scope: str | None
     ) -> TokenizedPrompt:
-        """Tokenizes a prompt, with each image's tokens in place of its marker.
+        """Tokenizes a prompt, putting each image's tokens where its marker string stands.
 
         The prompt is given as spans of text, and no token crosses from one span into the next.
         """
@@ -128,7 +128,7 @@ class PromptImages:
 
 
 def _split_at_markers(spans: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-    """Returns the image markers in a prompt, and the spans before, between and after them."""
+    """Splits a prompt at its images, into their marker strings and the text around them."""
     markers: list[str] = []
     span_runs: list[list[str]] = [[]]
     for span in spans:

@@ -17,7 +17,7 @@ _REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def validate_schema(schema: JsonObject, param: str) -> Schema:
-    """Returns a schema normalized, or raises a 400 if it is too large or refers to another file."""
+    """Normalizes a client's JSON schema, or raises a 400 for a huge one or a remote `$ref`."""
     if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
         message = f"A schema in `{param}` is over {MAX_SCHEMA_CHARS >> 10} KiB."
         raise ApiError(400, message, "invalid_schema", param)

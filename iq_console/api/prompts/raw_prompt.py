@@ -36,7 +36,7 @@ TextOrTokens = str | Sequence[int | str]
 
 
 class RawPrompt(NamedTuple):
-    """A tokenized prompt, with the text that the length predictor reads and `echo` returns."""
+    """A prompt tokenized with no chat template, and its text for `echo` and length prediction."""
 
     text: str
     tokens: Sequence[int]
@@ -45,7 +45,10 @@ class RawPrompt(NamedTuple):
 
 
 class InfillInput(NamedTuple):
-    """The code around a gap that the model should fill in. No special tokens are read from it."""
+    """The code before and after a gap that the model should fill in, and any related files.
+
+    Text in them that spells a special token is tokenized as ordinary text.
+    """
 
     prefix: TextOrTokens
     suffix: TextOrTokens
@@ -61,7 +64,7 @@ def build_raw_generation(
     id_prefix: str,
     schema_param: str = "json_schema",
 ) -> GenerationRequest:
-    """Returns a task for each answer to each of a request's tokenized prompts."""
+    """Builds the scheduler's tasks for prompts with no chat template: `n` for each prompt."""
     if served_model.codec.chat.supports_reasoning:
         _reject_reasoning_fields(params)
     if params.json_schema is not None and not params.grammar:
@@ -114,7 +117,7 @@ def tokenize_raw_prompts(
     served_model: ServedModel,
     add_bos: bool = True,
 ) -> list[RawPrompt]:
-    """Tokenizes completion prompts. Clients template these, so special tokens in them are parsed.
+    """Tokenizes completion prompts, parsing special tokens, since the client did the templating.
 
     Only a prompt that starts with text, and not with a token id, gets the model's BOS token.
     """
@@ -196,7 +199,7 @@ def build_infill_prompt(
 
 
 def _cut_to_chars(infill: InfillInput, chars: int) -> InfillInput:
-    """Drops the infill text that is too far from the gap to fit, to save tokenizing it."""
+    """Drops the fill-in-the-middle text that is too far from the gap to fit, before tokenizing."""
     sizes = list(accumulate(len(name) + len(text) for name, text in reversed(infill.files)))
     kept_count = bisect_right(sizes, chars) + 1  # The last files are kept, with one that overflows.
     files = [(name[:256], text[-chars // 2 :]) for name, text in infill.files[-kept_count:]]

@@ -39,7 +39,10 @@ class ReasoningFields(SamplingFields, kw_only=True):
 
     @property
     def budget_for_effort(self) -> int | None:
-        """A budget of zero if reasoning is off, since not every template can disable reasoning."""
+        """The limit on reasoning tokens that the effort implies: 0 if it is "none", or else None.
+
+        The limit is needed because not every chat template can turn reasoning off.
+        """
         return 0 if self.effort == "none" else None
 
     @property

@@ -1,6 +1,6 @@
 """Reads a request's sampling parameters and output limits, under every name that clients use.
 
-`SamplingFields` is the base of each dialect's request body. It accepts the fields of OpenAI,
+`SamplingFields` is the base of each API's request body. It accepts the fields of OpenAI,
 llama-server, vLLM and SGLang, and converts them to the scheduler's `SamplingParams`.
 """
 
@@ -89,7 +89,7 @@ _BiasPairs = Annotated[
 
 
 class SamplingFields(Struct, kw_only=True):
-    """The request fields that control generation, in every dialect.
+    """The sampling parameters and output limits in a request's body, for all of the APIs.
 
     Many fields are another server's name for the field above them. `__post_init__` merges those. A
     sampling field that is None takes the model's own default.
@@ -228,7 +228,7 @@ class SamplingFields(Struct, kw_only=True):
 
     @property
     def reasoning_output_format(self) -> ReasoningFormat:
-        """Where the response puts reasoning, by llama-server's, vLLM's and SGLang's fields."""
+        """Whether reasoning is returned in a field of its own, in <think> tags, or not at all."""
         if self.reasoning_format == "hidden" or not self.include_reasoning:
             return "hidden"
         if self.reasoning_format in ("none", "raw") or not self.separate_reasoning:
@@ -281,7 +281,7 @@ class SamplingFields(Struct, kw_only=True):
         prompt_param: str = "prompt",
         tool_call_id_prefix: str = "call_",
     ) -> GenerationRequest:
-        """Compiles the grammar, and copies each prompt's task once for each of the `n` answers.
+        """Compiles any grammar, and makes one scheduler task for each of `n` answers to a prompt.
 
         With a seed, each copy gets the next seed in turn, so that the answers differ.
         """
@@ -419,9 +419,10 @@ class SamplingFields(Struct, kw_only=True):
         return biases
 
     def _with_cache_scope(self, caller: Caller) -> Caller:
-        """Applies `cache_prompt` and `cache_salt` to the part of the prefix cache a caller may use.
+        """Narrows which cached prefixes a request may reuse, by `cache_prompt` and `cache_salt`.
 
-        A salt subdivides the caller's own scope, so no salt can reach another tenant's prefixes.
+        `cache_prompt: false` turns the prefix cache off. A salt subdivides the sender's own part of
+        the cache, so no salt can reach another tenant's prefixes.
         """
         if not self.cache_prompt or caller.cache_scope is None:
             return replace(caller, cache_scope=None)

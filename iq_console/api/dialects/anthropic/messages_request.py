@@ -39,7 +39,10 @@ _UNSUPPORTED_FIELDS = {
 
 
 class _ContentBlock(Struct):
-    """A content block of any `type`. Each type uses only a few of the fields."""
+    """One block of a message's content: text, image, thinking, tool use, tool result and so on.
+
+    Each `type` uses only a few of the fields.
+    """
 
     type: str
     text: str | None = None
@@ -114,7 +117,7 @@ class MessagesBody(SamplingFields, kw_only=True):
 
 
 def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatRequest]:
-    """Returns a request's validated body, and the chat that it describes."""
+    """Parses a /v1/messages body into its validated fields, and a chat in the shared form."""
     body = decode_body(raw_body, MessagesBody, _UNSUPPORTED_FIELDS)
     body.n = 1  # A Messages response has room for only one answer.
     attachments = Attachments(_NAMES.messages_param)
@@ -144,7 +147,7 @@ def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatReque
 
 
 def _convert_messages(body: MessagesBody, attachments: Attachments) -> list[Json]:
-    """Converts a request's messages to OpenAI's form. Consecutive ones of a role form one turn."""
+    """Converts Anthropic's messages to OpenAI's form, merging neighbours of the same role."""
     messages = _system_messages(_as_blocks(body.system), attachments)
     for role, group in groupby(body.messages, lambda message: message.role):
         turn = list(group)
@@ -169,7 +172,10 @@ def _system_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) 
 
 
 def _user_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) -> list[Json]:
-    """Splits a user's turn into messages. Tool results go first, as they must follow their calls."""
+    """Converts a user's content blocks to a `tool` message for each result, then a `user` one.
+
+    The results go first, because they must directly follow their calls.
+    """
     messages = []
     for block in blocks:
         if block.type == "tool_result":
@@ -213,7 +219,7 @@ def _content_text(content: Any, attachments: Attachments) -> str:
 
 
 def _block_text(block: _ContentBlock, attachments: Attachments) -> str:
-    """Returns the text that represents a block in the prompt, or an attachment's placeholder."""
+    """Returns a content block's text for the prompt, or a placeholder for an image or a file."""
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
         return block.text or ""

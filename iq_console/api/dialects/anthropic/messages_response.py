@@ -19,7 +19,7 @@ from scheduler.models.chat.parse.output_deltas import (
 
 
 class MessageFormatter(ResponseFormatter):
-    """Builds a message one content block at a time, and yields an event for each change.
+    """Builds Anthropic's response message block by block, with a stream event for each change.
 
     A whole response is built by the same code, with the events discarded, so the two always agree.
     """
@@ -76,7 +76,7 @@ class MessageFormatter(ResponseFormatter):
         return sse_event({"type": "message_start", "message": message}, "message_start")
 
     async def _events(self) -> AsyncIterator[Json]:
-        """Yields every event after message_start, and builds the whole message along the way."""
+        """Yields the stream's events after message_start, and also assembles the whole message."""
         finish_reason = None
         async for delta in self._generation.deltas():
             finish_reason = delta.finish_reason

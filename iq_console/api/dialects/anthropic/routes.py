@@ -37,7 +37,7 @@ def _count_tokens(ctx: RequestContext) -> Response:
 
 
 def _get_models(ctx: RequestContext) -> Response:
-    """Describes the model that the path names, or lists all models that generate text."""
+    """Handles GET /v1/models, which lists the models that generate text, or describes one."""
     catalog = ctx.service.catalog
     name = ctx.request.path_params.get("name")
     if name:
@@ -67,7 +67,7 @@ def _describe_model(served_model: ServedModel, service: Service) -> Json:
 
 
 def _matches(path: str, headers: Headers) -> bool:
-    """Whether a request is Anthropic's. Only a header tells its /v1/models from OpenAI's."""
+    """Whether a request is for Anthropic's API. For /v1/models, only a header tells."""
     if path.startswith("/v1/models"):
         return "anthropic-version" in headers
     return path.startswith("/v1/messages")

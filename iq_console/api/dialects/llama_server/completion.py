@@ -76,6 +76,8 @@ class _SharedFields(SamplingFields, kw_only=True):
 
 
 class _MultimodalPrompt(Struct):
+    """A prompt's text, with a base64 image for each media marker in it."""
+
     prompt_string: str
     multimodal_data: list[Any] | None = None
 
@@ -85,6 +87,8 @@ class _CompletionBody(_SharedFields, kw_only=True):
 
 
 class _ExtraFile(Struct):
+    """Another file of the project, which an editor sends to /infill as context."""
+
     text: str
     filename: str = "tmp"
 
@@ -118,7 +122,7 @@ def create_completion(ctx: RequestContext) -> PreparedRequest:
 
 
 def create_infill(ctx: RequestContext) -> PreparedRequest:
-    """Handles POST /infill. Editors send all the code that they have, and it is cut to fit."""
+    """Handles POST /infill (fill-in-the-middle), and cuts the editor's code to fit the context."""
     body = decode_body(ctx.body, _InfillBody)
     served_model = ctx.service.catalog.find(body.model, supports=lambda codec: codec.fim)
     prefix: TextOrTokens
@@ -201,7 +205,7 @@ class _CompletionFormatter(ResponseFormatter):
             yield sse_event(error_body(error))
 
     def _text_chunks(self, delta: AnswerDelta) -> list[Json]:
-        """Returns one chunk for a delta, or one for each token if the client wants probabilities.
+        """Formats new output as one stream chunk, or one for each token if it has probabilities.
 
         A client can then colour each chunk's text by its probability.
         """
@@ -225,7 +229,10 @@ class _CompletionFormatter(ResponseFormatter):
         return chunk
 
     def _final_object(self, delta: AnswerDelta) -> Json:
-        """Returns a finished answer's last object. Without a stream, it also has all of the text."""
+        """Returns the JSON that ends an answer, with its stop reason, settings and timings.
+
+        In a response that does not stream, it also holds all of the text.
+        """
         generation = self._generation
         index = delta.index
         task = generation.tasks[index]
@@ -273,7 +280,10 @@ class _CompletionFormatter(ResponseFormatter):
         return fields
 
     def _probabilities(self, logprob: Logprob) -> msgspec.Raw:
-        """Formats one token and its alternatives: as `prob` after sampling, or else as `logprob`."""
+        """Formats a token and its top alternatives for `completion_probabilities`.
+
+        Each has a `prob` if the request set `post_sampling_probs`, and otherwise a `logprob`.
+        """
         is_post_sampling = self._body.post_sampling_probs
         name = "prob" if is_post_sampling else "logprob"
 
@@ -291,7 +301,7 @@ class _CompletionFormatter(ResponseFormatter):
 
 
 def _select_fields(fields: Json, paths: Sequence[str]) -> Json:
-    """Returns only the fields at some paths, such as "timings/cache_n", keyed by those paths."""
+    """Applies llama-server's `response_fields`: keeps only paths such as "timings/cache_n"."""
     selected = {}
     for path in paths:
         value: Any = fields

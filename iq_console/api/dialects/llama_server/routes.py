@@ -97,12 +97,12 @@ def _find_tokenizer(ctx: RequestContext, name: object) -> Codec:
 
 
 def _find_any_model(service: Service, name: object) -> ServedModel:
-    """Returns the named model of any kind. With no name, prefer a model that generates text."""
+    """Returns the named chat, embedding or reranking model, by default one that generates text."""
     return service.catalog.find(name, None, supports=lambda codec: codec.kind == "generates")
 
 
 def _apply_template(ctx: RequestContext) -> Response:
-    """Returns the prompt text that a chat completion with the same body would be answered from."""
+    """Handles POST /apply-template, which returns a chat rendered by the model's template."""
     body, chat = parse_chat_request(ctx.body)
     served_model = find_chat_model(chat, body.model, ctx.service.catalog)
     chat = resolve_chat(chat, body, served_model, ctx.caller)
@@ -113,6 +113,7 @@ def _apply_template(ctx: RequestContext) -> Response:
 
 
 def _get_props(ctx: RequestContext) -> Response:
+    """Handles GET /props: a model's context size, slots, template and sampling defaults."""
     service = ctx.service
     served_model = _find_any_model(service, ctx.request.query_params.get("model", ""))
     card = served_model.codec.card
@@ -153,7 +154,10 @@ def _get_slots(ctx: RequestContext) -> Response:
 
 
 def _total_slots(service: Service, served_model: ServedModel) -> int:
-    """Sums a model's slots over its replicas, or returns its setting if no replica is serving it."""
+    """Returns how many requests a model can run at once, over all the replicas that serve it.
+
+    If none serves it now, the result is the model's configured number of slots.
+    """
     serving_slots = sum(
         instance.settings.slots
         for instance in service.model_instances()
@@ -176,7 +180,7 @@ _PATHS = frozenset(endpoint.path for endpoint in _ENDPOINTS)
 
 
 def _matches(path: str, headers: Headers) -> bool:
-    """Whether a path is llama-server's. Those that are not served get a 404 in its format."""
+    """Whether a path is one of llama-server's native routes, even one that is not served here."""
     return path in _PATHS or path.startswith(("/slots/", "/lora-adapters"))
 
 

@@ -64,7 +64,7 @@ _Penalty = Annotated[float, Meta(ge=-10, le=10)]
 
 
 class _Options(SamplingFields, kw_only=True):
-    """A request's `options`. Ollama allows wider ranges for some of them than OpenAI does."""
+    """The sampling parameters in Ollama's `options`, some with wider ranges than OpenAI's."""
 
     temperature: Annotated[float, Meta(le=100)] | None = None
     frequency_penalty: _Penalty | None = None
@@ -97,7 +97,7 @@ class _SharedFields(Struct, kw_only=True):
         return self.top_logprobs if self.logprobs else None
 
     def to_sampling_fields(self) -> SamplingFields:
-        """Validates the request's `options`, and translates Ollama's special values in them."""
+        """Validates Ollama's `options`, and converts them to the common sampling fields."""
         given = dict(self.options)
         if given.get("repeat_penalty") == 0:  # Ollama reads zero as no penalty.
             given["repeat_penalty"] = 1.0
@@ -160,7 +160,7 @@ class _GenerateBody(_SharedFields, kw_only=True):
     images: list[Any] = []
 
     def is_supported_by(self, codec: Codec) -> bool:
-        """Whether a model can read the request's images, or fill in before its suffix."""
+        """Whether a model has what the request needs: vision for images, or infill for a suffix."""
         if self.images:
             return codec.supports_images
         return not self.suffix or codec.fim is not None
@@ -262,7 +262,10 @@ def _build_untemplated(
 def _build_templated(
     body: _GenerateBody, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Builds a /api/generate request as a chat of one user message, which follows any `context`."""
+    """Builds a /api/generate request by applying the chat template to one user message.
+
+    Any token ids that the client sent back in `context` go in front of it.
+    """
     attachments = Attachments("images")
     messages = []
     if body.system:
@@ -312,6 +315,9 @@ def _prepend_context(
 
 
 def _loaded_response(served_model: ServedModel, empty_output: Json) -> Response:
-    """Returns the response to a request with no prompt. `keep_alive.py` does the loading."""
+    """Returns Ollama's `done_reason: "load"` body, for a request that only loads a model.
+
+    `keep_alive.py` does the loading.
+    """
     done = {"done": True, "done_reason": "load"}
     return json_response(model_and_time(served_model.name) | empty_output | done)

@@ -70,7 +70,10 @@ def with_keep_alive(handler: Handler) -> Handler:
 
 
 def _load_or_unload(ctx: RequestContext, response_body: Json) -> PreparedRequest | Response:
-    """Carries out a request that has no prompt, and then answer it with `response_body`."""
+    """Loads the model that a request with no prompt names, or unloads it for `keep_alive: 0`.
+
+    Either way, the client is answered with `response_body`.
+    """
     fields = decode_body(ctx.body, _KeepAliveFields)
     service = ctx.service
     served_model = service.catalog.find(response_body.get("model", fields.model), None)
@@ -103,7 +106,7 @@ def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRe
 
 
 class _FixedResponse(ResponseFormatter):
-    """Waits for a request to finish, and answers with a given body in place of its output."""
+    """Answers a request that only loads a model: it discards the output, and sends a set body."""
 
     def __init__(self, body: Json, generation: Generation) -> None:
         self._body = body
@@ -115,7 +118,7 @@ class _FixedResponse(ResponseFormatter):
 
 
 class _UnloadAfterResponse(ResponseFormatter):
-    """Wraps a formatter, and asks for the model to be unloaded once the request has finished.
+    """Implements `keep_alive: 0`: formats a response as usual, and has the model unloaded after.
 
     It asks only after the request is queued, since a request's arrival cancels a pending unload.
     The request is answered even if the unload is refused.

@@ -37,7 +37,7 @@ def _error_body(error: ApiError) -> Json:
 
 
 def model_and_time(model: str) -> Json:
-    """Returns the two fields with which every object from /api/chat and /api/generate starts."""
+    """Returns the `model` and `created_at` fields, which start each of Ollama's JSON objects."""
     return {"model": model, "created_at": iso_timestamp(time.time())}
 
 
@@ -72,7 +72,7 @@ class _NdjsonFormatter(ResponseFormatter):
         return json_line(self._output_object(_NO_OUTPUT))
 
     def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:
-        """Returns the fields that hold the model's output, which differ between the two routes."""
+        """Returns new output as /api/chat's `message` field, or /api/generate's `response`."""
         raise NotImplementedError
 
     def _output_object(self, delta: AnswerDelta) -> Json:
@@ -138,7 +138,8 @@ class ChatFormatter(_NdjsonFormatter):
 class GenerateFormatter(_NdjsonFormatter):
     """Formats /api/generate's response.
 
-    With `returns_context`, it ends with all token ids, which the client may send back to continue.
+    With `returns_context`, it ends with Ollama's `context`: the token ids of the prompt and the
+    answer, which the client may send back to continue.
     """
 
     def __init__(self, generation: Generation, returns_context: bool = False) -> None:

@@ -110,6 +110,7 @@ def _list_loaded_models(ctx: RequestContext) -> Response:
 
 
 def _show_model(ctx: RequestContext) -> Response:
+    """Handles POST /api/show, which describes a model's template, defaults and capabilities."""
     body = decode_body(ctx.body, _ModelNameBody)
     served_model = ctx.service.catalog.find(body.model or body.name, None)
     card = served_model.codec.card

@@ -1,6 +1,7 @@
 """Handles POST /v1/chat/completions, and formats its response, whole or as a stream of chunks.
 
-`create_chat_completion` runs on the way in, and `ChoicesFormatter.stream` on the way out.
+On the way in, `_Api._run_handler` in `app.py` calls `create_chat_completion`, on a tenant's thread.
+On the way out, `ResponseSender` reads `ChoicesFormatter.stream`, on the event loop.
 """
 
 from __future__ import annotations
@@ -39,10 +40,12 @@ def create_chat_completion(ctx: RequestContext) -> PreparedRequest:
         advice = "false needs `continue_final_message: true`. Or else use /v1/completions."
         raise unsupported_parameter("add_generation_prompt", advice)
     served_model = find_chat_model(chat, body.model, ctx.service.catalog)
+    # `prompts/chat_prompt.py` renders the chat template, and tokenizes the prompt.
     request = build_chat_generation(chat, body, served_model, ctx.caller)
     if body.return_token_ids and request.tasks[0].images:
         advice = "an image has no token ids. Leave the field out."
         raise unsupported_parameter("return_token_ids", advice)
+    # `_Api.handle_request` in `app.py` goes on, and submits this to the scheduler.
     return PreparedRequest(request, partial(_ChatCompletionFormatter, body))
 
 
@@ -73,10 +76,11 @@ class ChoicesFormatter(ResponseFormatter):
         self._sent_id_counts: dict[int, int] = {}  # These are keyed by the answer's index.
 
     async def stream(self) -> AsyncIterator[bytes]:
-        """Yields a server-sent event for each delta, then the usage if it is wanted, and [DONE]."""
+        """Yields a server-sent event for each piece of new output, then any usage, and [DONE]."""
         generation = self._generation
         unfinished = len(generation.tasks)
         try:
+            # `Generation.deltas`, in `submit_and_receive.py`, waits for the model's next tokens.
             async for delta in generation.deltas():
                 chunks = []
                 if delta.parts or delta.logprobs:
@@ -124,7 +128,7 @@ class ChoicesFormatter(ResponseFormatter):
         return chunk
 
     def _envelope(self, object_type: str, choices: list[Json]) -> Json:
-        """Wraps choices in the fields that every response and every chunk has."""
+        """Wraps `choices` in the `id`, `object`, `created` and `model` of a response or a chunk."""
         generation = self._generation
         return {
             "id": generation.id,
@@ -135,7 +139,10 @@ class ChoicesFormatter(ResponseFormatter):
         }
 
     def _token_id_fields(self, index: int) -> Json:
-        """Returns vLLM's `token_ids` that an answer has not yet sent, with its prompt's at first."""
+        """Implements vLLM's `return_token_ids`: returns the output ids that are not yet sent.
+
+        The first call for an answer also returns `prompt_token_ids`.
+        """
         if not self._returns_token_ids:
             return {}
         tokens = self._generation.progress[index].tokens
@@ -209,7 +216,7 @@ class _ChatCompletionFormatter(ChoicesFormatter):
         }
 
     def _tool_calls(self, delta: AnswerDelta, is_streamed: bool) -> list[Json]:
-        """Formats a delta's tool calls. Only the first chunk of a call has its id and name."""
+        """Formats new output's `tool_calls`. Only the first chunk of a call has its id and name."""
         calls: list[Json] = []
         for part in delta.parts:
             if isinstance(part, ToolCallStart):

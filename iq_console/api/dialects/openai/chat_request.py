@@ -139,6 +139,8 @@ class ResponseFormat(_SchemaFields):
 
 
 class _Prediction(Struct):
+    """OpenAI's predicted output: text that the answer is expected to repeat, used as a draft."""
+
     type: Literal["content"]
     content: str | list[ContentPart]
 
@@ -181,12 +183,12 @@ class ChatBody(CompletionFields, kw_only=True):
 
     @property
     def omits_generation_prompt(self) -> bool:
-        """Whether the request wants a prompt that neither starts an answer nor continues one."""
+        """Whether `add_generation_prompt` is false, and no final message is to be continued."""
         return self.add_generation_prompt is False and not self.continue_final_message
 
 
 def parse_chat_request(raw_body: bytearray) -> tuple[ChatBody, ChatRequest]:
-    """Returns a request's validated body, and the chat that it describes."""
+    """Parses a chat completion's body into its validated fields, and a chat in the shared form."""
     body = decode_body(raw_body, ChatBody, _UNSUPPORTED_FIELDS)
     tool_choice = _convert_tool_choice(body)
     attachments = Attachments(_NAMES.messages_param)
@@ -286,7 +288,11 @@ def _convert_tool_choice(body: ChatBody) -> ToolChoice:
 
 
 def _requested_ending(body: ChatBody) -> PromptEnding | None:
-    """Reads vLLM's `continue_final_message` and `add_generation_prompt`. None means the default."""
+    """Returns whether the prompt should start a new answer or continue the last message.
+
+    This follows vLLM's `continue_final_message` and `add_generation_prompt`. It is None if they ask
+    for neither.
+    """
     if body.continue_final_message:
         if body.add_generation_prompt:
             problem = "it cannot be combined with `add_generation_prompt`"

@@ -1,4 +1,4 @@
-"""Handles POST /v1/embeddings, which takes only text, and by default rejects a text too long."""
+"""Handles POST /v1/embeddings. It rejects token ids and, by default, a text that is too long."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def create_embeddings(ctx: RequestContext) -> PreparedRequest:
 
 
 def split_inputs(field: TextsOrTokens, param: str) -> list[EmbeddingInput]:
-    """Returns the separate inputs in a request field. A flat list of token ids is one input."""
+    """Splits an `input` or `prompt` field into its texts or lists of token ids.
+
+    A flat list of token ids is one input.
+    """
     items = [field] if isinstance(field, str) else field
     token_ids = [item for item in items if isinstance(item, int)]
     if not token_ids:

@@ -42,7 +42,7 @@ def _make_endpoints() -> list[Endpoint]:
 
 
 def _get_models(ctx: RequestContext) -> Response:
-    """Describes the model that the path names, or lists all models."""
+    """Handles GET /v1/models, which lists all models, and GET /v1/models/NAME."""
 
     def describe(served_model: ServedModel) -> Json:
         return {

@@ -36,7 +36,10 @@ _IGNORED_TYPES = ("additional_tools", "web_search_call")
 
 
 class InputItem(Struct):
-    """One item of a conversation, such as a message or a call. Each `type` uses a few fields."""
+    """One item of the Responses API's `input`: a message, reasoning, a tool call or its result.
+
+    Each `type` uses only a few of the fields.
+    """
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
@@ -65,7 +68,10 @@ def not_stored_error(subject: str, param: str | None, status: int = 404) -> ApiE
 def resolve_references(
     items: Sequence[Json], find_response: Callable[[str], StoredResponse | None]
 ) -> list[bytes]:
-    """Encodes a request's items as JSON, replacing each item reference by the stored item."""
+    """Encodes a request's `input` items as JSON, looking up any that is given only by its id.
+
+    Such an id refers to an output item of a stored response.
+    """
     encoded = []
     total_bytes = 0
     for item in items:
@@ -92,7 +98,7 @@ def _find_stored_item(item_id: str, find_response: Callable[[str], StoredRespons
 
 
 def newest_items_within_limits(items: Sequence[bytes]) -> Sequence[bytes]:
-    """Returns as many of a conversation's last items as the limits on bytes and messages allow."""
+    """Drops a conversation's oldest items until it is within the limits on bytes and messages."""
     total_bytes = 0
     for kept_count, item in enumerate(reversed(items)):
         total_bytes += _counted_size(item)

@@ -25,16 +25,16 @@ class StoredResponse(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The memory that the response keeps alive, including items that it shares with others."""
+        """The bytes that the response and its conversation take, even those shared with others."""
         items = (self.response, *self.input_items, *self.output_items)
         return sum(len(item) + _ITEM_OVERHEAD_BYTES for item in items)
 
 
 class ResponseStore:
-    """Stores responses by caller and id, so that no caller can read another's. It is thread-safe.
+    """Stores finished responses by sender and id, so that nobody can read another's.
 
-    When the store is full, it finds the tenant that holds the most bytes, and that tenant's person
-    who holds the most, and evicts that person's oldest response.
+    When the store is full, it evicts from the tenant that holds the most bytes: the oldest response
+    of that tenant's end user who holds the most. It is thread-safe.
     """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
@@ -67,7 +67,7 @@ class ResponseStore:
             return stored
 
     def delete(self, caller: str, response_id: str) -> bool:
-        """Deletes one of a caller's responses, and returns whether it existed."""
+        """Deletes one of a sender's stored responses, and returns whether it existed."""
         with self._lock:
             if (caller, response_id) not in self._expiry_times:
                 return False

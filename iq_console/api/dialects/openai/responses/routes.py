@@ -97,6 +97,7 @@ class ResponsesApi:
         ]
 
     def _create(self, ctx: RequestContext) -> PreparedRequest:
+        """Handles POST /v1/responses: tokenizes the chat, and arranges to store the response."""
         body, chat, tools, input_items = self._parse(ctx)
         served_model = find_chat_model(chat, body.model, ctx.service.catalog)
         request = build_chat_generation(chat, body, served_model, ctx.caller)
@@ -126,6 +127,7 @@ class ResponsesApi:
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
     def _parse(self, ctx: RequestContext) -> _ParsedRequest:
+        """Converts a Responses request, and the conversation that it continues, into a chat."""
         body = decode_body(ctx.body, _ResponsesBody, _UNSUPPORTED_FIELDS)
         body.n = 1  # A response has room for only one answer.
         input_items = self._conversation_items(body, ctx)
@@ -154,7 +156,7 @@ class ResponsesApi:
         return _ParsedRequest(body, chat, tools, input_items)
 
     def _conversation_items(self, body: _ResponsesBody, ctx: RequestContext) -> Sequence[bytes]:
-        """Returns the items of the previous response, if there is one, and then the request's."""
+        """Returns the stored conversation of any `previous_response_id`, then the new `input`."""
         find_response = partial(self._store.get, ctx.caller.tenant)
         items: list[bytes] = []
         if body.previous_response_id:
@@ -175,7 +177,10 @@ class ResponsesApi:
         return kept
 
     def _warn_of_hosted_tools(self, tools: ToolSet, ctx: RequestContext) -> None:
-        """Logs that a hosted tool was left out, once for each tenant and type of tool."""
+        """Logs that a tool which only OpenAI can run, such as web search, was left out.
+
+        It does so once for each tenant and type of tool.
+        """
         tenant = ctx.caller.tenant.partition("/")[0]
         for tool_type in sorted(tools.hosted_types)[:_MAX_WARNINGS_PER_REQUEST]:
             # The type is a client's text, so only a plain identifier is written to the log.
@@ -257,7 +262,7 @@ def _compact(ctx: RequestContext) -> Response:
 
 
 def _echoed_fields(body: _ResponsesBody, tools: ToolSet) -> Json:
-    """Returns the request's settings that its response must repeat."""
+    """Returns the request's fields, such as `tools`, that its response must repeat."""
     function_defaults = {"parameters": None, "strict": None}
     return {
         "instructions": body.instructions,

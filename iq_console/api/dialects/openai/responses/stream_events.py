@@ -32,10 +32,10 @@ _CALL_ITEMS: dict[str, tuple[str, str, Json]] = {
 
 
 class ResponsesFormatter(ResponseFormatter):
-    """Builds a response one output item at a time, and yields an event for each change.
+    """Builds a Responses API object item by item, with a stream event for each change.
 
-    A whole response is built by the same code, with the events discarded, so the two always agree.
-    `store` is called with the response once it is final.
+    A response that does not stream is built by the same code, with the events discarded, so the two
+    always agree. `store` is called with the response once it is final.
     """
 
     def __init__(
@@ -98,7 +98,10 @@ class ResponsesFormatter(ResponseFormatter):
         return sse_event(event, name)
 
     async def _events(self) -> AsyncIterator[_Event]:
-        """Yields every event of a response that does not fail, and builds the response meanwhile."""
+        """Yields the stream's events, from `created` to the end, and assembles the response.
+
+        If generation fails, it raises, and `_error_event` makes the last event.
+        """
         generation = self._generation
         response = self._response
         yield "created", {"response": response}
@@ -156,7 +159,7 @@ class ResponsesFormatter(ResponseFormatter):
             yield from self._close_item("completed")
 
     def _add_text(self, text: TextDelta) -> Iterator[_Event]:
-        """Appends to the open message or reasoning item, and opens a new one if the kind changes."""
+        """Appends text to the message or reasoning being streamed, or starts the other kind."""
         is_content = text.kind == "content"
         if self._open_kind != text.kind:
             new_part: Json
@@ -198,7 +201,7 @@ class ResponsesFormatter(ResponseFormatter):
         yield "output_item.added", {"output_index": index, "item": item}
 
     def _close_item(self, status: str) -> Iterator[_Event]:
-        """Finishes the open item, if there is one, and yields its `done` events."""
+        """Ends the message, reasoning or tool call being streamed, with its `done` events."""
         if self._open_kind is None:
             return
         item = self._items[-1]
@@ -221,7 +224,10 @@ class ResponsesFormatter(ResponseFormatter):
         yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
     def _leave_item_incomplete(self) -> None:
-        """Ends the open item without a `done` event, on which an agent would run half a call."""
+        """Marks the output item being streamed as incomplete, and sends no `done` event for it.
+
+        On such an event, an agent would run a tool call that was cut short.
+        """
         if self._open_kind is None:
             return
         item = self._items[-1]
@@ -233,11 +239,11 @@ class ResponsesFormatter(ResponseFormatter):
         self._open_kind = None
 
     def _item_location(self) -> Json:
-        """Returns the fields by which an event refers to the last item."""
+        """Returns the `output_index` and `item_id` of the output item being streamed."""
         return {"output_index": len(self._items) - 1, "item_id": self._items[-1]["id"]}
 
     def _part_location(self) -> Json:
-        """Returns the fields by which an event refers to the last item's only content part."""
+        """Returns the `output_index`, `item_id` and `content_index` of the text being streamed."""
         location = self._item_location()
         location["content_index"] = 0
         return location
@@ -254,7 +260,10 @@ class ResponsesFormatter(ResponseFormatter):
 
 
 def _custom_tool_input(arguments: str) -> str:
-    """Returns a custom tool's text input: the call's only string argument, whatever its name."""
+    """Returns the free text for an OpenAI "custom" tool, which the model called as a function.
+
+    That is the call's only string argument, whatever its name, or else the raw arguments.
+    """
     values = list(parse_arguments(arguments).values())
     if len(values) == 1 and isinstance(values[0], str):
         return values[0]

@@ -50,7 +50,7 @@ class _ToolChoiceObject(Struct):
 
 
 class ClientTool(NamedTuple):
-    """A tool as the client declared it, which is how its calls must be named in the response."""
+    """A tool's name, namespace and type as the client declared them, for naming its calls."""
 
     name: str
     namespace: str = ""
@@ -58,9 +58,10 @@ class ClientTool(NamedTuple):
 
 
 class ToolSet:
-    """The tools of one request, and the mapping between the client's names and the model's.
+    """The tools of one Responses request, as the plain functions that the model is shown.
 
-    A function is named "namespace__name" if several namespaces have a tool of that name.
+    It maps the client's names to the model's and back. A function is named "namespace__name" if
+    several namespaces have a tool of that name.
     """
 
     def __init__(self, definitions: Sequence[Json]) -> None:
@@ -111,7 +112,10 @@ class ToolSet:
         return ToolChoice(names, required=choice.mode == "required", parallel=parallel)
 
     def _flatten(self, definitions: Sequence[Json], namespace: str) -> Iterator[tuple[_Tool, str]]:
-        """Yields each tool that the client runs, with its namespace, and notes the hosted ones."""
+        """Yields each tool that the client runs with its namespace, unpacking nested namespaces.
+
+        Tools that only OpenAI can run, such as web search, are skipped and noted in `hosted_types`.
+        """
         for fields in definitions:
             tool_type = fields.get("type")
             if not isinstance(tool_type, str):
@@ -132,7 +136,11 @@ class ToolSet:
 
 
 def _to_function(tool: _Tool, name: str, namespace: str) -> Function:
-    """Returns a tool as a function. A custom tool's grammar is only described, and not enforced."""
+    """Converts a Responses tool to a function definition for the chat template.
+
+    A "custom" tool gets one string argument. Its grammar is described to the model, but not
+    enforced.
+    """
     description = f"({namespace}) {tool.description}" if namespace else tool.description
     if tool.type != "custom":
         return Function(name, description, tool.parameters, tool.strict)
