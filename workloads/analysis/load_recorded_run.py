@@ -50,6 +50,7 @@ class RecordedRun:
 
     @classmethod
     def from_events(cls, events: Iterable[ev.AnyEvent]) -> RecordedRun:
+        """Builds the run by replaying its events in order. Answers' texts are dropped."""
         request_log = RequestLog()
         samples = []
         controls = []

@@ -54,7 +54,7 @@ class LabelSummary(Struct, frozen=True):
 
 
 class _Job(NamedTuple):
-    """One answer that is still to be generated."""
+    """One answer whose length is still to be measured: its prompt, repeat number and seed."""
 
     row: WorkloadRow
     repeat: int

@@ -77,7 +77,7 @@ def _find_header(opening: list[str]) -> _Header | None:
 
 
 def _looks_like_a_table(lines: list[str], path: Path) -> bool:
-    """Says whether lines without a known header are still a table, and so not a list of prompts."""
+    """Whether a file with no known header is still a table, and so not a list of prompts."""
     if len([line for line in lines if _NUMERIC.fullmatch(line)]) > len(lines) / 2:
         return True
     if len(lines) < 2:

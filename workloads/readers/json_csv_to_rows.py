@@ -263,7 +263,7 @@ def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wrapped_records(record: dict[str, Any]) -> list[Any]:
-    """Returns the records inside an object such as {"data": [...]}, or raises if it is not one."""
+    """Returns the requests inside a wrapper such as {"data": [...]}, or raises if it is none."""
     lists = [value for value in record.values() if isinstance(value, list) and value]
     if len(lists) == 1 and all(isinstance(item, dict) and _known_fields(item) for item in lists[0]):
         return lists[0]
@@ -283,7 +283,7 @@ def _turn_objects(record: dict[str, Any]) -> list[Any] | None:
 
 
 def _has_unitless_time(record: dict[str, Any]) -> bool:
-    """Says whether the record's `timestamp` is a plain number that is too small to be Unix time."""
+    """Whether a request's `timestamp` is a plain number that is too small to be Unix time."""
     value = record.get("timestamp")
     if isinstance(value, str) and value.isascii() and value.replace(".", "", 1).isdigit():
         value = float(value)

@@ -43,7 +43,7 @@ class BadValueError(Exception):
 
 
 def is_missing(value: Any) -> bool:
-    """Says whether a value is null, or a cell such as "" or "n/a" that stands for no value."""
+    """Whether a value is null, or a cell such as "" or "n/a" that stands for no value."""
     return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING)
 
 

@@ -87,7 +87,7 @@ def _row(record: RequestRecord, request_log: RequestLog) -> WorkloadRow:
 
 
 def _was_interrupted(record: RequestRecord) -> bool:
-    """Says whether the server was stopped or killed with this request in flight."""
+    """Whether the recorded server was stopped or killed with this request in flight."""
     end = record.end
     return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
 

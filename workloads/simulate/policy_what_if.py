@@ -164,7 +164,7 @@ def recent_records(records: Sequence[RequestRecord], now: float) -> list[Request
 
 
 def _needs_service(record: RequestRecord) -> bool:
-    """Says whether a request has taken the engine's time, or still may."""
+    """Whether a request has used the engine or still may, and so is worth simulating."""
     was_embedded = record.arrival.inputs and record.service_s
     return bool(record.generated or record.end is None or was_embedded)
 

@@ -148,7 +148,7 @@ class Authenticator:
         return caller
 
     def count_other_busy_tenants(self, key_state: KeyState) -> int:
-        """Counts the tenants, other than this key's, that have a request in flight."""
+        """Counts the tenants, other than this API key's owner, that have a request in flight."""
         # Each tenant has exactly one `threads`, however many keys it has.
         busy = {
             state.threads for state in self._key_states.values() if state.rate_limiter.in_flight

@@ -216,7 +216,7 @@ def resolve_chat(
 
 
 def render_chat(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
-    """Applies the model's chat template to a chat that `resolve_chat` has returned."""
+    """Applies the model's chat template to a validated chat, and returns the prompt's text."""
     messages = _messages_with_additions(chat, served_model.codec)
     # When a grammar restricts the calls, the prompt still lists every tool. The prompt's start then
     # stays the same from one request to the next, and is found in the prefix cache.

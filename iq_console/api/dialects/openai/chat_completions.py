@@ -34,7 +34,7 @@ from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, ToolCallSt
 
 
 def create_chat_completion(ctx: RequestContext) -> PreparedRequest:
-    """Parses and tokenize a chat completion request, and chooses the formatter of its response."""
+    """Parses and tokenizes a chat completion request, and picks its response's formatter."""
     body, chat = parse_chat_request(ctx.body)
     if body.omits_generation_prompt:
         advice = "false needs `continue_final_message: true`. Or else use /v1/completions."
