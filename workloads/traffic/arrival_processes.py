@@ -39,11 +39,6 @@ def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, s
     return np.cumsum(gaps_s)
 
 
-def draw_think_times(count: int, mean_s: float, seed: int) -> Floats:
-    """Draws the pauses between an answer and the next turn of its conversation."""
-    return np.random.default_rng([seed, 2]).exponential(mean_s, count)
-
-
 def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
     """Returns each request's arrival time, as its workload file gives it.
 

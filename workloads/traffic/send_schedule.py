@@ -17,7 +17,6 @@ from workloads.traffic.arrival_processes import (
     ArrivalPattern,
     conversation_ranges,
     draw_arrival_times,
-    draw_think_times,
     file_arrival_times,
 )
 from workloads.workload_row import WorkloadRow
@@ -136,7 +135,8 @@ def _schedule_turns(
     seed: int,
 ) -> list[ScheduledRequest]:
     total_turns = sum(map(len, conversations))
-    drawn_think_s = iter(draw_think_times(total_turns, traffic.think_s, seed).tolist())
+    generator = np.random.default_rng([seed, 2])
+    drawn_think_s = iter(generator.exponential(traffic.think_s, total_turns).tolist())
     schedule = []
     for turns, start_s in zip(conversations, starts_s, strict=True):
         arrival_s = start_s / traffic.speed
