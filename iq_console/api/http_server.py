@@ -166,7 +166,7 @@ class _GuardedHttpProtocol(HttpToolsProtocol):
             self._reject_large_head()
 
     def _parse(self, data: bytes) -> None:
-        """Feeds bytes to the HTTP parser, and decline any offer to upgrade the protocol.
+        """Feeds bytes to the HTTP parser, and declines any offer to upgrade the protocol.
 
         Java's client offers HTTP/2 in every request, and httptools drops the body of a request
         with such an offer. So the request is parsed again, without its Upgrade header.

@@ -256,7 +256,7 @@ class Generation:
                 self._service.cancel(scheduler_id, cancelled_by)
 
     def close(self) -> None:
-        """Cancels any unfinished answers and release their memory, once the response has ended."""
+        """Cancels any unfinished answers and releases their memory, once the response has ended."""
         self.cancel("client")
         self._is_closed = True
         self.unsent_bytes.release()

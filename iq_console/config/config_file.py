@@ -131,7 +131,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def load_config(path: Path | None) -> Config:
-    """Reads and parse a config file, or returns the defaults if there is no path."""
+    """Reads and parses a config file, or returns the defaults if there is no path."""
     if path is None:
         return Config()
     return parse_config(read_config_text(path), path)

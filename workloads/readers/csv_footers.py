@@ -46,7 +46,7 @@ class FooterFilter:
     """
 
     def __init__(self, fields: Sequence[str | None], numbers: NumberParser) -> None:
-        """`fields` names the field that each column holds, or has None for an unknown column."""
+        """Takes the field that each column holds, such as "prompt", or None for an unknown one."""
         self.dropped_lines: list[int] = []
         self._fields = fields
         self._numbers = numbers

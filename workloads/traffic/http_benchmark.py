@@ -83,7 +83,7 @@ class BenchTarget:
     stop: str | None = None
 
     def run(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> BenchResult:
-        """Sends the workload, wait for every answer, and returns the figures."""
+        """Sends the workload, waits for every answer, and returns the figures."""
         timings, source = anyio.run(self.send_all, rows, traffic, seed)
         return summarize_timings(timings, source)
 

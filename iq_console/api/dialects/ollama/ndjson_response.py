@@ -46,7 +46,7 @@ def nanoseconds(seconds: float) -> int:
 
 
 class _NdjsonFormatter(ResponseFormatter):
-    """Formats an answer as objects with new text, and a last one with `done` and statistics."""
+    """Formats an answer as Ollama's JSON lines: new text, and at last `done` with statistics."""
 
     stream_content_type = "application/x-ndjson"
 

@@ -211,7 +211,7 @@ def parse_chat_request(raw_body: bytearray) -> tuple[ChatBody, ChatRequest]:
 
 
 def _convert_message(message: _Message, attachments: Attachments) -> Json:
-    """Returns a message as a dict, with its content and its reasoning each as one string."""
+    """Converts a chat message for the template, with its content and reasoning as plain strings."""
     fields: Json = msgspec.to_builtins(message)
     reasoning = reasoning_text(message.reasoning_content or message.reasoning)
     fields["reasoning_content"] = reasoning or content_reasoning(message.content)

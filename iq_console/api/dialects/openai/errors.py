@@ -14,8 +14,8 @@ _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "r
 def error_response(error: ApiError, request_headers: Headers) -> Response:
     """Returns an error as OpenAI's JSON or, if Codex could recover from it, as a failed stream.
 
-    Some releases of the Codex CLI give up on any 400 or 429, but all of them retry or shorten the
-    chat after a `response.failed` event.
+    Some releases of the Codex CLI give up on any 400 or 429, but all of them act on the error in a
+    `response.failed` event.
     """
     is_recoverable = error.context_overflow or "retry-after" in error.headers
     accepts_stream = "text/event-stream" in request_headers.get("accept", "")

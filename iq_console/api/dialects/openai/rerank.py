@@ -42,7 +42,7 @@ class _RerankBody(TruncationFields):
 
 
 def rerank(ctx: RequestContext) -> PreparedRequest:
-    """Parses and tokenize a request to score documents by their relevance to a query."""
+    """Parses and tokenizes a request to score documents by their relevance to a query."""
     body = decode_body(ctx.body, _RerankBody)
     served_model = ctx.service.catalog.find(body.model, "reranks")
     texts = body.texts or [doc if isinstance(doc, str) else doc.text for doc in body.documents]

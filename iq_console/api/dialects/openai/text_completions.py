@@ -35,7 +35,7 @@ class _CompletionBody(CompletionFields, kw_only=True):
 
 
 def create_text_completion(ctx: RequestContext) -> PreparedRequest:
-    """Parses and tokenize a completion request, which may have several prompts."""
+    """Parses and tokenizes a completion request, which may have several prompts."""
     body = decode_body(ctx.body, _CompletionBody)
     body.json_schema = body.json_schema or None
     body.logprobs = body.n_probs or body.logprobs
