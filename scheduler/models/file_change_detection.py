@@ -12,7 +12,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from scheduler.file_utils import sampled_digest
@@ -41,7 +41,7 @@ class ModelFileWatcher:
 
     def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
         shards = (shard for path in paths if path for shard in gguf_shards(Path(path)))
-        self._paths = list(dict.fromkeys(shards))
+        self.paths = list(dict.fromkeys(shards))
         self._checked_stats = self._read_stats()
         self._quick_digests = self._read_digests(_quick_digest)
         self._whole_digests: list[str] | None = None  # These are taken once the model is loaded.
@@ -50,18 +50,15 @@ class ModelFileWatcher:
         self.changed = False  # This is the latest result of `check_for_change`.
 
     @property
-    def paths(self) -> Sequence[Path]:
-        return self._paths
-
-    @property
     def may_have_changed(self) -> bool:
-        """Whether the files have changed or were touched since the last check. This reads none."""
+        """Whether the files differed at the last check, or were touched since. Reads no data."""
         return self._read_stats() != self._checked_stats or self.changed
 
     def note_loaded(self) -> None:
-        """Starts to hash the whole files in the background, since the model now has a KV cache.
+        """Starts to hash a loaded model's whole files, so that any later change can be detected.
 
-        Until a model is loaded its quick digests are enough, so startup need not read every model.
+        A change would make its prefix cache invalid. Until a model is loaded, a hash of a sample is
+        enough, so startup need not read every model.
         """
         if not self.was_loaded:
             self.was_loaded = True
@@ -99,11 +96,11 @@ class ModelFileWatcher:
             self._whole_digests = self._read_digests(_whole_digest) or []
 
     def _read_stats(self) -> list[_FileStat]:
-        return [_file_stat(path) for path in self._paths]
+        return [_file_stat(path) for path in self.paths]
 
     def _read_digests(self, digest: Callable[[Path], str]) -> list[str] | None:
         try:
-            return [digest(path) if path.is_file() else "" for path in self._paths]
+            return [digest(path) if path.is_file() else "" for path in self.paths]
         except OSError:
             return None
 

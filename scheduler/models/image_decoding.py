@@ -1,4 +1,4 @@
-"""Validates and decodes the images in a request, and makes the tokens that stand for them."""
+"""Validates and decodes a request's images, and makes the token ids for them in a prompt."""
 
 from __future__ import annotations
 
@@ -42,14 +42,15 @@ class Image(NamedTuple):
     height: int
 
 
-def validate_image(data: bytes, scope: str) -> Image:
+def validate_image(data: bytes, cache_scope: str) -> Image:
     """Checks that an image file decodes within the limits, or raises a `RequestError`.
 
-    An agent resends its images on every turn, so results are cached. The cache is separate for
-    each prefix cache `scope`, so that timing does not show which images another tenant has sent.
+    An agent resends its images with every request, so results are cached. Only requests that share
+    a prefix cache (`cache_scope`) share results, so that timing does not show which images another
+    tenant has sent.
     """
     digest = hashlib.blake2b(data, key=_DIGEST_KEY, digest_size=16).digest()
-    key = digest + scope.encode()
+    key = digest + cache_scope.encode()
     result = _validation_cache.get(key)
     if result is None:
         if len(_validation_cache) >= _MAX_CACHED_RESULTS:
@@ -101,10 +102,11 @@ def _open_upright(data: bytes) -> Pillow.Image:
 
 
 def placeholder_tokens(image: Image, offset: int, count: int) -> array[int]:
-    """Returns `count` pseudo token ids for the tile at `offset` in an image's tokens.
+    """Returns the pseudo token ids that stand for one tile of an image in a prompt.
 
-    The ids are derived from the image's content, so the prefix cache matches them like text. They
-    are negative, and only the first is even, which is how `is_mid_image` finds a tile's start.
+    The tile is `count` tokens from `offset` in the image. The ids are derived from the image's
+    content, so the prefix cache matches them like text. They are negative, and only the first is
+    even, which is how `is_mid_image` finds a tile's start.
     """
     random_bytes = hashlib.shake_128(image.digest + offset.to_bytes(4)).digest(4 * count)
     sign_and_lowest_bit = np.int32(-(2**31) + 1)

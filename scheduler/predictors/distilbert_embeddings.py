@@ -1,4 +1,4 @@
-"""Embeds the text of prompts with a frozen DistilBERT, as input for the regression head."""
+"""Embeds the text of prompts with a frozen DistilBERT, as input for predicting answer lengths."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BATCH_SIZE = 16
 
 
 def _load_pretrained(auto_class: Any) -> Any:
-    """Loads a part of DistilBERT from the local cache, and downloads it only if that fails."""
+    """Loads DistilBERT's model or tokenizer from the local cache, or failing that downloads it."""
     try:
         return auto_class.from_pretrained(DISTILBERT_REPO, local_files_only=True)
     except (OSError, ValueError):

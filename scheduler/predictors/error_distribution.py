@@ -1,7 +1,8 @@
-"""Turns a predicted log length and its spread into a distribution, shaped like past errors.
+"""Turns a predicted answer length into a probability distribution, shaped like past errors.
 
-An error is the true log length less the predicted one, divided by the prediction's spread. A
-distribution of errors is stored as its survival function at the points of `ERROR_GRID`.
+A prediction is a log length and a spread, which is the expected size of its error. An error is the
+true log length less the predicted one, divided by the spread. A distribution of errors is stored as
+its survival function at the points of `ERROR_GRID`.
 """
 
 from __future__ import annotations
@@ -26,20 +27,25 @@ _MAX_SPREAD = 1.5
 def fit_errors(
     errors: Floats, censored: NDArray[np.bool_], prior: Floats, prior_weight: float
 ) -> Floats:
-    """Returns the survival function of some errors, with `prior` counted as `prior_weight` more.
+    """Returns the Kaplan-Meier survival function of past prediction errors, blended with a prior.
 
-    A `censored` error is that of an answer which was cut off, so the true error is at least that.
+    The prior counts as `prior_weight` observations. A `censored` error is that of an answer which
+    was cut off, so the true error is at least that.
     """
     return kaplan_meier(ERROR_GRID, errors, censored, prior, prior_weight)
 
 
 def length_distribution(log_tokens: float, spread: float, errors: Floats) -> LengthDistribution:
-    """Centers a survival function of `errors` on a predicted log length, scaled by `spread`."""
+    """Returns an answer's length distribution: past errors, centered on the predicted log length.
+
+    `errors` is their survival function, and is scaled by `spread`, this prediction's expected
+    error.
+    """
     mixed = (1 - _HEAVY_TAIL_SHARE) * errors + _HEAVY_TAIL_SHARE * _HEAVY_TAIL
     survival = np.interp((LOG_GRID - log_tokens) / spread, ERROR_GRID, mixed, left=1, right=0)
     return LengthDistribution.from_survival(survival)
 
 
 def spread_from_log(log_spread: Floats) -> Floats:
-    """Converts the regression head's log spreads to spreads, within plausible bounds."""
+    """Converts the predicted log of an error's size to that size, clipped to plausible bounds."""
     return np.clip(np.exp(log_spread), _MIN_SPREAD, _MAX_SPREAD)

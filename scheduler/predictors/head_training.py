@@ -1,9 +1,10 @@
-"""Trains a regression head on prompts and the lengths of their answers.
+"""Trains the regression head that predicts an answer's length from its prompt's embedding.
 
 The fit is kernel ridge regression on log length, done twice. The first fit gives a leave-one-out
 prediction for each prompt. Those predictions say how long the answers that were cut off would have
 been, and which answers are outliers, and the second fit uses targets corrected for both. A third
-regression, on the sizes of the leave-one-out errors, learns each prompt's spread.
+regression, on the sizes of the leave-one-out errors, learns each prompt's spread: how large an
+error to expect.
 """
 
 from __future__ import annotations
@@ -40,9 +41,9 @@ _COMPONENTS = 256
 # These weigh the two linear kernels against the Gaussian one.
 _TERM_KERNEL_WEIGHT = 0.3
 _TEXT_KERNEL_WEIGHT = 0.1
-# These are the ridge penalties: for a model's lengths, for people's lengths, and for spreads.
+# These are the ridge penalties: for a model's lengths, for human-written ones, and for spreads.
 _MODEL_NOISE = 0.45
-_PEOPLE_NOISE = 2.5
+_HUMAN_NOISE = 2.5
 _SPREAD_NOISE = 12.0
 # A target is clipped to within this much of its prediction, since a looping answer's length says
 # little about its prompt.
@@ -63,11 +64,15 @@ class TrainingExample:
     prompt: PromptSummary
     answers: tuple[ObservedLength, ...]  # From the model whose lengths are to be predicted.
     hints: tuple[float, ...] = ()  # Other models' log lengths, shifted to that model's level.
-    human_written: bool = False  # People's answers rank like a model's, but run shorter.
+    human_written: bool = False  # Such answers rank like a model's, but run shorter.
 
 
 class _LengthFit(NamedTuple):
-    """A fit of log length: `slope` times the base head's prediction, `level`, and a kernel."""
+    """A fit of log answer length, on top of the predictions of an earlier trained head.
+
+    It is `slope` times that prediction, plus the constant `level`, plus a kernel term with
+    `weights`.
+    """
 
     slope: float
     level: float
@@ -77,20 +82,23 @@ class _LengthFit(NamedTuple):
 def fit_head(
     examples: Sequence[TrainingExample], embeddings: Float32s, base: RegressionHead | None = None
 ) -> RegressionHead:
-    """Trains a head. With a `base`, it starts from that head's predictions and learns the rest."""
+    """Trains a regression head that predicts answer lengths from prompts and their embeddings.
+
+    With a `base` head, it starts from that head's predictions and learns what they miss.
+    """
     prompts = [example.prompt for example in examples]
-    by_people = np.array([example.human_written for example in examples])
-    if by_people.all():
-        by_people[:] = False  # With no model's answers to go by, people's are the target.
-    by_model = ~by_people
+    human_written = np.array([example.human_written for example in examples])
+    if human_written.all():
+        human_written[:] = False  # With no model's answers to go by, human ones are the target.
+    by_model = ~human_written
     head = base or _untrained_head(prompts, embeddings, by_model)
     inputs = head.inputs(prompts, embeddings)
     base_predictions = head.predict(inputs)[:, 0]
     # The fit uses the points as they will be stored, so that rounding them adds no error.
     points = np.clip(np.round(inputs.points * POINT_SCALE), -127, 127).astype(np.int8)
     rounded_inputs = replace(inputs, points=(points / POINT_SCALE).astype(np.float32))
-    kernel = _kernel_matrix(rounded_inputs, by_people)
-    inverse = _ridge_inverse(kernel, np.where(by_people, _PEOPLE_NOISE, _MODEL_NOISE))
+    kernel = _kernel_matrix(rounded_inputs, human_written)
+    inverse = _ridge_inverse(kernel, np.where(human_written, _HUMAN_NOISE, _MODEL_NOISE))
 
     raw_targets = _mean_log_lengths(examples, None)
     first_fit = _fit_lengths(raw_targets, base_predictions, inverse, by_model)
@@ -121,7 +129,7 @@ def fit_head(
 def _untrained_head(
     prompts: Sequence[PromptSummary], embeddings: Float32s, by_model: NDArray[np.bool_]
 ) -> RegressionHead:
-    """Returns a head with zero weights, whose projection and term rarities suit these prompts."""
+    """Returns a regression head with zero weights, and PCA and IDF fitted to these prompts."""
     features = np.array([text_features(prompt) for prompt in prompts], np.float32)
     vectors = append_text_features(embeddings, features)
     center = vectors[by_model].mean(0)
@@ -149,12 +157,12 @@ def _untrained_head(
     )
 
 
-def _kernel_matrix(inputs: HeadInputs, by_people: NDArray[np.bool_]) -> Float32s:
-    """Returns the similarity of each pair of examples, summed over the head's three parts."""
+def _kernel_matrix(inputs: HeadInputs, human_written: NDArray[np.bool_]) -> Float32s:
+    """Returns the similarity of each pair of training prompts, by embedding, features and words."""
     kernel = gaussian_kernel(inputs.points, inputs.points)
-    # People's answers get a level and a shape of their own on top, which prediction leaves out.
-    both_by_people = np.ix_(by_people, by_people)
-    kernel[both_by_people] = 1.3 * kernel[both_by_people] + 4
+    # Human answers get a level and a shape of their own on top, which prediction leaves out.
+    both_human = np.ix_(human_written, human_written)
+    kernel[both_human] = 1.3 * kernel[both_human] + 4
     kernel += _TEXT_KERNEL_WEIGHT * (inputs.text_features @ inputs.text_features.T)
     for start in range(0, len(kernel), BLOCK_ROWS):
         block = inputs.terms[start : start + BLOCK_ROWS] @ inputs.terms.T
@@ -193,7 +201,7 @@ def _mean_log_lengths(examples: Sequence[TrainingExample], predictions: Floats |
 def _fit_lengths(
     targets: Floats, base_predictions: Floats, inverse: Float32s, by_model: NDArray[np.bool_]
 ) -> _LengthFit:
-    """Regress log lengths on the base head's predictions, and fit the kernel to what is left."""
+    """Fits log answer lengths: linearly to an earlier head's output, and the rest by kernel."""
     centered = base_predictions[by_model] - base_predictions[by_model].mean()
     # The 2 draws the slope towards 1, so that a few examples cannot discard the base head.
     slope = (centered @ targets[by_model] + 2) / (centered @ centered + 2)
@@ -208,10 +216,10 @@ def _fit_spreads(
     kernel: Float32s,
     by_model: NDArray[np.bool_],
 ) -> tuple[Floats, float, Floats]:
-    """Fits each prompt's log spread to the errors of its leave-one-out prediction.
+    """Learns how large an error to expect for each prompt, from the leave-one-out errors.
 
-    Returns the kernel weights, the intercept, and the survival function of the errors in units of
-    the fitted spreads.
+    Returns the kernel weights and the intercept of the log of that size, and the survival function
+    of the errors divided by it.
     """
     answers = [
         (i, np.log(max(1, tokens)) - predictions[i], censored)

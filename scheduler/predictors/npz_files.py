@@ -24,13 +24,13 @@ class NewerFormatError(ValueError):
 
 
 def save_arrays(path: Path, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
-    """Writes named arrays atomically, with a `kind` and a `version` for `load_arrays` to check."""
+    """Writes an .npz file atomically, tagged with what it holds and its format's version."""
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, kind=kind, format=version, **arrays)
 
 
 def load_arrays(path: Path, kind: str, version: int) -> Arrays:
-    """Reads the arrays of a file of this `kind`, whose format is no newer than `version`.
+    """Reads an .npz file, and checks that its tags show this `kind` and no newer `version`.
 
     Raises ValueError if the file is damaged or of another kind, and OSError if it is unreadable.
     """

@@ -1,6 +1,6 @@
 """Summarizes a request for the length predictor, and extracts simple numeric features from it.
 
-A saved head has one weight for each text feature, so a change to those needs a new file format.
+A saved regression head has a weight for each text feature, so changing those needs a new format.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class PromptSummary:
 
     @classmethod
     def from_messages(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> PromptSummary:
-        """Summarizes a chat. `known` gives the fields that the messages do not tell."""
+        """Summarizes a chat's messages. Keywords set the other fields, such as `max_tokens`."""
 
         def texts_of(*roles: str) -> list[str]:
             return [str(m.get("content") or "") for m in messages if m.get("role") in roles]
@@ -55,12 +55,12 @@ class PromptSummary:
         )
 
     def with_request(self, prompt_tokens: int, tenant: str) -> PromptSummary:
-        """Returns a copy with the two facts that are known only once the request is submitted."""
+        """Returns a copy with the prompt's token count and its tenant, which are known later."""
         return replace(self, prompt_tokens=prompt_tokens, tenant=tenant)
 
     @property
     def template(self) -> int:
-        """A hash of the prompt's opening, equal for prompts filled in from one client template."""
+        """A hash of the prompt's opening, which recognizes a client's recurring stock prompts."""
         return zlib.crc32(f"{self.system[:200]}|{self.text[:_TEMPLATE_CHARS]}".encode())
 
 
@@ -135,7 +135,7 @@ def _parse_number(word: str) -> int:
 
 
 def text_features(prompt: PromptSummary) -> list[float]:
-    """Returns the features of a prompt's text that the regression head is trained on.
+    """Returns the rule-based features of a prompt's text that hint at its answer's length.
 
     They are its size, any length or number of items that it asks for, and its keywords. Each is
     scaled to lie near zero.
@@ -163,7 +163,7 @@ def text_features(prompt: PromptSummary) -> list[float]:
 
 
 def request_features(prompt: PromptSummary) -> list[float]:
-    """Returns the features of a request beyond its text, such as its turn and `max_tokens`.
+    """Returns length features other than the prompt's text, such as `max_tokens` and chat depth.
 
     No public data set has these features, so their weights are learned while serving.
     """

@@ -1,4 +1,4 @@
-"""Predicts an answer's log length, and the spread around it, from the prompt's embedding.
+"""Predicts an answer's log length, and the size of the error, from the prompt's embedding.
 
 The head is a kernel regression with three parts, which are summed: a Gaussian kernel between the
 prompt's projected embedding and those of the training prompts, a linear term in the prompt's text
@@ -72,13 +72,13 @@ def gaussian_kernel(a: Float32s, b: Float32s) -> Float32s:
 
 
 def append_text_features(embeddings: Float32s, features: Float32s) -> Float32s:
-    """Joins each prompt's embedding and its text features into the vector that a head projects."""
+    """Concatenates each prompt's DistilBERT embedding and its rule-based features, before PCA."""
     return np.hstack([embeddings, features * np.float32(_TEXT_FEATURE_SCALE)])
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """The inputs of the regression head's three parts, with one row for each prompt."""
+    """The regression head's inputs, a row for each prompt: embedding, text features and words."""
 
     points: Float32s  # The embeddings and text features, projected onto principal components.
     text_features: Float32s
@@ -87,7 +87,7 @@ class HeadInputs:
 
 @dataclass(frozen=True)
 class RegressionHead:
-    """The trained weights that map a prompt to the log length of its answer and a log spread.
+    """The trained weights that map a prompt to its answer's log length and log expected error.
 
     Each array of weights has those two columns. The fields' names are the keys of a saved file.
     """
@@ -104,7 +104,7 @@ class RegressionHead:
 
     @cached_property
     def identity(self) -> int:
-        """A checksum of the weights, which ties saved online state to the head that it corrects."""
+        """A checksum of the weights, so that corrections learned online are used only with them."""
         return zlib.crc32(self.point_weights.tobytes())
 
     # The large arrays are stored in fewer bits, and are widened once for arithmetic.
@@ -132,7 +132,7 @@ class RegressionHead:
         return HeadInputs(points, features, terms)
 
     def predict(self, inputs: HeadInputs) -> Floats:
-        """Returns a row for each prompt, with the log length of its answer and the log spread."""
+        """Returns a row for each prompt: its answer's log length, and the log expected error."""
         kernel_parts = []
         for start in range(0, len(inputs.points), BLOCK_ROWS):
             kernel = gaussian_kernel(inputs.points[start : start + BLOCK_ROWS], self._points32)
@@ -146,7 +146,7 @@ class RegressionHead:
 
     @classmethod
     def load(cls, path: Path) -> RegressionHead:
-        """Reads a saved head, and tries it on one prompt so that a bad file fails at once."""
+        """Reads trained weights, and tries them on one prompt so that a bad file fails at once."""
         try:
             head = cls(**load_arrays(path, _FILE_KIND, _FILE_FORMAT))
             embedding = np.zeros((1, EMBEDDING_SIZE), np.float32)

@@ -1,8 +1,8 @@
-"""Detects an answer that is stuck repeating itself, and so is likely to run until its cap."""
+"""Detects an answer that is stuck repeating itself, and so will likely run to `max_tokens`."""
 
 from collections.abc import Sequence
 
-# The service checks an answer each time that it has grown by this many tokens.
+# The server checks an answer each time that it has grown by this many tokens.
 CHECK_EVERY = 32
 
 # A list or a refrain repeats a little, so a loop needs both this many tokens and this many rounds.

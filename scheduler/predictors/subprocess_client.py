@@ -28,10 +28,11 @@ _MAX_RESTART_DELAY_S = 300.0
 
 
 class PredictorProcessClient:
-    """The service's handle on the predictor's process. Sending never waits for the process.
+    """The server's handle on the length predictor's subprocess. Sending never blocks.
 
-    Replies are passed to `on_reply` on a thread that this class owns. A request keeps the prior
-    distribution until its prediction arrives, so a dead predictor costs only accuracy.
+    Replies are passed to `on_reply` on a thread that this class owns. A request is scheduled by a
+    default length distribution until its prediction arrives, so a dead predictor costs only
+    accuracy.
     """
 
     def __init__(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
@@ -54,7 +55,7 @@ class PredictorProcessClient:
         return self._process.pid
 
     def request_prediction(self, id: int, prompt: PromptSummary, model: str = "") -> bool:
-        """Asks for a request's length. Returns False if the predictor is too far behind to ask."""
+        """Asks how long an answer will be. Returns False if the predictor is too far behind."""
         with self._lock:
             if self._unanswered >= _MAX_UNANSWERED:
                 return False
@@ -81,7 +82,7 @@ class PredictorProcessClient:
         return process
 
     def _supervise(self) -> None:
-        """Passes on the process's replies, and starts a new process whenever the current one ends."""
+        """Passes on the process's replies, and starts another whenever the current one ends."""
         delay_s = 1.0
         while True:
             while (replies := self._process.receive(16, timeout_s=1.0)) is not None:

@@ -46,7 +46,7 @@ class _ModelPredictor:
 
 
 class _PredictorServer:
-    """Answers the service's messages, with a separate online predictor for each served model."""
+    """Answers the server's requests for predicted lengths, learning separately for each model."""
 
     def __init__(self, setup: PredictorSetup, channel: Channel) -> None:
         self._setup = setup
@@ -65,7 +65,7 @@ class _PredictorServer:
         self._report_health()
 
     def run(self) -> None:
-        """Predicts lengths and learn from answers until the service disconnects, and then save."""
+        """Predicts lengths and learns from answers until the server disconnects, and then saves."""
         while (messages := self._channel.receive(_MAX_BATCH, _SAVE_EVERY_S)) is not None:
             requests = [message for message in messages if isinstance(message, Predict)]
             for model in dict.fromkeys(request.model for request in requests):
@@ -87,8 +87,8 @@ class _PredictorServer:
         predictions = []
         for request, inputs in zip(requests, predictor.featurize(prompts, embeddings), strict=True):
             self._in_flight[request.id] = (predictor, inputs)
-            distribution, by = predictor.predict(inputs)
-            predictions.append(Prediction(request.id, distribution.survival, by))
+            distribution, name = predictor.predict(inputs)
+            predictions.append(Prediction(request.id, distribution.survival, name))
         self._channel.send(predictions)
 
     def _learn(self, answer: AnswerLength) -> None:
@@ -99,7 +99,7 @@ class _PredictorServer:
             predictor.learn(inputs, answer.tokens, answer.censored)
 
     def _report_health(self) -> None:
-        """Tells the service which expert is in use, if that has changed."""
+        """Tells the server which prediction method is in use, or what failed, if that is new."""
         text = self._default_predictor.best_learner
         if self._load_error:
             text = f"prompt-length. {self._load_error}"
@@ -110,7 +110,7 @@ class _PredictorServer:
             self._channel.send(Health(ok=not self._load_error, text=text))
 
     def _load_head_and_encoder(self) -> None:
-        """Loads the head and DistilBERT. If either fails, prediction goes by the prompt's length."""
+        """Loads DistilBERT and its regression head. If that fails, simpler methods predict."""
         name = self._setup.predictor
         try:
             self._head = RegressionHead.load(SHIPPED_HEAD if name == "distilbert" else Path(name))

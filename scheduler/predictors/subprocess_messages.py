@@ -1,4 +1,4 @@
-"""The messages that pass between the service and the length predictor's process."""
+"""The messages that pass between the server and the length predictor's subprocess."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scheduler.predictors.prompt_features import PromptSummary
 
-# From the service to the predictor.
+# From the server to the predictor.
 
 
 class PredictorSetup(NamedTuple):
@@ -34,7 +34,7 @@ class AnswerLength(NamedTuple):
     censored: bool  # The answer was cut off, and would have been at least this long.
 
 
-# From the predictor to the service.
+# From the predictor to the server.
 
 
 class Prediction(NamedTuple):
@@ -42,11 +42,11 @@ class Prediction(NamedTuple):
 
     id: int
     survival: tuple[float, ...]  # As in `LengthDistribution.survival`.
-    predictor_name: str  # The name of the expert that made the prediction, or "template".
+    predictor_name: str  # The name of the learner that made the prediction, or "template".
 
 
 class Health(NamedTuple):
-    """Says whether the predictor works, and names the expert in use or the problem."""
+    """Says whether the length predictor works, and names the method in use or the problem."""
 
     ok: bool
     text: str

@@ -1,4 +1,4 @@
-"""The event bus, which numbers a run's events and queues them for every subscriber.
+"""The event bus, which numbers a server's events and queues them for every subscriber.
 
 Any thread may publish, and subscribers poll, so a slow subscriber never blocks the scheduler. The
 bus also publishes a periodic `Snapshot` of all the requests in flight. A subscriber that joins late
@@ -29,7 +29,7 @@ _MAX_BACKLOG = 50_000
 
 
 class EventBus:
-    """Publishes the events of one run, and keeps a request log that is up to date with them."""
+    """Publishes a server's events to subscribers, and tracks the requests in flight from them."""
 
     def __init__(self, header: ev.RunStarted) -> None:
         self.header = header
@@ -47,13 +47,13 @@ class EventBus:
         self._last_snapshot_s = 0.0
 
     def now(self) -> float:
-        """Returns the seconds since the run began, which is the clock of every event's `t`."""
+        """Returns the seconds since the server started, which is the clock of every event's `t`."""
         return round(time.monotonic() - self._start_s, 6)
 
     def subscribe(self, may_skip: bool = True) -> Subscription:
-        """Returns a subscription that begins with the run's header and its last few minutes.
+        """Returns a queue of events that begins with `RunStarted` and the last few minutes.
 
-        Unless `may_skip` is False, the subscription drops events if it is not read in time.
+        Unless `may_skip` is False, the queue drops events if it is not read in time.
         """
         with self.lock:
             backlog = [self.header, *chain.from_iterable(self._history)]
@@ -66,7 +66,7 @@ class EventBus:
             self._subscriptions.discard(subscription)
 
     def publish(self, events: Iterable[ev.AnyEvent]) -> None:
-        """Gives events the run's id and a sequence number, and queues them for subscribers."""
+        """Stamps events with the server run's id and a sequence number, and queues them for all."""
         has_completion = False
         with self.lock:
             for event in events:
@@ -94,13 +94,16 @@ class EventBus:
                 self.publish([ev.Status(t=self.now(), part=part, ok=ok, text=text)])
 
     def set_status_unless_ended(self, part: str, ok: bool, text: str) -> None:
-        """Publishes a part's health unless the run has ended, for threads that outlive the run."""
+        """Publishes a component's health, unless the server has published its last event."""
         with self.lock:
             if not self.request_log.run_ended:
                 self.set_status(part, ok, text)
 
     def publish_snapshot(self) -> None:
-        """Publishes a snapshot of the current state, and forgets the history that is too old."""
+        """Publishes the server's whole state in one event, from which a subscriber can start.
+
+        It also forgets the events that are too old to send to a new subscriber.
+        """
         with self.lock:
             now = self.request_log.now
             self._last_snapshot_s = now
@@ -135,7 +138,7 @@ class Subscription:
         self._bus = bus
 
     def take(self) -> list[ev.AnyEvent]:
-        """Returns the unread events, or the header and a new snapshot if events were dropped."""
+        """Returns the unread events, or, if some were dropped, `RunStarted` and the whole state."""
         with self._bus.lock:
             if self.backlog is None:
                 self.backlog = [self._bus.header]

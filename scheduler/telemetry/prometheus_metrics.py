@@ -112,7 +112,7 @@ class PrometheusMetrics:
             return generate_latest(self._registry)
 
     def _count_event(self, event: ev.AnyEvent) -> None:
-        """Counts an event, which must not have been applied to the request log yet."""
+        """Updates the metrics for one event. Call this before the request log applies the event."""
         match event:
             case ev.Arrived():
                 self._offered.inc()
@@ -144,7 +144,7 @@ class PrometheusMetrics:
             self._prompt_tokens.labels(source).inc(max(0, tokens))
 
     def _count_output(self, request_id: int, generated: int) -> None:
-        """Counts those of a request's `generated` tokens that have not been counted before."""
+        """Adds a request's new output tokens to the counter, given its total so far."""
         new_tokens = generated - self._counted_output_tokens.get(request_id, 0)
         if new_tokens > 0 and request_id in self._request_log.live:
             self._counted_output_tokens[request_id] = generated
@@ -190,9 +190,8 @@ class PrometheusMetrics:
         if log.header:
             model = log.header.model
             self._info.clear()
-            self._info.labels(log.header.source, model.name, model.device, log.controls.policy).set(
-                1
-            )
+            labels = (log.header.source, model.name, model.device, log.controls.policy)
+            self._info.labels(*labels).set(1)
 
     def _set_replica_gauges(self) -> None:
         replicas = self._request_log.replicas

@@ -1,6 +1,6 @@
-"""Replays a run's events into one record for each request, and the server's current state.
+"""Replays a server's events into one record for each request, and the server's current state.
 
-The console, the reports, the metrics and the usage record all build on this, so they agree with
+The console, the reports, the metrics and the usage totals all build on this, so they agree with
 each other whether the events are live or come from a recording.
 """
 
@@ -26,9 +26,8 @@ def is_waiting(record: ev.RequestRecord) -> bool:
 
 def waited_s(record: ev.RequestRecord, now: float) -> float:
     """Returns how long a request has spent queued or preempted, up to `now` or its end."""
-    phase_start_s, phase = record.phases[-1]
-    is_waiting_now = record.end is None and phase in _WAITING_PHASES
-    return record.wait_s + (max(0.0, now - phase_start_s) if is_waiting_now else 0.0)
+    phase_start_s, _ = record.phases[-1]
+    return record.wait_s + (max(0.0, now - phase_start_s) if is_waiting(record) else 0.0)
 
 
 def served_s(record: ev.RequestRecord, now: float) -> float:
@@ -39,13 +38,13 @@ def served_s(record: ev.RequestRecord, now: float) -> float:
 
 
 def draft_hits_and_misses(record: ev.RequestRecord) -> tuple[int, int]:
-    """Returns how many of a finished answer's tokens prompt lookup guessed rightly and wrongly."""
+    """Returns how many confident n-gram draft tokens of a finished answer were right, and wrong."""
     drafts = record.end.drafts if record.end else None
     return (drafts.foreseen, drafts.missed) if drafts else (0, 0)
 
 
 class RequestLog:
-    """The state of a run as of the last event applied: its requests, models, replicas and controls.
+    """A server's state, rebuilt from its events: requests, models, replicas and operator controls.
 
     It keeps every request in flight, and the last `keep` finished requests, or all if that is None.
     """
@@ -74,7 +73,7 @@ class RequestLog:
 
     @property
     def serving_replicas(self) -> int:
-        """The number of replicas that are working, which is at least 1 so that it can divide."""
+        """The number of working replicas, but at least 1, so that it is safe to divide by."""
         return sum(replica.is_working for replica in self.replicas.values()) or 1
 
     @property
@@ -175,7 +174,7 @@ class RequestLog:
     def _change_phase(
         self, record: ev.RequestRecord, event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended
     ) -> None:
-        """Adds the phase that has just ended to a request's times, and starts its next phase."""
+        """Applies a request's start, first token, preemption or end, and updates its times."""
         self._note_if_overtaken(record)
         record.wait_s = waited_s(record, event.t)
         record.service_s = served_s(record, event.t)
@@ -223,9 +222,9 @@ class RequestLog:
             record.losses += 1
 
     def _note_if_overtaken(self, record: ev.RequestRecord) -> None:
-        """Records how long a waiting request had waited when a newer request last started.
+        """Records how long a waiting request had waited when a newer one last overtook it.
 
-        Summaries count a request as starved by that time, and not by its whole wait.
+        Reports count a request as starved by that time, and not by its whole wait.
         """
         if not is_waiting(record):
             return
@@ -241,7 +240,10 @@ def _copy(record: ev.RequestRecord) -> ev.RequestRecord:
 
 
 def _append_answer_text(record: ev.RequestRecord, text: str, drafted: ev.TextSpans) -> None:
-    """Appends text to a record's answer. `drafted` marks the spans from accepted drafts."""
+    """Appends new output to the end of an answer that the console shows, and trims its start.
+
+    `drafted` gives the spans of the new text that came from speculative decoding.
+    """
     old_length = len(record.answer)
     record.answer = (record.answer + text)[-_ANSWER_TAIL_CHARS:]
     if not drafted and not record.drafted:

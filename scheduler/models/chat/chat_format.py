@@ -57,7 +57,7 @@ class SpecialVocabulary:
 
 @dataclass(frozen=True)
 class RenderedPrompt:
-    """The output of a chat template, ready for the tokenizer."""
+    """The text that a chat template produced, split into pieces that are tokenized separately."""
 
     spans: list[str]  # The prompt, in pieces. No token may reach from one piece into the next.
     stage: AnswerStage  # Where in its answer the model will start.
@@ -95,7 +95,7 @@ class _PartialAnswer:
 
 
 class ChatFormat:
-    """One model's chat template, model family and special tokens.
+    """Renders one model's chat prompts, and knows its syntax for reasoning and tool calls.
 
     `source` is the Jinja chat template. Some models have a second template, `tool_source`, for
     chats with tools. A template that does not work raises nothing here, since the model can still
@@ -155,7 +155,7 @@ class ChatFormat:
 
     @property
     def warning(self) -> str:
-        """A warning for the operator if the model's family is unknown, or else an empty string."""
+        """A warning for the operator if the model's tool call syntax is not recognized, or ""."""
         if self.family is UNKNOWN and not self.template_error:
             return "This chat format is not a known one, so tool calls may not be read."
         return ""
@@ -220,15 +220,27 @@ class ChatFormat:
         return RenderedPrompt(spans, stage, _common_suffix(text, after_user) + answer_start)
 
     def output_parser(
-        self, tools: Mapping[str, Schema], stage: AnswerStage, spells_controls: bool = False
+        self, tools: Mapping[str, Schema], stage: AnswerStage, keep_special_tokens: bool = False
     ) -> OutputParser:
-        """Creates the parser for one answer. `tools` gives each callable tool's JSON Schema."""
+        """Creates the parser that splits one answer into reasoning, content and tool calls.
+
+        `tools` gives each callable tool's JSON Schema, and `stage` says whether the prompt has
+        already opened or closed the reasoning.
+        """
         return OutputParser(
-            self.family, self.special_tokens, tools, stage, self._adds_space_prefix, spells_controls
+            self.family,
+            self.special_tokens,
+            tools,
+            stage,
+            self._adds_space_prefix,
+            keep_special_tokens,
         )
 
     def split_special_spellings(self, text: str) -> list[str]:
-        """Splits a client's text into spans, none of which spells a special token."""
+        """Splits a client's text inside each "<|im_end|>" or the like, so that it stays plain text.
+
+        The tokenizer encodes each piece separately, and so cannot find a special token there.
+        """
         spans: list[str] = self._escape(text).split(self._break_marker)
         return spans
 
@@ -256,9 +268,10 @@ class ChatFormat:
         return tuple(markers)
 
     def _escape(self, value: Any) -> Any:
-        """Deep-copies a client's value, and breaks each spelling of a special token in it.
+        """Deep-copies a client's value, so altered that none of its text becomes a special token.
 
-        The break marker goes after the first character of the spelling.
+        A random marker is put after the first character of each "<|im_end|>" or the like. The
+        rendered prompt is later split at the markers, and the pieces are tokenized separately.
         """
         if isinstance(value, str):
             return self._start_of_spelling.sub(rf"\g<0>{self._break_marker}", value)
@@ -291,7 +304,7 @@ class ChatFormat:
         return variables
 
     def _stage_after(self, prompt: str) -> AnswerStage:
-        """Returns where the answer starts, by which tag the chat template has ended with."""
+        """Returns whether the model starts before, in or after reasoning, by the prompt's end."""
         family = self.family
         if family.has_channels:
             return AnswerStage.START
@@ -324,9 +337,10 @@ class ChatFormat:
     def _render_partial_answer(
         self, partial: _PartialAnswer, stage: AnswerStage, leading_space: str
     ) -> tuple[str, AnswerStage]:
-        """Renders a partial answer as the model would have written it, starting at `stage`.
+        """Formats the start of an answer that a client sent, with the model's reasoning tags.
 
-        Returns the text to append to the prompt, and the stage from which the model continues.
+        Returns the text to append to the prompt, and whether the model then continues in its
+        reasoning or in its content. `stage` says which tags the prompt already has.
         """
         reasoning_tags = self.family.reasoning_tags
         text = leading_space if stage is AnswerStage.START else ""
@@ -351,9 +365,10 @@ class ChatFormat:
 def _find_special_tokens(
     vocabulary: SpecialVocabulary, template_source: str, family: ModelFamily
 ) -> list[SpecialToken]:
-    """Returns the control tokens, and those user-defined tokens that are markup.
+    """Returns a vocabulary's control tokens, and its user-defined ones that look like tags.
 
-    The tokens that the family or the template uses come first, since placeholders may run out.
+    Only the first 2,048 can be told apart from plain text in the output, so those that the chat
+    template or the tool call syntax uses come first.
     """
     family_markup = repr(family).replace("\\'", "'")
 
@@ -382,7 +397,7 @@ def _find_special_tokens(
 
 
 def _accepted_efforts(renderer: PromptRenderer, family: ModelFamily) -> tuple[str, ...]:
-    """Returns those of a family's reasoning efforts that one chat template accepts."""
+    """Returns the `reasoning_effort` values that a chat template renders without an error."""
     accepted = []
     for effort in family.efforts:
         try:

@@ -19,7 +19,7 @@ REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Delimiters(NamedTuple):
-    """The markup before and after a part of an answer, such as its reasoning."""
+    """The opening and closing tags around a part of an answer, such as <think> and </think>."""
 
     open: str
     close: str
@@ -70,9 +70,10 @@ class TaggedArguments:
 
 @dataclass(frozen=True)
 class ToolCallSyntax:
-    """The markup of a block of one or more tool calls.
+    """The text that a model writes around and between its tool calls, such as "<tool_call>".
 
-    A block is: opener, call, separator, call, ..., closer. A call is: head, arguments, tail.
+    A block of calls is: opener, call, separator, call, ..., closer. A call is: head, arguments,
+    tail.
     """
 
     opener: str  # If this is empty, calls are recognized only at the start of an answer.

@@ -1,7 +1,7 @@
 """The table of known model families, with each one's syntax for tool calls and reasoning.
 
 To add a family, declare it in `FAMILIES`, and add a sample of its output to
-tests/support/family_samples.py. Its parser and its grammars follow from the declaration.
+tests/support/samples/family_samples.py. Its parser and its grammars follow from the declaration.
 """
 
 from __future__ import annotations
@@ -18,8 +18,7 @@ from scheduler.models.chat.family_spec import (
     ToolCallSyntax,
     Workaround,
 )
-
-_JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+from scheduler.models.chat.json_schema.resolver import JSON_TYPE_NAMES
 
 
 def _json_calls(
@@ -42,7 +41,7 @@ def _deepseek_dsml_calls(block_tag: str) -> ToolCallSyntax:
         arguments=TaggedArguments(
             head='<｜DSML｜parameter name="$key" string="$type">',
             tail="</｜DSML｜parameter>\n",
-            types=dict.fromkeys(_JSON_TYPES, "false") | {"string": "true"},
+            types=dict.fromkeys(JSON_TYPE_NAMES.values(), "false") | {"string": "true"},
         ),
         tail="</｜DSML｜invoke>\n",
         closer=f"</｜DSML｜{block_tag}>",
@@ -50,7 +49,7 @@ def _deepseek_dsml_calls(block_tag: str) -> ToolCallSyntax:
 
 
 def _glm_calls(gap: str) -> ToolCallSyntax:
-    """Returns GLM's tool call syntax, whose versions differ in the `gap` between two tags."""
+    """Returns GLM's tool call syntax, with the whitespace that one version puts between tags."""
     return ToolCallSyntax(
         opener="<tool_call>",
         head=f"$name{gap}",
@@ -208,7 +207,7 @@ FAMILIES = (
                 TaggedArguments(
                     '<|open|>argument key="$key" type="$type"<|sep|>',
                     "<|close|>argument<|sep|>",
-                    {kind: kind for kind in _JSON_TYPES} | {"integer": "number"},
+                    {kind: kind for kind in JSON_TYPE_NAMES.values()} | {"integer": "number"},
                 ),
                 "<|close|>call<|sep|>",
                 closer="<|close|>tools<|sep|>",

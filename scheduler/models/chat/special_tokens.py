@@ -48,9 +48,10 @@ def trie_regex(strings: Iterable[str]) -> str:
 
 
 class SpecialTokens:
-    """Converts a model's special tokens between ids, spellings and placeholder characters.
+    """Converts special tokens between ids, text such as "<|im_end|>", and placeholder characters.
 
-    Unicode has 2,048 surrogates, so only the first 2,048 tokens get a placeholder.
+    A placeholder is a lone Unicode surrogate, which no ordinary output can contain. There are 2,048
+    surrogates, so only the first 2,048 tokens get one.
     """
 
     def __init__(self, specials: Sequence[SpecialToken] = ()) -> None:
@@ -71,19 +72,19 @@ class SpecialTokens:
         self._any_spelling = re.compile(trie_regex(self._placeholder_by_spelling))
 
     def to_placeholders(self, text: str) -> str:
-        """Replaces the spelling of each special token in the text with its placeholder."""
+        """Replaces each "<|im_end|>" or the like with the character that stands for that token."""
         return self._any_spelling.sub(lambda match: self._placeholder_by_spelling[match[0]], text)
 
     def to_visible_text(self, text: str) -> str:
-        """Returns text for a client: visible special tokens are spelled out, and others dropped."""
+        """Returns output for a client: tags such as <think> are written out, control tokens not."""
         return text if text.isascii() else text.translate(self._visible_spellings)
 
     def to_spellings(self, text: str) -> str:
-        """Replaces each placeholder in the text with the spelling of its special token."""
+        """Replaces each character that stands for a special token with that token's text."""
         return text.translate(self._spellings)
 
     def split(self, text: str) -> list[str | int]:
-        """Splits text at its placeholders, into runs of ordinary text and special token ids."""
+        """Splits text into ordinary strings and the ids of the special tokens between them."""
         pieces = filter(None, re.split(f"([{PLACEHOLDER_RANGE}])", text))
         return [
             self.by_placeholder[piece].token if piece in self.by_placeholder else piece

@@ -44,13 +44,13 @@ def unused_gpu_warning() -> str:
         return ""  # The operator has hidden the GPUs on purpose.
     if _nvidia_gpu_count():
         return (
-            "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built "
+            "GPU NOT USED: an NVIDIA GPU is present, but llama.cpp sees none. If it was built "
             "without CUDA, run `make install BACKEND=cuda` in a clone, or else: "
             f"{CUDA_REBUILD_COMMAND}"
         )
     if other_vendors := gpu_vendors() - {"NVIDIA"}:
         return (
-            f"GPU NOT USED: an {min(other_vendors)} GPU is here, but llama.cpp sees none. Run "
+            f"GPU NOT USED: an {min(other_vendors)} GPU is present, but llama.cpp sees none. Run "
             "`make install BACKEND=vulkan` in a clone, or give --gpu-layers 0 to use the CPU on "
             "purpose."
         )

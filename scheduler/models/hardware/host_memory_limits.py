@@ -90,6 +90,8 @@ _CGROUP_V1 = _CgroupVersion(
 
 
 class _CgroupLimit(NamedTuple):
+    """One cgroup's memory limit, and how much of it is in use."""
+
     limit_bytes: int
     used_bytes: int
 

@@ -84,11 +84,12 @@ MeasureLayout = Callable[[MemoryLayout], Sequence[int]]
 def fit_to_memory(
     shape: ModelShape, options: LoadOptions, budgets: Sequence[int], measure: MeasureLayout
 ) -> MemoryLayout:
-    """Returns the best layout for a model, given the bytes that it may use on each GPU.
+    """Chooses a model's KV cache size and its layers on each GPU, within each GPU's byte budget.
 
     It starts with every layer on the GPUs and a KV cache of the default size. If that does not fit,
-    it moves as few experts as it can to the CPU, and if need be whole layers. If all the layers
-    fit, it grows the KV cache into the memory that is left. It never changes a value in `options`.
+    it moves as few MoE experts as it can to the CPU, and if need be whole layers. If all the layers
+    fit, it grows the KV cache into the memory that is left. It never overrides a value in
+    `options`.
     """
     if not any(budgets) or options.gpu_layers == 0:
         return MemoryLayout(options.kv_tokens or DEFAULT_KV_TOKENS)
@@ -131,10 +132,10 @@ def usable_bytes(free_bytes: int, total_bytes: int) -> int:
 
 
 def max_auto_slots(shape: ModelShape, limit: int, spare_bytes: int, on_gpu: bool) -> int:
-    """Returns how many slots `--slots auto` can afford, for a model with fixed state in each slot.
+    """Returns the largest batch size that memory allows, for a recurrent or sliding-window model.
 
-    llama.cpp allocates a recurrent state or a sliding window for every slot, used or not.
-    `spare_bytes` is the memory that is left beside the weights and the smallest KV cache.
+    llama.cpp allocates such a model's state for every possible sequence, used or not. `spare_bytes`
+    is the memory that is left beside the weights and the smallest KV cache.
     """
     share = _GPU_SLOT_STATE_SHARE if on_gpu else _CPU_SLOT_STATE_SHARE
     budget_bytes = max(share * spare_bytes, _MIN_SLOT_STATE_BYTES)
@@ -153,7 +154,7 @@ def largest_kv_tokens(minimum: int, maximum: int, fits: Callable[[int], bool]) -
 
 
 def cpu_expert_layer_indices(shape: ModelShape, layout: MemoryLayout) -> list[int]:
-    """Returns the layers whose experts stay on the CPU, evenly spaced to relieve every GPU."""
+    """Returns the layers whose MoE experts stay on the CPU, evenly spaced to relieve every GPU."""
     blocks = shape.layers - 1
     count = layout.cpu_expert_layers
     return [(index + 1) * blocks // count - 1 for index in range(count)]
@@ -173,7 +174,7 @@ def _split_layers(layers: int, budgets: Sequence[int]) -> tuple[int, ...]:
 def _rebalance(
     layout: MemoryLayout, budgets: Sequence[int], measure: MeasureLayout
 ) -> MemoryLayout | None:
-    """Moves layers from the fullest GPU to the emptiest until a layout fits, or returns None.
+    """Moves layers from the fullest GPU to the emptiest until the model fits, or returns None.
 
     A proportional split may not fit at first, because layers differ in size.
     """

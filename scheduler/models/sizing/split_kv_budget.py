@@ -66,7 +66,10 @@ def split_kv_budget(
 
 
 def _largest_equal_offer(models: Sequence[MemoryEstimate], budget_bytes: int) -> int:
-    """Returns the most KV tokens that every model can have at once, or 0 if that is too few."""
+    """Returns the largest KV cache size that all the models can have at once, in tokens.
+
+    The result is 0 if that size is too small to be useful.
+    """
 
     def fits(offered_tokens: int) -> bool:
         return sum(model.size_bytes(offered_tokens) for model in models) <= budget_bytes
@@ -79,7 +82,7 @@ def _largest_equal_offer(models: Sequence[MemoryEstimate], budget_bytes: int) ->
 def _resident_models(
     models: Sequence[MemoryEstimate], budget_bytes: int, max_loaded: int
 ) -> set[int]:
-    """Returns the indices of the models that stay loaded: the pinned ones, then the smallest."""
+    """Returns the indices of the models that are never swapped out: pinned and small ones."""
     sizes = [model.size_bytes(DEFAULT_KV_TOKENS) for model in models]
     residents = {index for index, model in enumerate(models) if model.pinned}
     for candidate in sorted(range(len(models)), key=lambda index: sizes[index]):

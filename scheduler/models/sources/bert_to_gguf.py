@@ -20,7 +20,7 @@ _RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
 def convert(folder: Path, name: str, target: Path) -> None:
-    """Writes a BERT's `SOURCE_FILES` as the GGUF `target`, with its weight matrices in F16."""
+    """Converts the Hugging Face BERT in `folder` to a GGUF, with its weight matrices in F16."""
     config = json.loads((folder / "config.json").read_bytes())
     weights = load_file(folder / "model.safetensors")
     tensors = {key.removeprefix("bert."): values for key, values in weights.items()}

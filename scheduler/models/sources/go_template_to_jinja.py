@@ -103,6 +103,7 @@ class _Translator:
                 yield self._action(_WORD.findall(part))
 
     def _action(self, words: list[str]) -> str:
+        """Translates one Go {{ ... }} action, such as `if` or `range`, to a Jinja tag."""
         match words:
             case ["if" | "with" as keyword, *rest]:
                 condition = self._expression(rest)
@@ -154,7 +155,7 @@ class _Translator:
         return f"{{% set {variable} = {value} %}}"
 
     def _expression(self, words: list[str]) -> str:
-        """Translates a Go expression, and removes its words from the list through any ")"."""
+        """Translates a Go expression to Jinja, consuming `words` to their end or a closing ")"."""
         function = words.pop(0) if words[0] in _FUNCTIONS else ""
         arguments = []
         while words and (word := words.pop(0)) != ")":

@@ -52,16 +52,22 @@ _WHY_PARAMETER_IS_IGNORED = {
 
 
 class _Layer(Struct):
+    """An entry of an Ollama manifest, which names one blob, such as the weights or the template."""
+
     media_type: str = field(name="mediaType")
     # The digest becomes a file name, so the pattern also keeps it from leaving the store.
     digest: Annotated[str, Meta(pattern=r"^sha256[:-][0-9a-f]{64}\Z")]
 
 
 class _Manifest(Struct):
+    """The JSON file in which Ollama lists the blobs of one model."""
+
     layers: list[_Layer] | None = None
 
 
 class _Message(Struct):
+    """A MESSAGE of an Ollama Modelfile, which goes at the start of each conversation."""
+
     role: Literal["system", "user", "assistant"]
     content: str = ""
 

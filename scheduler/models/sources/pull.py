@@ -1,7 +1,8 @@
 """Resolves a `--model` argument to a local GGUF file, and downloads the model if need be.
 
-The argument is a file's path, a model in Ollama's store, a Hugging Face `repo:quant`, or a starter
-model. A starter model is fetched as safetensors from its maker's repository, and converted here.
+The argument is a file's path, a model in Ollama's store, a Hugging Face `repo:quant`, or one of a
+few small "starter" models. A starter is fetched as safetensors from its maker's repository, and
+converted here.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class _HubModel(NamedTuple):
 
     @property
     def download_marker(self) -> Path:
-        """A file whose existence shows that this quantization has been fetched by this name."""
+        """The empty file that records a finished download of this `repo:quant`."""
         return self.cache_dir / f".fetched-{self.quant.lower()}"
 
 
@@ -146,7 +147,7 @@ def check_gguf(path: Path) -> None:
 
 
 def _starter_name(model: str) -> str | None:
-    """Returns the exact name of the starter model that an argument names in any letter case."""
+    """Returns the repo of the small built-in starter model that `--model` names, ignoring case."""
     return next((name for name in _ALL_STARTERS if name.lower() == model.lower()), None)
 
 

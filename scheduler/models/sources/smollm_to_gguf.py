@@ -1,4 +1,4 @@
-"""Converts a SmolLM2 starter model from safetensors to a Q8_0 GGUF."""
+"""Converts SmolLM2, the small model for a first run, from safetensors to a Q8_0 GGUF."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model
 
 
 def convert(folder: Path, name: str, target: Path) -> None:
-    """Writes the GGUF `target` from the `SOURCE_FILES` in a folder. `name` goes in its metadata."""
+    """Converts the Hugging Face SmolLM2 in `folder` to a Q8_0 GGUF. `name` goes in its metadata."""
     config = json.loads((folder / "config.json").read_bytes())
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     tokenizer_config = json.loads((folder / "tokenizer_config.json").read_bytes())

@@ -1,7 +1,8 @@
-"""Predicts an answer's length with whichever of three experts has lately been most accurate.
+"""Predicts an answer's length with whichever of three online learners has lately been best.
 
-The experts start from the DistilBERT head, from the prompt's length, and from the tenant's history.
-All three learn from every answer. A recurring prompt's own history overrides them.
+One learner corrects the DistilBERT regression head, one goes by the prompt's length, and one by the
+tenant's past answers. All three learn from every answer. For a prompt that recurs with answers of
+much the same length, its own history overrides them.
 """
 
 from __future__ import annotations
@@ -22,14 +23,14 @@ from scheduler.predictors.prompt_features import PromptSummary, request_features
 from scheduler.predictors.regression_head import Float32s, RegressionHead
 
 _TYPICAL_LOG_TOKENS = math.log(250)
-# The DistilBERT expert learns a weight for this many of the head's principal components.
+# The DistilBERT learner learns a weight for this many of the head's principal components.
 _COMPONENTS = 128
 _REQUEST_FEATURES = len(request_features(PromptSummary("", 0)))
-# An expert's loss is a moving mean of its errors, in which each new error has this weight.
+# A learner's loss is a moving mean of its errors, in which each new error has this weight.
 _LOSS_RATE = 0.02
 # An error in log length counts in the loss as at most this much.
 _MAX_LOSS = 3.0
-# Another expert replaces the preferred one only if its loss is below this share of that one's.
+# Another learner replaces the preferred one only if its loss is below this share of that one's.
 _SWITCH_RATIO = 0.93
 # The head's errors were measured on other traffic, so its first predictions get this much more
 # spread.
@@ -40,7 +41,7 @@ _TEMPLATE_VARIANCE = 0.15
 
 
 class PromptInputs(NamedTuple):
-    """A prompt reduced to the numbers that each expert needs. It holds none of the text."""
+    """A prompt reduced to the numbers that each way of predicting needs, with none of its text."""
 
     template: int  # The hash of the prompt's opening.
     by_learner: dict[str, LearnerInputs]
@@ -49,14 +50,15 @@ class PromptInputs(NamedTuple):
 class OnlinePredictor:
     """Predicts the lengths of one model's answers, and learns from each answer that ends.
 
-    Without a `head`, it has only the experts for the prompt's length and the tenant's history.
-    `only` names an expert that is to make every prediction.
+    It uses the best of three learners, which go by DistilBERT's embedding, by the prompt's length,
+    and by the tenant's past answers. Without a regression `head`, it has only the last two. `only`
+    names a learner that is to make every prediction.
     """
 
     def __init__(self, head: RegressionHead | None, only: str | None = None) -> None:
         self.head = head
         self.answers = 0  # The number of answers that it has learned from.
-        self._experts: dict[str, KalmanLearner] = {}  # The preferred expert is first.
+        self._learners: dict[str, KalmanLearner] = {}  # The preferred learner is first.
         if head is not None:
             prior_variances = [
                 np.array([0.5, 0.05]),  # The intercept, and the slope on the head's own prediction.
@@ -64,16 +66,19 @@ class OnlinePredictor:
                 np.full(len(head.cue_weights), 0.015),
                 np.full(_COMPONENTS, 0.2),
             ]
-            self._experts["distilbert"] = KalmanLearner(np.hstack(prior_variances), head.errors)
-        self._experts["prompt-length"] = KalmanLearner(np.array([1.0, 0.05]), PRIOR_ERRORS)
-        self._experts["tenant-history"] = KalmanLearner(np.array([1.0]), PRIOR_ERRORS)
-        self._losses = dict.fromkeys(self._experts, 1.0)
+            self._learners["distilbert"] = KalmanLearner(np.hstack(prior_variances), head.errors)
+        self._learners["prompt-length"] = KalmanLearner(np.array([1.0, 0.05]), PRIOR_ERRORS)
+        self._learners["tenant-history"] = KalmanLearner(np.array([1.0]), PRIOR_ERRORS)
+        self._losses = dict.fromkeys(self._learners, 1.0)
         self._recurring = RecurringPrompts()
         self._only = only
 
     @property
     def best_learner(self) -> str:
-        """The name of the preferred expert, or of another that has lately done clearly better."""
+        """The name of the method to predict by: DistilBERT, unless another is clearly better now.
+
+        Without a regression head, the default is the prompt's length.
+        """
         if self._only:
             return self._only
         preferred = next(iter(self._losses))
@@ -83,15 +88,15 @@ class OnlinePredictor:
     def featurize(
         self, prompts: Sequence[PromptSummary], embeddings: Float32s | None
     ) -> list[PromptInputs]:
-        """Turns prompts into inputs for `predict` and `learn`.
+        """Turns prompts into the numeric inputs of `predict` and `learn`.
 
-        Without the prompts' `embeddings`, the DistilBERT expert takes no part in predicting them.
+        Without `embeddings`, these prompts are predicted only from their length and their tenant.
         """
         featurized = [_inputs_without_head(prompt) for prompt in prompts]
         if self.head is not None and embeddings is not None:
             from_head = _distilbert_inputs(self.head, prompts, embeddings)
-            for inputs, expert_inputs in zip(featurized, from_head, strict=True):
-                inputs.by_learner["distilbert"] = expert_inputs
+            for inputs, learner_inputs in zip(featurized, from_head, strict=True):
+                inputs.by_learner["distilbert"] = learner_inputs
         return featurized
 
     def predict(self, inputs: PromptInputs) -> tuple[LengthDistribution, str]:
@@ -100,46 +105,46 @@ class OnlinePredictor:
             distribution = self._recurring.predict(inputs.template)
             if distribution is not None:
                 return distribution, "template"
-        name = self._expert_for(inputs)
+        name = self._learner_for(inputs)
         extra_spread = 0.0
         if name == "distilbert":
             extra_spread = _INITIAL_EXTRA_SPREAD / (1 + self.answers / 20)
-        return self._experts[name].predict(inputs.by_learner[name], extra_spread), name
+        return self._learners[name].predict(inputs.by_learner[name], extra_spread), name
 
     def baseline(self, inputs: PromptInputs) -> LengthDistribution:
-        """Predicts from the prompt's length alone, as a yardstick for the other experts."""
-        return self._experts["prompt-length"].predict(inputs.by_learner["prompt-length"])
+        """Predicts an answer's length from the prompt's length alone, as a baseline to beat."""
+        return self._learners["prompt-length"].predict(inputs.by_learner["prompt-length"])
 
     def learn(self, inputs: PromptInputs, tokens: int, censored: bool) -> None:
-        """Learns from an answer of `tokens` tokens. A `censored` answer was cut off there."""
+        """Learns from an answer's true length, which is only a lower bound if it is `censored`."""
         self.answers += 1
-        has_every_expert = len(inputs.by_learner) == len(self._experts)
-        if self._only is None and has_every_expert:
+        has_every_learner = len(inputs.by_learner) == len(self._learners)
+        if self._only is None and has_every_learner:
             was_recurring = self._recurring.predict(inputs.template) is not None
-            name = self._expert_for(inputs)
-            expert_log_tokens = self._experts[name].log_length(inputs.by_learner[name])
-            self._recurring.learn(inputs.template, tokens, censored, expert_log_tokens)
+            name = self._learner_for(inputs)
+            learner_log_tokens = self._learners[name].log_length(inputs.by_learner[name])
+            self._recurring.learn(inputs.template, tokens, censored, learner_log_tokens)
             if was_recurring:
-                return  # This answer would only pull the experts away from all the other prompts.
+                return  # This answer would only pull the learners away from all the other prompts.
         errors = {
-            name: self._experts[name].learn(expert_inputs, tokens, censored)
-            for name, expert_inputs in inputs.by_learner.items()
+            name: self._learners[name].learn(learner_inputs, tokens, censored)
+            for name, learner_inputs in inputs.by_learner.items()
         }
         known_errors = {name: error for name, error in errors.items() if error is not None}
-        # The experts are compared only on answers that show the error of them all.
-        if len(known_errors) == len(self._experts):
+        # The learners are compared only on answers that show the error of them all.
+        if len(known_errors) == len(self._learners):
             for name, error in known_errors.items():
                 self._losses[name] += _LOSS_RATE * (min(_MAX_LOSS, abs(error)) - self._losses[name])
 
-    def _expert_for(self, inputs: PromptInputs) -> str:
+    def _learner_for(self, inputs: PromptInputs) -> str:
         return self.best_learner if self.best_learner in inputs.by_learner else "prompt-length"
 
     def to_arrays(self) -> Arrays:
-        """Returns all that has been learned, under the keys of a saved state file."""
+        """Returns all that has been learned from answers, as named arrays to save in a file."""
         arrays = {"answers": np.array(self.answers), "templates": self._recurring.to_array()}
-        for name, expert in self._experts.items():
+        for name, learner in self._learners.items():
             arrays[f"{name}.loss"] = np.array(self._losses[name])
-            arrays |= {f"{name}.{key}": array for key, array in expert.to_arrays().items()}
+            arrays |= {f"{name}.{key}": array for key, array in learner.to_arrays().items()}
         arrays["head"] = np.array(self.head.identity if self.head else 0)
         return arrays
 
@@ -147,11 +152,11 @@ class OnlinePredictor:
         """Takes over the learned state that `to_arrays` returned."""
         self.answers = int(arrays["answers"])
         self._recurring.restore(arrays["templates"])
-        for name, expert in self._experts.items():
+        for name, learner in self._learners.items():
             prefix = f"{name}."
             self._losses[name] = float(arrays[f"{prefix}loss"])
             own_keys = [key for key in arrays if key.startswith(prefix)]
-            expert.restore({key.removeprefix(prefix): arrays[key] for key in own_keys})
+            learner.restore({key.removeprefix(prefix): arrays[key] for key in own_keys})
 
 
 def _inputs_without_head(prompt: PromptSummary) -> PromptInputs:
@@ -192,5 +197,8 @@ def _distilbert_inputs(
 
 
 def _tenant_group(prompt: PromptSummary) -> int:
-    """Returns the group key of a prompt's tenant, which lies above every template's 32-bit key."""
+    """Returns the key under which a Kalman filter learns how long one tenant's answers run.
+
+    It lies above 32 bits, so that it cannot equal the hash of a prompt's opening, the other key.
+    """
     return (1 << 32) + zlib.crc32(prompt.tenant.encode())

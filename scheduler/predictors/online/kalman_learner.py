@@ -1,4 +1,4 @@
-"""Corrects a base prediction of log length with a Kalman filter, which learns from each answer.
+"""Corrects a predicted log answer length with a Kalman filter, which learns from each answer.
 
 The correction is linear in the prompt's features, plus an offset for each group that the prompt
 belongs to, such as its tenant. The filter's state is the weights and the offsets. Their variances
@@ -41,9 +41,9 @@ _MAX_TAIL_Z = 35.0
 
 @dataclass(frozen=True)
 class LearnerInputs:
-    """What one expert needs to know of a prompt."""
+    """What a Kalman filter needs of one prompt: the length to correct, and features to do it by."""
 
-    base: float  # The log length that the expert corrects.
+    base: float  # The log length that the learner corrects.
     spread: float  # The expected size of the error, in log length.
     features: Floats  # The first is the constant 1, whose weight is the intercept.
     # The key of each group that the prompt is in, and the prior variance of that group's offset.
@@ -51,14 +51,17 @@ class LearnerInputs:
 
 
 class _GroupOffset(NamedTuple):
-    """How much longer one tenant's or template's answers are than predicted, in log length."""
+    """How much longer than predicted the answers to one tenant or one recurring prompt run.
+
+    The unit is log length.
+    """
 
     mean: float
     variance: float
 
 
 class KalmanLearner:
-    """One way of predicting an answer's length, which improves with each answer that it sees."""
+    """Predicts answer lengths by correcting a base guess, and improves with each answer it sees."""
 
     def __init__(self, prior_variances: Floats, prior_errors: Floats) -> None:
         self._weights = np.zeros(len(prior_variances))
@@ -71,7 +74,7 @@ class KalmanLearner:
         self._bias = 0.0
 
     def log_length(self, inputs: LearnerInputs) -> float:
-        """Returns the center of the prediction for a prompt, as a log of tokens."""
+        """Returns the point estimate of an answer's length, as the log of its tokens."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
         log_tokens += sum(
             self._offsets[key].mean for key, _ in inputs.groups if key in self._offsets
@@ -79,7 +82,7 @@ class KalmanLearner:
         return min(12.0, max(0.0, log_tokens))
 
     def predict(self, inputs: LearnerInputs, extra_spread: float = 0.0) -> LengthDistribution:
-        """Returns the distribution of an answer's length, made wider by `extra_spread`."""
+        """Returns the distribution of an answer's length. `extra_spread` adds uncertainty to it."""
         if self._fitted_errors is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
             self._fitted_errors = fit_errors(
@@ -129,7 +132,7 @@ class KalmanLearner:
         return error if error > 0 or not censored else None
 
     def _track_bias(self, z: float) -> None:
-        """Loosens the intercept after a run of errors on one side, so that it catches up quickly."""
+        """Makes the filter adapt faster after many errors of one sign, which mean new traffic."""
         self._bias += _BIAS_RATE * (min(1.0, max(-1.0, z)) - self._bias)
         if abs(self._bias) > _BIAS_ALARM:
             self._bias = 0.0
@@ -162,9 +165,10 @@ class KalmanLearner:
 
 
 def _beyond_the_cut(cut_z: float) -> tuple[float, float]:
-    """Returns the mean of a standard normal above `cut_z`, and the share of its variance removed.
+    """Returns the error to assume for an answer that was cut off, and how informative that is.
 
-    All that is known of an answer that was cut off is that it would have been longer.
+    All that is known is that the error is above `cut_z` standard deviations. The results are the
+    mean of a standard normal above that, and the share of its variance that the bound removes.
     """
     z = min(cut_z, _MAX_TAIL_Z)
     mean = math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))

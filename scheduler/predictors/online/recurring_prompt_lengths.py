@@ -1,7 +1,8 @@
 """Predicts the length of answers to recurring prompts from their own history.
 
-Clients fill in fixed templates, such as a request for a chat's title, whose answers hardly vary in
-length. A template is known by a hash of how its prompts open.
+Clients fill in fixed prompt templates, such as a request for a chat's title, whose answers hardly
+vary in length. Such a template, which is not a chat template, is known by a hash of how its prompts
+open.
 """
 
 from __future__ import annotations
@@ -22,53 +23,56 @@ _MIN_ANSWERS = 3
 _WINDOW_ANSWERS = 20
 # A template predicts itself only if its mean error in log length is below this,
 _MAX_ERROR = 0.4
-# and is also below this share of the experts' error on the same answers.
+# and is also below this share of the learners' error on the same answers.
 _MAX_ERROR_RATIO = 0.6
 
 
 class _History(NamedTuple):
-    """The moving means of one template's answers, in log length."""
+    """The mean log length of one recurring prompt's answers, and how well it predicts them."""
 
     answers: float = 0.0
     mean: float = 0.0
     own_error: float = 0.0  # The absolute error of predicting by `mean`.
-    expert_error: float = 0.0  # The absolute error that the best expert made.
+    learner_error: float = 0.0  # The absolute error that the best learner made.
 
-    def with_answer(self, log_tokens: float, expert_log_tokens: float) -> _History:
+    def with_answer(self, log_tokens: float, learner_log_tokens: float) -> _History:
         answers = min(_WINDOW_ANSWERS, self.answers + 1)
         own_error = abs(log_tokens - self.mean) if self.answers else 0.0
-        expert_error = abs(log_tokens - expert_log_tokens)
+        learner_error = abs(log_tokens - learner_log_tokens)
         return _History(
             answers,
             self.mean + (log_tokens - self.mean) / answers,
             self.own_error + (own_error - self.own_error) / max(1, answers - 1),
-            self.expert_error + (expert_error - self.expert_error) / answers,
+            self.learner_error + (learner_error - self.learner_error) / answers,
         )
 
 
 class RecurringPrompts:
-    """Predicts each template's mean answer length, where that has beaten the experts."""
+    """Predicts a recurring prompt's answer length from its past, if that beats other methods."""
 
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}  # The least recently used is first.
 
     def predict(self, template: int) -> LengthDistribution | None:
-        """Returns a template's own prediction, or None if the experts should predict instead."""
+        """Returns the answer length of prompts that open alike, or None if it is not dependable.
+
+        `template` is the hash of that opening.
+        """
         history = self._histories.get(template)
         if history is None or history.answers < _MIN_ANSWERS:
             return None
-        if history.own_error > min(_MAX_ERROR, _MAX_ERROR_RATIO * history.expert_error):
+        if history.own_error > min(_MAX_ERROR, _MAX_ERROR_RATIO * history.learner_error):
             return None
         spread = 0.05 + 1.3 * history.own_error + 0.6 / history.answers
         return length_distribution(history.mean, spread, PRIOR_ERRORS)
 
-    def learn(self, template: int, tokens: int, censored: bool, expert_log_tokens: float) -> None:
-        """Adds an answer to a template's history, with what the best expert predicted for it."""
+    def learn(self, template: int, tokens: int, censored: bool, learner_log_tokens: float) -> None:
+        """Records an answer's length under its prompt's opening, and the general method's error."""
         history = self._histories.pop(template, _History())
         log_tokens = math.log(max(1, tokens))
         # An answer that was cut off is informative only if it had already passed the mean.
         if not censored or (history.answers and log_tokens > history.mean):
-            history = history.with_answer(log_tokens, expert_log_tokens)
+            history = history.with_answer(log_tokens, learner_log_tokens)
         self._histories[template] = history
         if len(self._histories) > _MAX_TEMPLATES:
             del self._histories[next(iter(self._histories))]
@@ -79,6 +83,6 @@ class RecurringPrompts:
 
     def restore(self, rows: Floats) -> None:
         self._histories = {
-            int(template): _History(answers, mean, own_error, expert_error)
-            for template, answers, mean, own_error, expert_error in rows.tolist()
+            int(template): _History(answers, mean, own_error, learner_error)
+            for template, answers, mean, own_error, learner_error in rows.tolist()
         }

@@ -1,4 +1,4 @@
-"""Saves and loads what the online predictor has learned, in one file for each model and head."""
+"""Saves and loads what the length predictor has learned while serving, in a file for each model."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ _FILE_FORMAT = 1
 
 
 def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:
-    """Returns the file for a model's learned state.
+    """Returns the file in which the length predictor keeps what it has learned about one model.
 
-    The name includes the head's checksum, since corrections to one head are of no use to another.
+    The name includes the regression head's checksum, since corrections to one head are of no use to
+    another.
     """
     name = re.sub(r"[^\w.-]", "_", model)[:120]
     return state_dir / "predictor" / f"{name}.{head.identity if head else 0:08x}.npz"

@@ -118,7 +118,7 @@ def _migration_lock(connection: Connection) -> Iterator[None]:
 
 
 def _supports_hypertables(connection: Connection) -> bool:
-    """Looks for TimescaleDB's two functions, since its versions before 2.13 have no `by_range`."""
+    """Returns whether TimescaleDB is installed, in version 2.13 or later, which has `by_range`."""
     function_count = _scalar(
         connection,
         "SELECT count(DISTINCT proname) FROM pg_proc "

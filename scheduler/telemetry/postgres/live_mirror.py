@@ -1,4 +1,4 @@
-"""Copies a live run's events into PostgreSQL, and catches up from the recording after an outage."""
+"""Copies a server's events to PostgreSQL, catching up from its JSONL recording after an outage."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _UNRESPONSIVE_AFTER_S = 5.0
 
 
 class PostgresMirror:
-    """Writes a run's events to the database from its own thread, so serving never waits for it."""
+    """Writes a server's events to the database from its own thread, so serving never waits."""
 
     def __init__(self, url: str, bus: EventBus, recorder: Recorder, keep_text: bool) -> None:
         # The thread replaces this as it ends, so it remains only if `close` times out.
@@ -37,7 +37,7 @@ class PostgresMirror:
         self._thread.start()
 
     def close(self) -> None:
-        """Writes the last events. Afterwards `error` is empty if the whole run has been stored."""
+        """Writes the last events and stops. Afterwards `error` is empty if all have been stored."""
         self._closing.set()
         self._thread.join(_CLOSE_TIMEOUT_S)
 

@@ -1,4 +1,4 @@
-"""Reads the events of past runs back from PostgreSQL, for reports with `--db`."""
+"""Reads the events of past server runs back from PostgreSQL, for reports with `--db`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _RUNS_IN_HINT = 5
 
 
 class PostgresArchive:
-    """The runs that a database holds, behind the same `RunArchive` interface as recordings."""
+    """Lets reports read past server runs from PostgreSQL, as they do from JSONL recordings."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -37,7 +37,7 @@ class PostgresArchive:
             )
 
     def run_events(self, run: str | None) -> Events:
-        """Yields all the events of a run, or of the latest run if `run` is None."""
+        """Yields all the events of one server run, or of the latest if `run` is None."""
         if run is not None and run not in self._run_ids:
             latest = ", ".join(reversed(self._run_ids[-_RUNS_IN_HINT:]))
             raise InferQueueError(f"No run {run!r} in the database. The latest: {latest}.")
@@ -79,7 +79,7 @@ class PostgresArchive:
         return None
 
     def _events_from(self, run: str, seq: int, skipped: frozenset[str]) -> Events:
-        """Yields a run's header, and then its events from the last snapshot at or before `seq`."""
+        """Yields `RunStarted`, and then events starting at the last state snapshot before `seq`."""
         snapshots = self._query(
             "SELECT seq FROM iq_events WHERE run = %s AND seq <= %s AND type = 'snapshot' "
             "ORDER BY seq DESC LIMIT 1",

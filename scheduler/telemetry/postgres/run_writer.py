@@ -1,4 +1,4 @@
-"""Inserts a run's events into PostgreSQL, with a row for each finished request and each sample."""
+"""Inserts a server's events into PostgreSQL, with tables of finished requests and of gauges."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _Row = tuple[Any, ...]
 
 
 class RunWriter:
-    """Stores one run's events, which must come in order. Storing an event twice is harmless."""
+    """Stores one server run's events, which must come in order. Storing one twice is harmless."""
 
     def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
         self._connection = connection
@@ -56,6 +56,7 @@ class RunWriter:
         return int(last_seq) if count == last_seq + 1 else -1
 
     def _write_batch(self, batch: list[ev.AnyEvent]) -> int:
+        """Inserts new events, and the request and gauge rows that they give. Returns how many."""
         event_rows = []
         sample_rows = []
         request_rows = []
@@ -116,6 +117,7 @@ class RunWriter:
         )
 
     def _request_row(self, record: ev.RequestRecord) -> _Row:
+        """Returns the `iq_requests` row of a finished request: its outcome, tokens and times."""
         assert record.end is not None
         arrival = record.arrival
         predicted_tokens = None

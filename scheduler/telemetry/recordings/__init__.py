@@ -1,6 +1,6 @@
-"""Recordings: a run's events as JSON lines, in one file or in numbered parts.
+"""Recordings: the events of one server run as JSON lines, in one file or in rotated "parts".
 
 `recorder` writes them. There are three readers: `sequential_reader` reads a whole run and reports
-any damage, `seekable_reader` jumps to any time for `replay`, and `run_archive` searches many runs
-by date or by request.
+any damage, `seekable_reader` jumps to any time for `replay`, and `search_past_runs` searches many
+runs by date or by request.
 """

@@ -1,4 +1,4 @@
-"""Writes a live run's events to a JSONL recording, and deletes old recordings to bound disk use."""
+"""Writes a server's events to a JSONL recording, and deletes old recordings to bound disk use."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _SECONDS_PER_DAY = 86400
 
 @dataclass(frozen=True)
 class Retention:
-    """The limits on recordings in the state directory. They do not apply to a `--record` file."""
+    """The size at which a recording's file rotates, and how many bytes and days of them are kept.
+
+    These apply in the state directory, and not to a `--record` file.
+    """
 
     part_bytes: int = 64 << 20
     total_bytes: int = 2 << 30
@@ -40,7 +43,7 @@ class Retention:
 
 
 def prune(folder: Path, retention: Retention, keep: Path) -> None:
-    """Deletes the parts of recordings that have expired, and then the oldest until a new one fits.
+    """Deletes the recording files that have expired, and then the oldest until a new one fits.
 
     It never deletes `keep`, nor a file whose name the recorder did not choose.
     """
@@ -76,11 +79,13 @@ def check_record_path(path: Path) -> None:
 
 
 class Recorder:
-    """Appends a run's events to its recording, from a thread of its own.
+    """Appends a server's events to a JSONL recording, from a thread of its own.
 
-    It writes to `record_path` if the operator gave one, or else to numbered parts in `folder`.
+    It writes to `record_path` if the operator gave one, or else rotates numbered files in `folder`.
+
     A write error never stops the server. Events wait in memory until the disk works again, and if
-    too many pile up, some are dropped and the recording resumes with a snapshot.
+    too many pile up, some are dropped and the recording resumes with a snapshot of the server's
+    state.
     """
 
     def __init__(

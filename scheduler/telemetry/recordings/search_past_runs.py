@@ -1,4 +1,4 @@
-"""Searches past runs by date or by request, for the `report`, `usage` and `explain` commands.
+"""Searches past server runs by date or by request, for `report`, `usage` and `explain`.
 
 `RunArchive` is the interface, which PostgreSQL implements too. `FolderArchive` implements it for a
 folder of recordings. Events are always streamed, so memory does not grow with the history.
@@ -63,7 +63,7 @@ class Period(NamedTuple):
 
 
 class RequestQuery(NamedTuple):
-    """Identifies a past request, by the id that its client saw or by its number within a run."""
+    """Identifies a past request, by the id that its client saw or by the server's own number."""
 
     token: str = ""  # The random part of an id such as "chatcmpl-...".
     number: int = 0
@@ -78,26 +78,26 @@ class RequestQuery(NamedTuple):
 
 
 class RunArchive(Protocol):
-    """A store of past runs. Each stream of events that it returns begins with the run's header."""
+    """A store of the events of past server runs. Each stream from it begins with `RunStarted`."""
 
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
-        """Yields the events of each run in a period, oldest first, without the `skipped` types.
+        """Yields the events of each server run in a period, oldest first, less `skipped` types.
 
-        A run that began earlier is read from a snapshot before the period.
+        A run that began earlier is read from a snapshot of its state before the period.
         """
 
     def events_around(self, query: RequestQuery) -> Events | None:
-        """Returns a run's events from a snapshot before a request, or None if no run has it."""
+        """Returns events starting at a state snapshot before a request, or None if not found."""
 
     def data_since(self, period: Period) -> float:
-        """Returns the Unix time from which no data is known to be missing, up to a period's end."""
+        """Returns the Unix time since which the stored history has no gap, up to a period's end."""
 
 
 def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInput]:
-    """Reduces the events of some runs to the requests and samples that fall within a period.
+    """Turns stored events into what a report needs of a period: whole requests, and gauges.
 
-    Each run yields its header first. Its `RunEnded` gives the run's last time, and is followed only
-    by the requests that never finished.
+    Each server run yields its `RunStarted` first. Its `RunEnded` gives the run's last time, and is
+    followed only by the requests that never finished.
     """
     for events in runs:
         header = next(events)
@@ -130,7 +130,7 @@ def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInpu
 
 
 class RecordedSpan(NamedTuple):
-    """The Unix times that a run's recording covers. Its first parts may have been deleted."""
+    """The Unix times that one recording still covers, since its oldest files may have expired."""
 
     header: ev.RunStarted
     begins_at: float
@@ -147,10 +147,10 @@ class _Part(NamedTuple):
 
 
 class FolderArchive:
-    """The runs in a state directory, in a folder of recordings, or in a single recording.
+    """Reads past server runs from a state directory, a folder of recordings, or one recording.
 
-    `known_runs` gives the period of each run in the usage record, which outlives the recordings. It
-    shows where there are gaps.
+    `known_runs` says when servers ran according to the usage database, which outlives the
+    recordings, and so shows which are missing.
     """
 
     def __init__(
@@ -174,7 +174,7 @@ class FolderArchive:
         self._parts_by_run.pop(run, None)
 
     def spans(self, period: Period) -> list[RecordedSpan]:
-        """Returns the span of each recording that overlaps a period, oldest first."""
+        """Returns the start and end of each recording that overlaps a period, oldest first."""
         spans = (
             _read_span(parts)
             for parts in self._parts_by_run.values()
@@ -194,7 +194,7 @@ class FolderArchive:
         return max([earliest, *(gap.until for gap in self.gaps(period))])
 
     def events(self, run: str, since: float, skipped: frozenset[str]) -> Events:
-        """Yields a run's header, and its events from the start of the part that covers `since`."""
+        """Yields a run's `RunStarted`, and its events from the rotated file that covers `since`."""
         parts = self._parts_by_run[run]
         earlier_parts = [part for part in parts if part.begins_at < since]
         first = max(0, len(earlier_parts) - 1)
@@ -238,6 +238,7 @@ class FolderArchive:
     def _decode_lines(
         self, header: ev.RunStarted, lines: Iterator[str], skipped: frozenset[str]
     ) -> Events:
+        """Yields `RunStarted` and the events in some JSON lines, less skipped and damaged ones."""
         yield header
         skipped_prefixes = tuple(
             f'{{"type":{space}"{event_type}"'
@@ -275,7 +276,7 @@ def _read_part(path: Path) -> _Part:
 
 
 def _read_span(parts: list[_Part]) -> RecordedSpan:
-    """Finds a recording's span from its last bytes. A gzipped recording's span has no end."""
+    """Finds when a recording ends from its last bytes. A gzipped one is taken never to end."""
     header = parts[0].header
     last_path = parts[-1].path
     with open_binary(last_path) as file:
@@ -293,7 +294,7 @@ def _read_lines(parts: list[_Part]) -> Iterator[str]:
 
 
 def _lines_from_snapshot_before(path: Path, query: RequestQuery) -> Iterator[str]:
-    """Yields a file's lines from the last snapshot before a request, if it has that request.
+    """Yields a recording's lines from the last state snapshot before a request, if it is there.
 
     The file is searched in large chunks and nothing is decoded, which is much faster than by line.
     """

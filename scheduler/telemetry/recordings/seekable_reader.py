@@ -1,8 +1,8 @@
 """Opens a recording for `replay`, which can jump to any time without reading what comes before.
 
 The file is memory-mapped, and a time is found by binary search over its bytes. Reading then starts
-at the previous snapshot. That relies on the recorder's exact layout, in which every line begins
-with its "type" and its "t".
+at the previous snapshot of the server's state. That relies on the recorder's exact layout, in which
+every line begins with its "type" and its "t".
 """
 
 from __future__ import annotations
@@ -75,9 +75,10 @@ class SeekableRecording:
         return marks
 
     def events(self, from_s: float, detail_from_s: float) -> Iterator[ev.AnyEvent]:
-        """Yields the header, and then the events from the last snapshot before `from_s` onward.
+        """Yields `RunStarted`, and then the events from the last state snapshot before `from_s`.
 
-        To be quick, it skips `Progress` and `Ranked` events until shortly before `detail_from_s`.
+        To be quick, it skips the frequent updates of token counts and queue order until shortly
+        before `detail_from_s`.
         """
         yield self.header
         first_part = max(0, bisect_right(self._part_starts_s, from_s) - 1)
@@ -102,7 +103,7 @@ class SeekableRecording:
             offset = 0
 
     def _map_normalized_copy(self) -> mmap.mmap:
-        """Rewrites a gzipped or edited recording to a temporary file in the recorder's layout."""
+        """Memory-maps a plain temporary copy of a gzipped or edited recording, to search it."""
 
         def note_warning(text: str) -> None:
             self.warning = text
@@ -147,7 +148,7 @@ def _map_if_original(path: Path) -> mmap.mmap | None:
 
 
 def _snapshot_before(data: mmap.mmap, time_s: float) -> int:
-    """Returns the offset of the last snapshot before a time, or 0 if there is none."""
+    """Returns the file offset of the last snapshot of the server's state before a time, or 0."""
     low = 0
     high = len(data)
     while high - low > _SEARCH_PRECISION_BYTES:

@@ -1,4 +1,4 @@
-"""Reads a recording from start to end, across its parts, and skips damaged lines with a warning."""
+"""Reads a recording from start to end, across its rotated files, and warns of damaged lines."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Warn = Callable[[str], None]
 
 
 def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
-    """Yields a recording's header and its readable events, and reports any damage to `warn`."""
+    """Yields a recording's readable events, `RunStarted` first, and reports damage to `warn`."""
     problem_count = 0
 
     def warn_within_limit(problem: str) -> None:
@@ -46,7 +46,7 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
 
 
 def recording_parts(path: Path) -> list[Path]:
-    """Returns all the remaining parts of a recording in order, given any one of them."""
+    """Returns all the rotated files that remain of a recording, in order, given any one of them."""
     match = PART_NAME.fullmatch(path.name)
     if not match or not path.exists():
         return [path]
@@ -95,11 +95,13 @@ def iso_time(unix_s: float) -> str:
 
 
 def pruned_warning(path: Path, begins_at: float) -> str:
-    """Returns the warning for a recording whose first parts have been deleted."""
+    """Returns the warning for a recording whose oldest files have been deleted."""
     return f"{path}: the run's first parts are missing, so it has data from {iso_time(begins_at)}."
 
 
 class _Line(NamedTuple):
+    """A decoded event, and where in a recording it was read, for warnings."""
+
     event: ev.AnyEvent
     part: Path
     number: int
@@ -111,7 +113,10 @@ class _Line(NamedTuple):
 
 
 def _decode_lines(path: Path, warn: Warn) -> Iterator[_Line]:
-    """Yields the decodable lines of a recording's first run, with its header only once."""
+    """Yields the lines of a recording that decode, skipping those of any other server run.
+
+    Each rotated file repeats the `RunStarted` line, which is yielded only once.
+    """
     header = None
     for part in recording_parts(path):
         with open_recording(part) as file:

@@ -1,4 +1,4 @@
-"""Names the bottleneck of a run, such as KV cache memory or prefill, with evidence and advice."""
+"""Names a server's bottleneck, such as KV cache memory or prefill, with evidence and advice."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SLOWDOWN_WINDOW = 20
 
 
 class Diagnosis(Struct, frozen=True):
-    """A run's bottleneck, such as "memory-bound", the figures that show it, and what to try."""
+    """A server's bottleneck, such as "memory-bound", the figures that show it, and what to try."""
 
     name: str
     evidence: str
@@ -36,7 +36,7 @@ def diagnose(
     controls: Iterable[Controls] = (),
     moves: Iterable[ModelStateChanged] = (),
 ) -> Diagnosis:
-    """Returns the diagnosis of one run, from its requests and its periodic samples."""
+    """Returns what limited a server, judged by its requests and its periodic samples of gauges."""
     diagnoser = Diagnoser()
     for change in controls:
         diagnoser.add_controls(change)
@@ -51,7 +51,7 @@ def diagnose(
 
 
 def busy_s(samples: Sequence[Sample]) -> float:
-    """Returns the time that samples record for steps, KV cache copies and the draft model."""
+    """Sums the time of steps, KV cache copies and the draft model, over periodic samples."""
     return sum(
         sample.copy_s + sample.drafting_s + sum(steps.seconds for steps in sample.steps)
         for sample in samples
@@ -64,7 +64,7 @@ def tokens_per_s(samples: Sequence[Sample]) -> float:
 
 
 def detect_slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
-    """Returns a diagnosis if the latest steps were far slower than is usual for this run."""
+    """Returns a diagnosis if the latest prefill or decode steps were far slower than usual."""
     busy_samples = [sample for sample in samples[-_SLOWDOWN_WINDOW:] if sample.steps]
     if len(busy_samples) < _SLOWDOWN_SAMPLES:
         return None
@@ -85,7 +85,7 @@ def detect_slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
 
 
 class Diagnoser:
-    """Accumulates requests and samples in bounded memory, and then names the main bottleneck."""
+    """Accumulates requests and gauge samples in bounded memory, and names the main bottleneck."""
 
     def __init__(self) -> None:
         # These come from the samples.
@@ -120,18 +120,18 @@ class Diagnoser:
         self._held_until_s: dict[str, float] = {}
 
     def start_run(self) -> None:
-        """Forgets the previous run's holds, since each run's times are on its own clock."""
+        """Forgets which tenants the operator had put on hold, since a new run has a new clock."""
         self._held_until_s = {}
 
     def add_controls(self, controls: Controls) -> None:
-        """Tracks the tenants that the operator holds, whose waits are then left out as intended."""
+        """Notes which tenants the operator has put on hold, so that their waits are not counted."""
         self._held_until_s = {
             tenant: min(until_s, controls.t) for tenant, until_s in self._held_until_s.items()
         }
         self._held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
 
     def add_sample(self, sample: Sample, settings: Settings) -> None:
-        """Adds a sample, which must be one in which steps ran."""
+        """Adds a periodic sample of step times and KV cache use. Steps must have run during it."""
         self._recent_by_replica[sample.replica].append(sample)
         self._samples += 1
         self._busy_s += busy_s([sample])
@@ -148,7 +148,10 @@ class Diagnoser:
             self._reload_s += event.load_s
 
     def add_record(self, record: RequestRecord, now: float) -> None:
-        """Adds a request, unless the operator held it or it ended without ever starting."""
+        """Adds a request's times, unless it never started before it ended, or its tenant was held.
+
+        A hold is the operator's order that none of a tenant's requests may start.
+        """
         if self._was_held(record) or (record.end and record.started_s is None):
             return
         self._requests += 1
@@ -284,8 +287,8 @@ class Diagnoser:
         heaviest = max(by_tenant, key=lambda tenant: by_tenant[tenant])
         share = by_tenant[heaviest] / (sum(by_tenant.values()) or 1)
         if len(by_tenant) > 1 and share > 0.6:
-            cause = f"{heaviest[:64]} had {share:.0%} of the service, which a limit would curb."
-            return f"{cause} {advice}"
+            cause = f"{heaviest[:64]} had {share:.0%} of the service"
+            return f"{cause}, which a rate limit would curb. {advice}"
         return advice
 
 
@@ -299,7 +302,7 @@ def _is_memory_limited(sample: Sample, settings: Settings) -> bool:
 
 
 def _prefill_s(sample: Sample) -> float:
-    """Returns a sample's prefill time: its mixed steps, less what their decodes would take."""
+    """Returns the prefill time in a periodic sample: steps with prefill, less their decode cost."""
     seconds = 0.0
     for steps in sample.steps:
         if not steps.work.prefill:

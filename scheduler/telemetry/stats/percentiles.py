@@ -51,6 +51,8 @@ def weighted_percentiles(values: Floats, counts: Floats, percents: Sequence[floa
 
 
 class _Moments(NamedTuple):
+    """The maximum of some values, and the running sums that give their mean and variance."""
+
     size: int = 0
     total: float = 0.0
     total_of_squares: float = 0.0

@@ -51,7 +51,10 @@ class Summary(Struct, frozen=True, kw_only=True):
 def summarize(
     records: Sequence[RequestRecord], now: float, starved_after: float = STARVATION_FACTOR
 ) -> Summary:
-    """Returns the exact summary of one run's requests, as of the time `now`."""
+    """Returns the latency, TTFT, throughput and outcomes of some requests, as of the time `now`.
+
+    A request is starved if it is overtaken after waiting `starved_after` mean service times.
+    """
     builder = SummaryBuilder()
     for record in records:
         builder.add(summary_entry(record, now))
@@ -64,19 +67,19 @@ def completed(records: Sequence[RequestRecord]) -> list[RequestRecord]:
 
 
 def latency_s(record: RequestRecord) -> float:
-    """Returns a finished request's end-to-end latency, from its first byte to its last token."""
+    """Returns a finished request's latency, from the first byte received to the last token."""
     return record.wait_s + record.service_s
 
 
 def ttft_s(record: RequestRecord) -> float | None:
-    """Returns a request's time to first token, from its first byte, or None if it has no token."""
+    """Returns a request's time from the first byte received to its first token, if it has one."""
     if record.first_token_s is None:
         return None
     return record.first_token_s - record.arrival.t + record.arrival.before_s
 
 
 def longest_stall_s(record: RequestRecord) -> float:
-    """Returns the longest time between a request's leaving decode and its returning to decode."""
+    """Returns the longest time for which preemption interrupted an answer that was decoding."""
     longest_s = 0.0
     stalled_since_s = None
     was_decoding = False
@@ -98,13 +101,16 @@ def span_s(records: Sequence[RequestRecord], now: float) -> float:
 
 
 def starvation_limit_s(records: Sequence[RequestRecord]) -> float:
-    """Returns the wait after which a request of this run is starved if a newer one overtakes it."""
+    """Returns how long a request may wait before being overtaken counts as starvation.
+
+    It is a fixed multiple of the mean time that these requests took to run.
+    """
     service_times = [record.service_s for record in completed(records)]
     return STARVATION_FACTOR * fmean(service_times) if service_times else math.inf
 
 
 def meets_objective(record: RequestRecord, objective_s: float) -> bool:
-    """Returns whether a request's time to first token was within its class's objective."""
+    """Returns whether a request's time to first token was within a target of `objective_s`."""
     seconds = ttft_s(record)
     return seconds is not None and seconds <= objective_s
 
@@ -122,7 +128,7 @@ class _Times(NamedTuple):
 
 
 class _Counts(NamedTuple):
-    """The values that a summary adds up, for one request or for many."""
+    """The totals of tokens, preemptions and targets met, for one request or for many."""
 
     output_tokens: int = 0
     prompt_tokens: int = 0
@@ -135,7 +141,7 @@ class _Counts(NamedTuple):
 
 
 class SummaryEntry(NamedTuple):
-    """One request's contribution to a summary, computed once so that it can go into several."""
+    """One request's times and counts, computed once for use in several groups' statistics."""
 
     outcome: str
     arrived_s: float
@@ -145,7 +151,7 @@ class SummaryEntry(NamedTuple):
 
 
 def summary_entry(record: RequestRecord, now: float, objective_s: float = math.inf) -> SummaryEntry:
-    """Returns a request's entry for `SummaryBuilder`. `objective_s` is its TTFT objective."""
+    """Extracts the times and counts of one request. `objective_s` is its target TTFT."""
     outcome = record.end.outcome if record.end else "unfinished"
     if outcome == "completed":
         first_token_s = ttft_s(record)
@@ -175,7 +181,7 @@ def summary_entry(record: RequestRecord, now: float, objective_s: float = math.i
 
 
 class SummaryBuilder:
-    """Builds a `Summary` one request at a time, from any number of consecutive runs.
+    """Accumulates latency, TTFT and throughput one request at a time, across server restarts.
 
     Percentiles are exact for up to `max_exact` requests. Beyond that, memory stops growing.
     """
@@ -191,7 +197,7 @@ class SummaryBuilder:
         self._last_end_s = -math.inf
 
     def add(self, entry: SummaryEntry, run: int = 0) -> None:
-        """Adds a request. `run` numbers its run, and a run's requests must be added together."""
+        """Adds a request. `run` numbers the server run that it is from, and runs must not mix."""
         if run != self._run:
             self._run = run
             self._earlier_runs_s = self._span_s
@@ -205,7 +211,7 @@ class SummaryBuilder:
 
     @property
     def met_objective(self) -> int:
-        """The number of requests whose time to first token was within their objective."""
+        """The number of requests whose time to first token was within their target."""
         return self._counts.met_objective
 
     @property
@@ -217,12 +223,19 @@ class SummaryBuilder:
         return self._times.percentiles(_column("latency_s"), percents)
 
     def starvation_limit_s(self, factor: float) -> float:
-        """Returns `factor` times the mean service time, or infinity if nothing has completed."""
+        """Returns the wait beyond which an overtaken request is starved: `factor` mean run times.
+
+        The result is infinity if no request has completed.
+        """
         mean_s = self._summarize("service_s").mean
         return math.inf if mean_s is None else factor * mean_s
 
     def build(self, starvation_limit_s: float) -> Summary:
-        """Returns the summary. For one group of a run, pass the whole run's starvation limit."""
+        """Returns the statistics of the requests added.
+
+        A request counts as starved if a newer one overtook it after a wait of `starvation_limit_s`.
+        For a group, such as one tenant, pass the limit of all the requests.
+        """
         counts = self._counts
         return Summary(
             offered=self._outcomes.total(),

@@ -1,4 +1,4 @@
-"""The usage record: permanent totals of requests and tokens for each tenant, person and model.
+"""The usage record: permanent totals of requests and tokens by tenant, end user and model.
 
 `totals` adds events up by quarter hour, `sqlite_store` keeps the sums in a file, and `live_writer`
 does both for a running server. The record outlives the recordings, which expire.

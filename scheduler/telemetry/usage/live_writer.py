@@ -1,4 +1,4 @@
-"""Keeps the usage record up to date while a server runs, from a thread of its own.
+"""Keeps each tenant's stored request and token totals up to date, from a thread of its own.
 
 The thread commits once a second, and at once when a request completes. The client is told of the
 completion only after that commit, so an answer that a client has received is on record even after
@@ -32,9 +32,9 @@ _CLOSE_TIMEOUT_S = 10.0
 
 
 class UsageWriter:
-    """Adds a server's requests to the usage record in a state directory.
+    """Adds a running server's requests and tokens to the usage database in its state directory.
 
-    Creating it first counts whatever the recordings of earlier runs hold and the record lacks.
+    Creating it first counts any requests that earlier runs' recordings hold and the database lacks.
     """
 
     def __init__(self, state_dir: Path, warn: Warn) -> None:
@@ -57,7 +57,7 @@ class UsageWriter:
             self._set_error(error)
 
     def start(self, bus: EventBus) -> None:
-        """Starts to count the events of a run. Call this before the run's first request."""
+        """Starts to count the server's events as usage. Call this before its first request."""
         self._bus = bus
         self._warn = lambda text: bus.log("warning", text)
         subscription = bus.subscribe(may_skip=False)
@@ -68,7 +68,7 @@ class UsageWriter:
         bus.on_completion = self._wait_for_commit
 
     def close(self) -> None:
-        """Commits the last events. Afterwards `error` is empty if the whole run is on record."""
+        """Commits the last usage and stops. Afterwards `error` is empty if nothing was lost."""
         if self._thread is not None:
             self._commit_requests.put(None)
             self._thread.join(_CLOSE_TIMEOUT_S)
@@ -84,6 +84,7 @@ class UsageWriter:
             committed.wait(_MAX_WAIT_S)
 
     def _run(self, bus: EventBus, subscription: Subscription) -> None:
+        """Commits new usage once a second, or when a request completes, until it is closed."""
         accumulator = UsageAccumulator(bus.header)
         stored_seq = -1
         request: threading.Event | None = threading.Event()
@@ -99,9 +100,7 @@ class UsageWriter:
                     store.add(accumulator, bus.header.started_at)
                 stored_seq = accumulator.seq
                 self.error = ""
-            except (
-                Exception
-            ) as error:  # The thread must survive, or its backlog would grow for ever.
+            except Exception as error:  # The thread must survive, or its backlog would grow.
                 self._set_error(error)
             if had_error or self.error:
                 bus.set_status_unless_ended("usage", not self.error, self.error or USAGE_FILE_NAME)
@@ -115,7 +114,7 @@ class UsageWriter:
         self.error = f"Cannot write {self._state_dir / USAGE_FILE_NAME}: {error}."
 
     def _open_store(self) -> UsageStore:
-        """Returns the usage store, once its file exists and the earlier runs have been counted."""
+        """Returns the usage database, creating it and adding earlier runs' usage if need be."""
         if self._store is None:
             self._store = self._open_or_replace_damaged()
         elif not self._store.path.exists():

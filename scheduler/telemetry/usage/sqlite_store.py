@@ -1,7 +1,8 @@
-"""Stores the usage totals in an SQLite file in the state directory.
+"""Stores each tenant's request and token totals in an SQLite file in the state directory.
 
-Each transaction adds some of one run's events to the totals, and stores the sequence number of the
-last. So every event is counted once, whether it comes from a live server or from a recording.
+Each transaction adds some of one server run's events to the totals, and stores the sequence number
+of the last. So every event is counted once, whether it comes from a live server or from a
+recording.
 """
 
 from __future__ import annotations
@@ -61,11 +62,11 @@ _SKIPPED_EVENT_TYPES = (BULK_EVENT_TYPES - {"progress"}) | {"sample"}
 
 
 class NewerUsageError(InferQueueError):
-    """The usage record has a newer format. The server then stops, so as not to lose usage."""
+    """The usage database is from a newer InferQueue. The server stops, so as not to lose usage."""
 
 
 class CountedRun(NamedTuple):
-    """A row of the `runs` table, which says how much of a run the usage totals include."""
+    """A row of the `runs` table: which events of one server run the usage totals include."""
 
     run: str
     source: ev.Source
@@ -75,7 +76,7 @@ class CountedRun(NamedTuple):
 
 
 class UsageStore:
-    """An open usage record. Its methods raise `sqlite3.Error` if the file cannot be used."""
+    """The open SQLite database of usage totals. Its methods raise `sqlite3.Error` if that fails."""
 
     def __init__(self, path: Path, writing: bool) -> None:
         self.path = path
@@ -120,11 +121,11 @@ class UsageStore:
         return int(version)
 
     def runs(self) -> dict[str, CountedRun]:
-        """Returns every run that has been counted, by its id."""
+        """Returns each server run whose requests are in the usage totals, by the run's id."""
         return {row[0]: CountedRun(*row) for row in self._db.execute("SELECT * FROM runs")}
 
     def periods(self) -> dict[str, Period]:
-        """Returns the period of each run that has been counted, by the run's id."""
+        """Returns the times that the usage totals cover of each server run, by the run's id."""
         return {id: Period(run.counted_from, run.counted_until) for id, run in self.runs().items()}
 
     def rows(self, period: Period) -> Iterator[tuple[UsageKey, UsageCounts]]:
@@ -134,9 +135,9 @@ class UsageStore:
             yield UsageKey(*row[:_KEY_COLUMNS]), _counts_from_row(row)
 
     def add(self, accumulator: UsageAccumulator, counted_from: float) -> None:
-        """Commits an accumulator's changes and clears them. If this fails, they stay for a retry.
+        """Commits the usage that has built up in memory. If this fails, it stays for a retry.
 
-        `counted_from` is the Unix time from which the run's events are known.
+        `counted_from` is the Unix time from which the server run's events are known.
         """
         changes = accumulator.changes()
         header = accumulator.header
@@ -189,7 +190,7 @@ class UsageStore:
 
 @contextmanager
 def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
-    """Opens a state directory's usage record read-only, or yields None if it has no record."""
+    """Opens a state directory's usage database read-only, or yields None if it has none."""
     path = state_dir / USAGE_FILE_NAME
     if not path.is_file():
         yield None
@@ -207,9 +208,10 @@ def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
 def uncounted_usage(
     archive: FolderArchive, counted_runs: Mapping[str, CountedRun], period: Period
 ) -> Iterator[tuple[UsageAccumulator, float]]:
-    """Counts the recorded events that the usage record lacks, as after a crash or an upgrade.
+    """Counts the usage that recordings show and the database lacks, as after a crash or upgrade.
 
-    For each run with such events, it yields their totals and the time when its recording begins.
+    For each server run with such events, it yields their totals and the time when its recording
+    begins.
     """
     for span in archive.spans(period):
         counted = counted_runs.get(span.header.run)
@@ -219,9 +221,8 @@ def uncounted_usage(
         since = max(period.since, counted.counted_until) if counted else period.since
         for event in archive.events(span.header.run, since, _SKIPPED_EVENT_TYPES):
             accumulator.apply(event)
-        accumulator.seq = max(
-            accumulator.seq, span.last_seq
-        )  # Its last events may be skipped ones.
+        # The recording's last events may be of the skipped types.
+        accumulator.seq = max(accumulator.seq, span.last_seq)
         yield accumulator, span.begins_at
 
 

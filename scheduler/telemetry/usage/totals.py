@@ -1,4 +1,4 @@
-"""Adds a run's events up into usage totals, by quarter hour, tenant, person and model."""
+"""Adds a server's events up into usage totals, by quarter hour, tenant, end user and model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ COUNTER_NAMES = (*ev.OUTCOMES, "unfinished", "prompt_tokens", "cached_tokens", "
 
 
 class UsageKey(NamedTuple):
-    """What usage is grouped by, and the primary key of a row in the usage record."""
+    """What usage is grouped by (quarter hour, tenant, end user, model): a row's primary key."""
 
     quarter: int  # The Unix time at which the quarter hour of the request's arrival began.
     tenant: str
@@ -32,7 +32,7 @@ class UsageKey(NamedTuple):
 
 @dataclass
 class UsageCounts:
-    """The usage totals of a group of requests.
+    """The outcomes, tokens, running time and queue waits of a group of requests, summed.
 
     Tokens and service time count the requests that started. Waits count those that completed.
     """
@@ -46,7 +46,7 @@ class UsageCounts:
     refusals: Counter[str] = field(default_factory=Counter)  # The rejections for each reason.
 
     def add_request(self, record: ev.RequestRecord, sign: int = 1) -> None:
-        """Adds a request to the totals. A `sign` of -1 subtracts an unfinished request again."""
+        """Adds a request to the totals. A `sign` of -1 takes out its earlier, unfinished counts."""
         end = record.end
         self.totals[end.outcome if end else "unfinished"] += sign
         if record.started_s is not None:
@@ -76,7 +76,7 @@ def _add_seconds(total_s: float, more_s: float) -> float:
 
 
 class UsageAccumulator:
-    """Turns one run's events into the changes to make to the stored usage totals.
+    """Turns a server's events into the changes to make to its stored request and token totals.
 
     A request is counted from its arrival, as unfinished and with its tokens so far. When an event
     changes it, its old values are subtracted and its new values added. The totals are thus right

@@ -54,14 +54,14 @@ def translate(source: str, tokenize: Tokenize, vocab_size: int) -> str:
     """Returns the Lark grammar that allows exactly what a GBNF grammar does.
 
     `tokenize` and `vocab_size` resolve the grammar's tokens, such as <think> or <[42]>. A malformed
-    grammar raises a `RequestError`, whose message follows a sentence that names the grammar.
+    grammar raises a `RequestError`, whose message calls the grammar "It".
     """
     rules = {name: _remove_tail_recursion(name, body) for name, body in _parse(source).items()}
     return _LarkWriter(rules, tokenize, vocab_size).write()
 
 
 def _parse(source: str) -> dict[str, list[_Symbol]]:
-    """Returns the symbols of each rule's body, by the rule's name."""
+    """Splits a GBNF grammar into its named rules, and checks that every rule used is defined."""
     if len(source) > MAX_CHARS:
         raise RequestError(f"It is over {MAX_CHARS >> 10} KiB.")
     rules: dict[str, list[_Symbol]] = {}
@@ -97,7 +97,7 @@ def _split_symbols(source: str) -> list[_Symbol]:
 
 
 def _remove_tail_recursion(name: str, body: list[_Symbol]) -> list[_Symbol]:
-    """Rewrites a rule `a ::= x a | y` as the loop `(x)* (y)`, so that it can stay in one lexeme."""
+    """Rewrites a rule `a ::= x a | y` as `(x)* (y)`, which can compile to a regular expression."""
     alternatives: list[list[_Symbol]] = [[]]
     depth = 0
     for symbol in body:
@@ -158,6 +158,7 @@ class _LarkWriter:
         return "\n".join([*self._lines, *definitions])
 
     def _rule_body(self, name: str) -> str:
+        """Translates the right-hand side of one GBNF rule to Lark, and rejects a malformed one."""
         open_groups: list[list[str]] = [[]]  # The terms so far, for each bracket that is open.
         repeats_in_a_row = 0  # Each of these nests around the one before it.
         for symbol in self._rules[name]:
@@ -184,7 +185,7 @@ class _LarkWriter:
         return _join_terms(open_groups[0])
 
     def _add_helper_rule(self, body: str) -> str:
-        """Gives a group its own rule, since llguidance allows little nesting inside one rule."""
+        """Moves a subexpression to a new rule, since llguidance limits the nesting in a rule."""
         name = f"{self._prefix}_{len(self._lines)}"
         self._lines.append(f"{name}: {body}")
         return name
@@ -209,7 +210,7 @@ class _LarkWriter:
         return f"(/{separator.join(characters)}/)"
 
     def _token(self, text: str) -> str:
-        """Translates a token that is given by id or by spelling, and that "!" may negate."""
+        """Translates a GBNF token, such as <think>, <[42]> or !<think>, to a Lark token id."""
         spelling = text.removeprefix("!")
         by_id = re.fullmatch(r"<\[(\d{1,9})\]>", spelling)
         ids = [int(by_id[1])] if by_id else self._tokenize(spelling)

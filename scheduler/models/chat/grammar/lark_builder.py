@@ -69,17 +69,17 @@ class LarkBuilder:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}")
 
     def markup(self, markup: str, fields: Mapping[str, str] | None = None) -> str:
-        """Returns an expression that matches a family's markup, with its `$` fields filled in.
+        """Returns an expression for a tag such as "<function=$name>", with its fields filled in.
 
-        Special tokens in the markup are matched by id. A field's value is always matched as text,
-        even if it spells a special token.
+        Special tokens in the tag are matched by id. A field's value is always matched as text, even
+        if it looks like a special token.
         """
         return " ".join(self._markup_terms(markup, fields or {})) or EMPTY
 
     def text_until(
         self, closer: str, text: str = ANY_TEXT, fields: Mapping[str, str] | None = None
     ) -> str:
-        """Returns an expression for raw text that matches `text`, and then the markup `closer`."""
+        """Returns an expression for raw text of the pattern `text`, and then a closing tag."""
         first, *rest = self._markup_terms(closer, fields or {})
         if first.startswith("<["):  # The closer begins with a special token, which no text matches.
             return " ".join([self.rule(self._lexeme(text)), first, *rest])
@@ -92,7 +92,7 @@ class LarkBuilder:
         return self.rule(self._lexeme(f"{inside} {first}"), "[lazy]")
 
     def _markup_terms(self, markup: str, fields: Mapping[str, str]) -> list[str]:
-        """Converts markup to a sequence of Lark terms: string literals, token ids and patterns."""
+        """Converts a tag such as "<function=$name>" to Lark literals, token ids and patterns."""
         terms = []
         text = ""  # Adjacent text is gathered into one literal.
 

@@ -36,9 +36,9 @@ def chat_answer_grammar(
 ) -> str:
     """Returns the grammar of a chat answer that is either JSON of `schema`, or calls of `tools`.
 
-    `several` allows parallel tool calls. A constraint that no grammar can enforce is dropped,
-    except in the tools that `strict` names, and in `schema` if `strict_schema` is set. There it
-    leads to a `RequestError`, here or when the grammar is compiled.
+    A schema's constraint that no grammar can enforce is dropped, except in the tools that `strict`
+    names, and in `schema` if `strict_schema` is set. There it leads to a `RequestError`, here or
+    when the grammar is compiled.
     """
     family = chat.family
     builder = LarkBuilder(chat.special_tokens)
@@ -59,7 +59,7 @@ def chat_answer_grammar(
 
 
 def _reasoning(builder: LarkBuilder, chat: ChatFormat, stage: AnswerStage) -> str:
-    """Returns the expression for the unconstrained reasoning that may precede the answer."""
+    """Returns the Lark expression for the free reasoning that may precede a constrained answer."""
     tags = chat.family.reasoning_tags
     if stage is AnswerStage.IN_REASONING:
         return f"{builder.text_until(tags.close)} {_OPTIONAL_NEWLINES}"
@@ -76,7 +76,10 @@ def _reasoning(builder: LarkBuilder, chat: ChatFormat, stage: AnswerStage) -> st
 
 
 def _answer_tags(builder: LarkBuilder, family: ModelFamily, stage: AnswerStage) -> tuple[str, str]:
-    """Returns the expressions for a family's answer tags before JSON, and before tool calls."""
+    """Returns Lark expressions for the tags that some models put around their answer's text.
+
+    The first goes before a JSON answer, and the second before tool calls.
+    """
     tags = family.answer_tags
     if tags is None:
         return EMPTY, EMPTY
@@ -93,7 +96,7 @@ def _tool_calls(
     parallel: bool,
     strict_tools: Collection[str],
 ) -> str:
-    """Returns the expression for a block of tool calls whose arguments fit their schemas."""
+    """Returns the Lark expression for one or more tool calls whose arguments fit their schemas."""
     choices = []
     for name, parameters in tools.items():
         strict = name in strict_tools

@@ -45,7 +45,7 @@ _PYTHON_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [No
 
 
 class ArgumentGrammar:
-    """Builds the grammar of one tool's arguments, in a tagged, Python or Gemma syntax.
+    """Builds the grammar of one tool's arguments, as XML-like tags or in Python or Gemma syntax.
 
     Each method returns a Lark expression. A "member" is one key with its value, and a "variant" is
     one alternative of a schema, which has a single `type`.
@@ -66,7 +66,7 @@ class ArgumentGrammar:
         self._rule_names: dict[tuple[int, str | None], str] = {}
 
     def build(self) -> str:
-        """Returns the expression that matches all the arguments of one call."""
+        """Returns the Lark expression that matches all the arguments of one tool call."""
         objects = self._resolver.variants_of_type(self._resolver.root, "object")
         if not objects:
             raise RequestError("A tool's parameters must be an object.")
@@ -79,7 +79,10 @@ class ArgumentGrammar:
         return f"{opening} {members} {closing}"
 
     def _members(self, variant: Schema, additional_schema: Any) -> str:
-        """Matches an object's members. Free keys are allowed only if the schema names no key."""
+        """Returns the Lark expression for the keys and values that an object's schema allows.
+
+        The model may choose keys of its own only if the schema names none.
+        """
         self._check_enforceable(variant)
         listed = variant.get("required")
         required = [str(key) for key in listed] if isinstance(listed, list) else []
@@ -109,7 +112,10 @@ class ArgumentGrammar:
         return rest(tuple(schemas), EMPTY)
 
     def _members_in_prompt_order(self, schemas: Mapping[str, Any], required: list[str]) -> str:
-        """Matches an object's members only in the order in which the prompt showed their keys."""
+        """Returns the Lark expression for an object's keys and values, in the prompt's order.
+
+        This is for objects with many keys, since allowing any order takes exponentially many rules.
+        """
         keys = list(schemas)
         if isinstance(self._syntax, LiteralArguments) and self._syntax != PYTHON_ARGUMENTS:
             keys.sort(key=str.lower)  # Gemma's chat template sorts the keys.
@@ -128,7 +134,7 @@ class ArgumentGrammar:
         return without_comma
 
     def _member(self, key: str | None, schema: Any) -> str:
-        """Matches one key and its value. If `key` is None, the model chooses the key."""
+        """Returns the Lark expression for a key and its value. If `key` is None, any will do."""
         builder = self._builder
         syntax = self._syntax
         fields = {} if key is None else {"key": key}
@@ -143,7 +149,7 @@ class ArgumentGrammar:
         return f"{name} {self._rule_for(schema, None, self._literal_value)}"
 
     def _rule_for(self, schema: Any, key: str | None, expression: Callable[[Schema], str]) -> str:
-        """Returns a rule that matches `expression` for any variant of a schema.
+        """Returns a Lark rule for any of a schema's alternatives, each built by `expression`.
 
         The rule is named before its body is built, so that a recursive schema can refer to it.
         """
@@ -159,7 +165,7 @@ class ArgumentGrammar:
         return self._rule_names[cache_key]
 
     def _tagged(self, tags: TaggedArguments, variant: Schema, fields: Mapping[str, str]) -> str:
-        """Matches one tagged argument: its opening tag, its value and its closing tag."""
+        """Returns the Lark expression for an argument such as "<parameter=days>3</parameter>"."""
         builder = self._builder
         type_name = variant["type"]
         head = builder.markup(tags.head, {**fields, "type": tags.types.get(type_name, "")})
@@ -175,7 +181,7 @@ class ArgumentGrammar:
         return f"{head} {value} {builder.markup(tags.tail, fields)}"
 
     def _literal_value(self, variant: Schema) -> str:
-        """Matches one value in Python's or Gemma's notation."""
+        """Returns the Lark expression for an argument's value in Python's or Gemma's notation."""
         builder = self._builder
         syntax = self._syntax
         assert isinstance(syntax, LiteralArguments)
@@ -195,7 +201,7 @@ class ArgumentGrammar:
         return self._json_value(variant)
 
     def _items(self, variant: Schema, item: str) -> str:
-        """Matches the expression `item` as many times as an array's schema allows."""
+        """Returns a Lark expression that repeats `item` from `minItems` to `maxItems` times."""
         self._check_enforceable(variant)
         min_items = _count(variant, "minItems") or 0
         max_items = _count(variant, "maxItems")
@@ -212,7 +218,7 @@ class ArgumentGrammar:
         return f"({item} {more_items}){optional}"
 
     def _json_value(self, variant: Schema) -> str:
-        """Matches one value in JSON, which llguidance compiles as a schema of its own."""
+        """Returns the Lark expression for an argument's value in JSON, which llguidance builds."""
         if variant["type"] not in ("object", "array"):
             return self._builder.json(without_keywords(variant, "$defs"))
         schema = _rebase_refs(variant)
@@ -231,7 +237,10 @@ class ArgumentGrammar:
 
 
 def _raw_string(variant: Schema) -> str:
-    """Returns the expression for the unescaped text that a string's schema allows."""
+    """Returns the Lark expression for a string argument that is written with no quotes or escapes.
+
+    It enforces the schema's `enum`, or else its length limits and its `pattern`.
+    """
     if "enum" in variant:
         return either(*map(literal, variant["enum"]))
     min_length = _count(variant, "minLength") or 0
@@ -273,7 +282,10 @@ def _count(variant: Schema, keyword: str) -> int | None:
 
 
 def _rebase_refs(node: Any) -> Any:
-    """Copies a part of a tool's schema, and points each `$ref` in it below "#/$defs/tool"."""
+    """Copies a part of a tool's schema, so that it can be compiled apart from the whole.
+
+    Each `$ref` is pointed below "#/$defs/tool", where the caller puts the whole schema.
+    """
     if isinstance(node, list):
         return [_rebase_refs(item) for item in node]
     if not isinstance(node, dict):

@@ -22,7 +22,7 @@ _MAX_BRANCHES = 2000
 
 
 class SchemaResolver:
-    """Answers questions about the parts of one JSON Schema, whose root resolves every `$ref`.
+    """Finds the types, properties and items that the parts of a JSON Schema allow, through `$ref`.
 
     A client's schema can be malformed in any way. A part that makes no sense allows any value.
     """
@@ -133,7 +133,7 @@ def _split_by_type(node: Schema) -> list[Schema]:
 
 
 def _merge(outer: Schema, branch: Schema) -> Schema:
-    """Combines one branch of a union with the keywords that stand beside the union."""
+    """Combines one branch of an `anyOf` or a `$ref` with the enclosing schema's other keywords."""
     merged = outer | branch
     if properties(outer) and properties(branch):
         merged["properties"] = properties(outer) | properties(branch)

@@ -304,7 +304,10 @@ def _describe_unprinted(schema: Any, depth: int) -> Any:
 
 
 def _is_fully_printed(schema: Any, depth: int) -> bool:
-    """Returns whether a template that prints `depth` levels would show all of a schema."""
+    """Returns whether a chat template would show the model all of a tool parameter's schema.
+
+    The template prints only simple keywords, and nested objects only `depth` levels down.
+    """
     if not isinstance(schema, dict) or not isinstance(schema.get("type"), str):
         return False
 

@@ -28,6 +28,8 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 class _Literal(NamedTuple):
+    """A value other than a string, converted to JSON, with JSON Schema's name for its type."""
+
     json: str
     type_name: str
 
@@ -55,7 +57,10 @@ def coerce_to_json(text: str, types: set[str], enum_strings: Collection[str] = (
 
 
 def is_surely_string(prefix: str, types: set[str]) -> bool:
-    """Returns whether `coerce_to_json` will make a string of every value with this prefix."""
+    """Returns whether an unquoted argument that begins with `prefix` can only be a string.
+
+    If so, it can be streamed to the client before it is complete.
+    """
     if "string" not in types:
         return False
     if len(types) == 1:

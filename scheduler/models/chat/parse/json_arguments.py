@@ -96,7 +96,7 @@ class JsonArgumentParser:
         return _CLOSING_BRACKETS[bracket]
 
     def has_next_item(self, closer: str) -> Incremental[bool]:
-        """Consumes any comma, and returns True unless it can then consume the closing bracket."""
+        """Returns whether a list or object has another item, consuming the comma or the bracket."""
         yield from self._cursor.skip_markup(",")
         return not (yield from self._cursor.skip_markup(closer))
 
@@ -157,10 +157,8 @@ class JsonArgumentParser:
                 emit(unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
             elif quote == '"' or (yield from cursor.looking_at(*_AFTER_STRING)):
                 return
-            else:
-                emit(
-                    quote
-                )  # LFM's chat template does not escape apostrophes, so nor do its models.
+            else:  # LFM's chat template does not escape apostrophes, so nor do its models.
+                emit(quote)
         raise ParseError
 
     def _read_escape(self) -> Incremental[str]:

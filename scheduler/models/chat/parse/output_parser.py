@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from functools import partial
 
-from scheduler.models.chat.family_spec import ModelFamily, ToolCallSyntax
+from scheduler.models.chat.family_spec import ModelFamily
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
@@ -27,11 +27,10 @@ from scheduler.models.chat.special_tokens import SpecialTokens
 
 _HARMONY_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", "to=")
 _HARMONY_RECIPIENT = re.compile(r"to=(?P<namespace>functions\.)?(?P<name>[^\s<]+)")
-_HARMONY_CALL = ToolCallSyntax(opener="", head="", closer="<|end|>")
 
 
 class AnswerStage(Enum):
-    """Where in its answer the model starts, since the prompt may have written the first tags."""
+    """Where generation begins: before, inside or after the reasoning, by how the prompt ends."""
 
     START = auto()  # The prompt has written nothing, so the model may open its reasoning.
     IN_REASONING = auto()  # The prompt has opened the reasoning.
@@ -43,8 +42,8 @@ class AnswerStage(Enum):
 class OutputParser:
     """Parses one answer as it streams, into deltas of reasoning, content and tool calls.
 
-    The deltas add up to the same result however the text is cut into pieces. Text is held back
-    only while it could still be markup. Whitespace next to markup is dropped with the markup.
+    The deltas add up to the same result however the text is cut into pieces. Text is held back only
+    while it could still be a tag such as <think>. Whitespace next to a tag is dropped with the tag.
     """
 
     def __init__(
@@ -54,7 +53,7 @@ class OutputParser:
         tools: Mapping[str, Schema],
         stage: AnswerStage,
         has_space_prefix: bool,
-        show_control_tokens: bool,
+        keep_special_tokens: bool,
     ) -> None:
         self.in_reasoning = stage is AnswerStage.IN_REASONING
         # Stop strings apply only to content, so the detokenizer needs to know where that is. Of the
@@ -69,7 +68,7 @@ class OutputParser:
         self._call_syntaxes = family.call_syntaxes if tools else ()
         self._call_openers = [syntax.opener for syntax in self._call_syntaxes if syntax.opener]
         self._to_client_text = (
-            special_tokens.to_spellings if show_control_tokens else special_tokens.to_visible_text
+            special_tokens.to_spellings if keep_special_tokens else special_tokens.to_visible_text
         )
         self._cursor = StreamCursor(special_tokens)
         self._tool_parser = ToolParser(self._cursor, tools, self._add_delta)
@@ -91,8 +90,9 @@ class OutputParser:
     def feed(self, text: str, last: bool = False, cut: bool = False) -> list[OutputDelta]:
         """Parses the next piece of output, and returns all the deltas that are ready.
 
-        Special tokens in `text` must be placeholders. `last` marks the end of the answer, and `cut`
-        says that `max_tokens` ended it rather than the model.
+        Each special token in `text` must be the character that `SpecialTokens` gives it. `last`
+        marks the end of the answer, and `cut` says that `max_tokens` ended it rather than the
+        model.
         """
         self.advance(text)
         if last:
@@ -197,7 +197,7 @@ class OutputParser:
         self._flush_held_space("content")
 
     def _parse_call_block(self) -> Incremental[bool]:
-        """Consumes a block of tool calls if its opener comes next, and returns whether it did."""
+        """Parses a block of tool calls if its opening tag comes next, and says whether it did."""
         for syntax in self._call_syntaxes:
             if syntax.opener and (yield from self._tool_parser.parse_calls(syntax)):
                 self._note_markup()
@@ -205,7 +205,7 @@ class OutputParser:
         return False
 
     def _drop_markup(self, *markups: str) -> Incremental[bool]:
-        """Consumes the first of the markups that comes next, and returns whether there was one."""
+        """Skips whichever of the given tags comes next in the output, and says whether one did."""
         for markup in markups:
             if (yield from self._cursor.skip_markup(markup)):
                 self._note_markup()
@@ -215,7 +215,7 @@ class OutputParser:
     # The Harmony layout of gpt-oss.
 
     def _parse_harmony_answer(self, stage: AnswerStage) -> Incremental[None]:
-        """Parses a series of Harmony messages, each of which is reasoning, content or a call."""
+        """Parses gpt-oss's output: Harmony messages that each hold reasoning, content or a call."""
         kinds_seen: set[TextKind] = set()
         kind: TextKind
         if stage in (AnswerStage.IN_REASONING, AnswerStage.IN_TEXT):
@@ -254,14 +254,17 @@ class OutputParser:
     def _parse_harmony_call(self, name: str) -> Incremental[bool]:
         if not (yield from self._cursor.skip_spaces()):
             return False
-        is_call = yield from self._tool_parser.parse_named_call(name, _HARMONY_CALL)
+        is_call = yield from self._tool_parser.parse_harmony_call(name)
         yield from self._cursor.skip_markup("<|end|>")
         return is_call
 
     # The output of both layouts.
 
     def _emit_text(self, kind: TextKind, text: str, hold_space: bool = True) -> None:
-        """Emits text that ends at the cursor. `hold_space` keeps back its trailing whitespace."""
+        """Queues the reasoning or content that was just read as a delta for the client.
+
+        With `hold_space`, trailing whitespace is kept back, to be dropped if a tag follows it.
+        """
         if kind == "content":
             self._extend_content_span(text, hold_space)
         text = self._held_space + self._to_client_text(text)
@@ -277,7 +280,10 @@ class OutputParser:
         self._emit_text(kind, "", hold_space=False)
 
     def _extend_content_span(self, text: str, hold_space: bool) -> None:
-        """Adds text that ends at the cursor to `content_spans`, except for held whitespace."""
+        """Records where in the output the content just read lies, since stop strings apply there.
+
+        Trailing whitespace that is still kept back is left out.
+        """
         end = self._cursor.position
         if self._after_markup:
             text = text.lstrip()
@@ -290,7 +296,7 @@ class OutputParser:
             self.content_spans[-1] = range(self.content_spans[-1].start, self.classified_chars)
 
     def _note_markup(self) -> None:
-        """Records that markup ends at the cursor, so that the whitespace around it is dropped."""
+        """Records that a tag has just been read, so that the whitespace around it is dropped."""
         self._held_space = ""
         self._after_markup = True
         self.classified_chars = self._cursor.position

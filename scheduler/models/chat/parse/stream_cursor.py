@@ -38,7 +38,7 @@ class ParseError(Exception):
 
 @lru_cache(4096)
 def _atoms(special_tokens: SpecialTokens, markup: str) -> list[str]:
-    """Splits markup into the pieces between which a model may write any whitespace."""
+    """Splits a tag such as "<function=$name>" at each place where a model may add whitespace."""
     return _ATOM.findall(special_tokens.to_placeholders(markup))
 
 
@@ -50,9 +50,10 @@ def _run_without(characters: str) -> re.Pattern[str]:
 
 @lru_cache(4096)
 def _field_pattern(next_atom: str) -> re.Pattern[str]:
-    """Returns the pattern of a `$` field's value, which ends where the next atom could begin.
+    """Returns the pattern for a variable part of a tag, such as `$name` in "<function=$name>".
 
-    A field that ends its markup runs up to the opening bracket of a tool call's arguments.
+    The value runs up to the first character of the tag's next piece, or, at the end of the tag, up
+    to the opening bracket of a tool call's arguments.
     """
     stops = re.escape(next_atom[:1] or "<({")
     return re.compile(f"[^\n{stops}{PLACEHOLDER_RANGE}]*")
@@ -69,7 +70,7 @@ class StreamCursor:
         self.hit_end = False  # Whether a parser has tried to read past the end of the answer.
 
     def first_chars(self, *markups: str) -> str:
-        """Returns the first character of each markup, which is where `read_until` should stop."""
+        """Returns the first character of each given tag, for a parser to scan ahead to."""
         atom_lists = (_atoms(self.special_tokens, markup) for markup in markups)
         return "".join(atoms[0][0] for atoms in atom_lists if atoms)
 
@@ -95,7 +96,7 @@ class StreamCursor:
         return True
 
     def read_while(self, pattern: re.Pattern[str], emit: Emit | None = None) -> Incremental[str]:
-        """Consumes and returns a run of one character class, and emits each piece as it arrives."""
+        """Consumes and returns the text that matches a pattern, also passing it on to `emit`."""
         start = self.position
         while (yield from self.peek()):
             match = pattern.match(self.text, self.position)
@@ -107,7 +108,7 @@ class StreamCursor:
         return self.text[start : self.position]
 
     def read_until(self, characters: str, emit: Emit) -> Incremental[str]:
-        """Emits the text before any of `characters`, and returns the character that it stops at.
+        """Passes text to `emit` up to any of `characters`, and returns the one that it stops at.
 
         That character is not consumed. The result is "" at the end of the answer.
         """
@@ -120,9 +121,9 @@ class StreamCursor:
         return (yield from self.peek())
 
     def match_markup(self, markup: str) -> Incremental[dict[str, str] | None]:
-        """Consumes markup such as "<function=$name>", and returns the values of its `$` fields.
+        """Consumes a tag such as "<function=$name>", and returns the values of its `$` fields.
 
-        If the markup does not come next, nothing is consumed and the result is None.
+        If the tag does not come next in the output, nothing is consumed and the result is None.
         """
         start = self.position
         fields = {}
@@ -141,11 +142,11 @@ class StreamCursor:
         return fields
 
     def skip_markup(self, markup: str) -> Incremental[bool]:
-        """Consumes markup if it comes next, and says whether it did. Empty markup never matches."""
+        """Consumes a tag if it comes next, and says whether it did. An empty tag never matches."""
         return bool(markup) and (yield from self.match_markup(markup)) is not None
 
     def looking_at(self, *markups: str) -> Incremental[bool]:
-        """Returns whether any of the markups comes next, without consuming it."""
+        """Returns whether any of the given tags comes next in the output, without consuming it."""
         start = self.position
         for markup in markups:
             if (yield from self.skip_markup(markup)):
@@ -154,7 +155,7 @@ class StreamCursor:
         return False
 
     def read_through(self, markup: str, emit: Emit) -> Incremental[bool]:
-        """Emits the text before `markup` and consumes the markup. Returns False if none comes."""
+        """Passes text to `emit` up to a closing tag, and consumes that. Returns False if absent."""
         while character := (yield from self.read_until(self.first_chars(markup), emit)):
             if (yield from self.skip_markup(markup)):
                 return True

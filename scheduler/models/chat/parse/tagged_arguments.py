@@ -41,7 +41,7 @@ class TaggedArgumentParser:
         self._block_end = syntax.tail + syntax.closer
 
     def parse_object(self, schema: Any, depth: int = 0) -> Incremental[None]:
-        """Parses tagged arguments, and emits a JSON object. Depth 0 is the tool call itself."""
+        """Parses XML-like argument tags, and emits a JSON object. `depth` is 0 unless nested."""
         ends = (self._tags.tail,) if depth else self._call_ends
         self._emit("{")
         comma = ""
@@ -53,7 +53,10 @@ class TaggedArgumentParser:
         self._emit("}")
 
     def _open_tag(self, *ends: str) -> Incremental[dict[str, str] | None]:
-        """Consumes an argument's opening tag and returns its fields, or None at one of `ends`."""
+        """Consumes a tag such as "<parameter=days>", and returns the key and any type in it.
+
+        Returns None if one of the closing tags `ends` comes next instead.
+        """
         if (yield from self._cursor.looking_at(*ends)):
             return None
         fields = yield from self._cursor.match_markup(self._tags.head)
@@ -62,7 +65,7 @@ class TaggedArgumentParser:
         return fields
 
     def _parse_value(self, schema: Any, fields: dict[str, str], depth: int) -> Incremental[None]:
-        """Parses the value after an opening tag that has these fields, and its closing tag."""
+        """Parses one argument's value and closing tag, and emits JSON of the schema's type."""
         cursor = self._cursor
         tags = self._tags
         types = self._resolver.allowed_types(schema)

@@ -22,6 +22,7 @@ from scheduler.models.chat.special_tokens import PLACEHOLDER
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 _STRAY_SEPARATORS = re.compile(r"[\s;,]*")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
+_HARMONY_CALL = ToolCallSyntax(opener="", head="", closer="<|end|>")
 # If an answer is truncated within this many characters of an opener, those are kept as text.
 _AMBIGUOUS_OPENER_CHARS = 2
 
@@ -33,8 +34,8 @@ class ToolParser:
     leave the text as content. After the name it is a tool call, whatever follows. Malformed
     arguments are emitted as the model wrote them, so that the client can tell the model.
 
-    A name is valid if the request offers that tool. After an opener that is a special token, the
-    model surely means a call, so any well-formed name is valid (`any_name`).
+    A name is valid if the request offers that tool. After an opening tag that is a special token,
+    the model surely means a call, so any well-formed name is valid (`any_name`).
     """
 
     def __init__(
@@ -68,18 +69,18 @@ class ToolParser:
             cursor.position = len(cursor.text)  # Half-written markup must not leak as text.
         return True
 
-    def parse_named_call(self, name: str, syntax: ToolCallSyntax) -> Incremental[bool]:
-        """Parses the arguments of a tool call whose name was in a Harmony channel header.
+    def parse_harmony_call(self, name: str) -> Incremental[bool]:
+        """Parses the arguments of a gpt-oss tool call, whose name was in its message's header.
 
         Returns False, and consumes nothing, if the name is malformed.
         """
         try:
             self._start_call(name, any_name=True)
-            yield from self._parse_arguments(name, syntax)
+            yield from self._parse_arguments(name, _HARMONY_CALL)
         except ParseError:
             if not self._in_call:
                 return False
-            yield from self._emit_malformed_arguments(syntax)
+            yield from self._emit_malformed_arguments(_HARMONY_CALL)
         self._end_call()
         return True
 
@@ -89,13 +90,13 @@ class ToolParser:
         return self.truncated and self._cursor.hit_end
 
     def _is_truncated_block(self, syntax: ToolCallSyntax, start: int, opened: bool) -> bool:
-        """Returns whether a block of calls began at `start`, and was truncated before a name."""
+        """Returns whether `max_tokens` cut a tool call off before its name was complete."""
         if not syntax.opener or not self._truncated_here:
             return False
         return opened or len(self._cursor.text) - start > _AMBIGUOUS_OPENER_CHARS
 
     def _parse_rest_of_block(self, syntax: ToolCallSyntax, any_name: bool) -> Incremental[None]:
-        """Parses the tool calls that follow a block's first call, and then the block's closer."""
+        """Parses any parallel tool calls after the first, and then the tag that closes them."""
         cursor = self._cursor
         while True:
             end_of_call = cursor.position

@@ -1,4 +1,4 @@
-"""Converts a request's chat messages to one canonical list of turns, whichever client sent them."""
+"""Converts a request's chat messages to one canonical form, whichever client sent them."""
 
 from __future__ import annotations
 
@@ -36,9 +36,10 @@ class Turn:
 
 
 def normalize_messages(messages: Sequence[Message], reasoning_tags: Delimiters) -> list[Turn]:
-    """Converts messages to turns, merges the leading system messages, and pairs results with calls.
+    """Converts OpenAI's chat messages to `Turn`s, in which each tool call holds its own result.
 
-    A tool result whose call is not in the chat, as after truncation, becomes a user turn.
+    The leading system messages are merged. A tool result whose call is not in the chat, as after
+    truncation, becomes a user message.
     """
     turns: list[Turn] = []
     unanswered: list[PastToolCall] = []
@@ -77,7 +78,10 @@ def join_paragraphs(*texts: str) -> str:
 def _find_call(
     call_id: str | None, last_calls: list[PastToolCall], unanswered: list[PastToolCall]
 ) -> PastToolCall | None:
-    """Returns the call that a tool result answers: by its id, or else the next of the last turn."""
+    """Returns the past tool call that a tool result answers, or None if there is none.
+
+    It goes by the call's id, or else takes the latest message's first call that has no result yet.
+    """
     open_calls = [call for call in last_calls if call.result is None]
     for call in (*open_calls, *unanswered):
         if call.id == call_id:

@@ -38,7 +38,7 @@ _ROLE_ORDER_WORKAROUNDS = (
 
 
 class _TurnShape(NamedTuple):
-    """The structure of a turn without its content, which is what a template's logic depends on."""
+    """A chat message's role and which parts it has, which is all that a template branches on."""
 
     role: str
     has_text: bool = True
@@ -68,12 +68,13 @@ _TYPICAL_TOOL_CHAT = (
 
 
 class PromptRenderer:
-    """Renders conversations with one chat template, applying the workarounds that it needs.
+    """Renders conversations with one chat template, rewriting them where it would drop a part.
 
     `constants` are the template variables that never change, such as `bos_token`.
     """
 
     def __init__(self, source: str, family: ModelFamily, constants: Mapping[str, Any]) -> None:
+        """Compiles the template, and finds by trial renders which rewrites typical chats need."""
         self._template = JinjaTemplate(source, family.template_patches)
         self._family = family
         self._constants = constants
@@ -99,7 +100,7 @@ class PromptRenderer:
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:
-        """Returns the prompt, or raises `TemplateError` if no workaround keeps the whole chat."""
+        """Returns a chat's prompt, or raises `TemplateError` if the template would lose a part."""
         shapes = _remove_loops([_TurnShape.from_turn(turn) for turn in turns])
         workarounds = self._cached_workarounds(shapes, bool(tools))
         if isinstance(workarounds, str):
@@ -115,7 +116,10 @@ class PromptRenderer:
     def _mildest_workarounds(
         self, shapes: Sequence[_TurnShape], has_tools: bool, required: Workaround
     ) -> Workaround:
-        """Returns `required` plus the mildest workarounds that pass a probe, if there are any."""
+        """Returns `required` plus the mildest rewrites with which a test chat renders in full.
+
+        If none suffice, it returns only `required`.
+        """
         if not self._probe(shapes, has_tools, required):
             return required
         if self._probe(shapes, has_tools, ALL_WORKAROUNDS):
@@ -126,7 +130,11 @@ class PromptRenderer:
     def _find_workarounds(
         self, shapes: tuple[_TurnShape, ...], has_tools: bool
     ) -> Workaround | str:
-        """Returns the workarounds for a chat of this shape, or an error message if none suffice."""
+        """Returns the rewrites that the template needs for this sequence of roles and tool calls.
+
+        If it would reject or drop a part of such a chat even with all of them, the result is an
+        error message.
+        """
         uses_tools = has_tools or any(shape.call_has_result for shape in shapes)
         base = self._tool_workarounds if uses_tools else self._plain_workarounds
         candidates = [base | extra for extra in _subsets(_ROLE_ORDER_WORKAROUNDS & ~base)]
@@ -139,7 +147,10 @@ class PromptRenderer:
         return first_problem
 
     def _probe(self, shapes: Sequence[_TurnShape], has_tools: bool, workarounds: Workaround) -> str:
-        """Renders a probe chat of this shape, and returns what went wrong, or "" if nothing did."""
+        """Renders a test chat with these roles and calls, and says what the template got wrong.
+
+        The result is "" if the prompt holds all of the chat.
+        """
         probe = _ProbeChat(shapes, has_tools)
         try:
             prompt = self._render_with(probe.turns, probe.tools, {}, workarounds)
@@ -154,6 +165,7 @@ class PromptRenderer:
         variables: Mapping[str, Any],
         workarounds: Workaround,
     ) -> str:
+        """Rewrites a chat as `workarounds` says, and runs the chat template on the result."""
         family = self._family
         turns = apply_workarounds(turns, tools, family, workarounds)
         if self._inline_reasoning:
@@ -183,10 +195,10 @@ class PromptRenderer:
         return replace(turn, text=f"{tags.open}{turn.reasoning}{tags.close}{turn.text}")
 
     def _extract_preambles(self, turns: Sequence[Turn]) -> list[str]:
-        """Removes and returns the text of each turn with tool calls, which the template mishandles.
+        """Removes and returns the text that an assistant wrote before its tool calls.
 
-        A numbered marker is appended to the name of the turn's first call, to show where in the
-        rendered prompt that text belongs.
+        This is for templates that drop or misplace such text. A numbered marker is appended to the
+        name of the message's first call, to show where in the rendered prompt the text belongs.
         """
         preambles: list[str] = []
         for turn in turns:
@@ -197,7 +209,10 @@ class PromptRenderer:
         return preambles
 
     def _insert_preambles(self, prompt: str, preambles: list[str]) -> str:
-        """Puts each extracted text in front of the tool call with its marker, and drops markers."""
+        """Puts the assistant's text back in front of its tool calls, in the rendered prompt.
+
+        `_extract_preambles` took the text out before rendering, and marked each call's name.
+        """
         assert self._family.preamble
         markup, anchor = self._family.preamble
         pending = dict(enumerate(preambles))
@@ -212,7 +227,7 @@ class PromptRenderer:
 
 
 class _ProbeChat:
-    """A conversation of a given shape, in which each text is a unique word to look for."""
+    """A test chat in which each text is a unique word, to find out what a chat template drops."""
 
     def __init__(self, shapes: Sequence[_TurnShape], has_tools: bool) -> None:
         self._descriptions: dict[str, str] = {}  # What each word stands for, for error messages.
@@ -225,7 +240,7 @@ class _ProbeChat:
             self.tools.append({"name": name, "description": "A tool", "parameters": parameters})
 
     def find_problem(self, prompt: str) -> str:
-        """Says what a prompt of this chat lacks or has out of order, or returns "" if nothing."""
+        """Says which part of the test chat a rendered prompt lacks or misplaces, or returns ""."""
         positions = {word: index for index, word in enumerate(_PROBE_WORD.findall(prompt))}
         for word, description in self._descriptions.items():
             if word not in positions:
@@ -258,17 +273,17 @@ class _ProbeChat:
 
 
 def _subsets(workarounds: Workaround) -> Iterator[Workaround]:
-    """Yields every combination of the given workarounds, mildest first."""
+    """Yields every combination of the given chat rewrites, those that change the least first."""
     for bits in range(workarounds.value + 1):
         if not bits & ~workarounds.value:
             yield Workaround(bits)
 
 
 def _remove_loops(shapes: Sequence[_TurnShape]) -> tuple[_TurnShape, ...]:
-    """Shortens a long chat for probing, while keeping every distinct sequence of three turns.
+    """Shortens a long chat's outline of roles and calls, so that testing a template on it is fast.
 
-    When the last three turns repeat an earlier three, and nothing between the two was new, the
-    turns since the earlier three are dropped.
+    Every distinct sequence of three messages is kept. When the last three repeat an earlier three,
+    and nothing between the two was new, the messages since the earlier three are dropped.
     """
     kept: list[_TurnShape] = []
     seen: set[tuple[_TurnShape, ...]] = set()

@@ -37,7 +37,7 @@ def apply_workarounds(
     family: ModelFamily,
     workarounds: Workaround,
 ) -> list[Turn]:
-    """Returns a copy of the turns, after the workarounds that add, merge or split turns."""
+    """Returns a copy of a chat, with messages added, merged or split as its template requires."""
     turns = _copy_with_call_ids(turns, family)
     if Workaround.MERGE_SYSTEM in workarounds:
         turns = _merge_system_turns(turns)
@@ -54,7 +54,7 @@ def apply_workarounds(
 def to_template_messages(
     turns: Sequence[Turn], family: ModelFamily, workarounds: Workaround
 ) -> list[dict[str, Any]]:
-    """Converts turns back to messages in OpenAI's format, which chat templates expect."""
+    """Converts a normalized chat back to messages in OpenAI's format, which templates expect."""
     messages: list[dict[str, Any]] = []
     for turn in turns:
         message: dict[str, Any] = {"role": turn.role, "content": turn.text}
@@ -93,7 +93,10 @@ class _JsonDict(dict[str, Any]):
 
 
 def _render_tool_calls(family: ModelFamily, calls: Sequence[PastToolCall]) -> str:
-    """Writes tool calls as the model would, in its first syntax that has no tagged arguments."""
+    """Writes tool calls as text in the model's syntax, for a template that cannot render them.
+
+    Only syntaxes with JSON-like or Python arguments are used, and Hermes's if the model has none.
+    """
     syntax, notation = next(
         (syntax, syntax.arguments)
         for syntax in (*family.call_syntaxes, *UNKNOWN.call_syntaxes)
@@ -107,7 +110,7 @@ def _render_tool_calls(family: ModelFamily, calls: Sequence[PastToolCall]) -> st
 
 
 def _copy_with_call_ids(turns: Sequence[Turn], family: ModelFamily) -> list[Turn]:
-    """Copies the turns, and gives each tool call an id that the family's template accepts."""
+    """Copies a chat, and gives each tool call an id in a form that the template accepts."""
     copies = [replace(turn, calls=[replace(call) for call in turn.calls]) for turn in turns]
     for index, call in enumerate(call for turn in copies for call in turn.calls):
         if family.make_call_id:
@@ -153,7 +156,7 @@ def _describe_tools(
 
 
 def _split_turn(turn: Turn, family: ModelFamily, workarounds: Workaround) -> Iterator[Turn]:
-    """Yields the turns that replace one, if its text, calls or results need turns of their own."""
+    """Splits an assistant message whose text, tool calls or results the template needs apart."""
     # If the family has markup for a preamble, the renderer inserts that into the prompt instead.
     if turn.calls and turn.text and Workaround.MOVE_PREAMBLE in workarounds and not family.preamble:
         yield replace(turn, calls=[])
