@@ -16,7 +16,7 @@ _SAMPLE_BYTES = 4096
 
 
 def default_state_dir() -> Path:
-    """Returns the default `--state-dir`, which holds recordings, usage and the learned state."""
+    """Returns the default `--state-dir`, for recordings, usage and what the predictor learns."""
     return platformdirs.user_state_path("inferqueue")
 
 

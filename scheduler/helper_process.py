@@ -58,7 +58,7 @@ class Channel:
 
 @contextmanager
 def parent_channel() -> Iterator[Channel]:
-    """Gives a helper process the channel to its parent. The block ends quietly if that has died."""
+    """Yields a child process's channel to its parent, ignoring errors if the parent dies."""
     with suppress(BrokenPipeError, ConnectionResetError):
         yield Channel(int(sys.argv[1]))
 

@@ -1,6 +1,7 @@
 """A request as plain data: its tokens, its sampling parameters and its caller.
 
-Every API dialect builds a `Task`, and the same object travels through the service to the engine.
+Each of the HTTP APIs builds a `Task`, and the same object travels through the service to the
+engine. The scheduling core never sees it, and keeps records of its own under the request's id.
 """
 
 from __future__ import annotations
@@ -111,7 +112,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
     @property
     def may_end_at_any_token(self) -> bool:
-        """Whether nothing ever keeps the model from sampling an end token."""
+        """Whether end-of-sequence is never banned, by a grammar, `min_tokens` or the like."""
         return not (self.grammar or self.min_tokens or self.ignore_eos or self.forced_tokens)
 
 
@@ -122,14 +123,17 @@ class Caller(Struct, frozen=True, kw_only=True):
     service_class: str = "default"
     key_class: str = ""  # The API key's own class, if the request asked for a lower one.
     weight: float = 1.0
-    max_people: float = DEFAULT_CROWD  # The people behind the key weigh at most this many together.
-    cache_scope: str | None = ""  # Prefixes are shared within one scope. None turns reuse off.
+    max_people: float = DEFAULT_CROWD  # The key's end users get at most this many fair shares.
+    cache_scope: str | None = ""  # The prefix cache's salt. None turns reuse off.
     origin: Origin = "typed"
     key_id: str = ""  # The hash of the API key, so that revoking the key can cancel the request.
 
 
 class ConversationHints(Struct, frozen=True, kw_only=True):
-    """What tells which conversation a request belongs to, apart from its prompt's prefix."""
+    """Clues to which conversation a request belongs to, besides its prompt's prefix.
+
+    The router uses them to follow a conversation from one request to the next.
+    """
 
     key: str = ""  # The client's own name for the conversation, if it gave one.
     opening: int = 0  # A hash of the chat's first user message.
@@ -173,12 +177,13 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def is_chat(self) -> bool:
-        """Whether the answer is parsed as a chat format, for which its special tokens are kept."""
+        """Whether the output is parsed for reasoning and tool calls, unlike a raw completion."""
         return self.stage is not None
 
     @property
-    def has_tools(self) -> bool:
-        return bool(self.tools)
+    def is_embedding_or_rerank(self) -> bool:
+        """Whether the task asks for embeddings or reranking scores, and generates no tokens."""
+        return bool(self.input_ends)
 
     @property
     def has_forced_length(self) -> bool:
@@ -186,9 +191,10 @@ class Task(Struct, frozen=True, kw_only=True):
         sampling = self.sampling
         if self.max_tokens is not None and sampling.min_tokens >= self.max_tokens:
             return True
-        return bool(self.input_ends) or sampling.ignore_eos or sampling.forced_tokens is not None
+        is_forced = sampling.ignore_eos or sampling.forced_tokens is not None
+        return is_forced or self.is_embedding_or_rerank
 
     @property
     def has_natural_length(self) -> bool:
-        """Whether the model alone chooses where the answer ends, so the predictor may learn it."""
+        """Whether the model alone ends the answer, so the length predictor may train on it."""
         return not (self.has_forced_length or self.sampling.min_tokens)

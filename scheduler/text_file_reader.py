@@ -58,7 +58,7 @@ def decode_file(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> 
 
 
 def encoding_warning(file: io.TextIOWrapper, path: Path) -> str | None:
-    """Returns a warning if a file was read in a code page, whose detection can be wrong."""
+    """Returns a warning if a file was not Unicode, since its encoding may be guessed wrong."""
     if file.encoding.startswith(("ascii", "utf")):
         return None
     return f"{path} is not Unicode, and is read as {file.encoding}. To be sure, save it as UTF-8."
@@ -93,6 +93,7 @@ def _read_and_unzip(file: io.BufferedReader, path: Path, limit: int) -> bytes:
 
 
 def _detect_encoding(data: bytes, path: Path) -> str:
+    """Returns the name of an encoding that decodes all of `data`, or raises InferQueueError."""
     import chardet  # It is slow to import, and `replay` does not need it.
 
     encoding = chardet.detect(

@@ -1,4 +1,4 @@
-"""Opens the codec and the engine for the model that `--model` names.
+"""Creates the tokenizer (`Codec`) and the engine for the model that `--model` names.
 
 `open_codec` downloads the model and loads only its vocabulary. `open_engine` loads the weights.
 llama.cpp is imported inside the functions, so that the mock and the reports never load it.
@@ -88,7 +88,7 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
 
 
 def _resolve_draft_model(options: EngineOptions, path: Path, codec: LlamaCodec) -> EngineOptions:
-    """Downloads and check the draft model, if one will be used, and reserve memory for it."""
+    """Downloads and checks the draft model, if one will be used, and reserves memory for it."""
     if options.draft is None or not options.speculates:
         return options
     from scheduler.backends.llama.draft_model import can_speculate, check_draft_model
@@ -101,7 +101,7 @@ def _resolve_draft_model(options: EngineOptions, path: Path, codec: LlamaCodec) 
 
 
 def _apply_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefaults) -> None:
-    """Overrides a GGUF's default sampling parameters with the Modelfile's, and then the config's."""
+    """Overrides a GGUF's sampling defaults with an Ollama Modelfile's, and then the config's."""
     parameters = modelfile.parameters.as_dict() | configured.as_dict()
     max_tokens = parameters.pop("num_predict", 0)
     if "repeat_last_n" in parameters:
@@ -141,7 +141,7 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
 
 
 def fingerprint(options: EngineOptions) -> str:
-    """Returns a quick digest of the model and projector files that `open_codec` resolved."""
+    """Returns a quick hash of a model's GGUF and projector, to tell whether two copies match."""
     if options.model == "mock":
         return "mock"
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
@@ -153,8 +153,8 @@ def model_files(options: EngineOptions) -> ModelFileWatcher:
 
 
 def check_projector(options: EngineOptions) -> None:
-    """Raises if the projector was made for another model. The model's weights are not loaded."""
-    if options.mmproj is None or options.model == "mock":
+    """Raises if the `--mmproj` file was made for another model. No weights are loaded."""
+    if options.mmproj is None:
         return
     from scheduler.backends.llama.bindings import llama
     from scheduler.backends.llama.loading.create_model_and_context import open_model

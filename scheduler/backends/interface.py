@@ -48,7 +48,7 @@ class EngineOptions(LoadOptions):
 class Compiled:
     """A compiled grammar or DRY sampler, which is slow to build.
 
-    The codec caches these objects by weak reference, so the API holds on to a request's objects
+    The tokenizer caches these objects by weak reference, so the API holds on to a request's objects
     until the engine has built the request's sampler from them.
     """
 
@@ -115,16 +115,17 @@ class Codec(Protocol):
         """Tokenizes a raw prompt, adding BOS and parsing the special tokens that it spells."""
 
     def encode_part(self, text: str, controls: bool) -> array[int]:
-        """Tokenizes text without adding BOS. Special tokens are parsed only if `controls` is set."""
+        """Tokenizes text without adding BOS, parsing special tokens only if `controls` is set."""
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         """Tokenizes a rendered chat, adding BOS. No token crosses from one span into the next.
 
-        Long passages are cached within a `scope`, so a conversation's history is tokenized once.
+        Long passages are cached, so that a conversation's history is tokenized once. Only callers
+        with the same `scope` (a cache salt) share that cache, and None turns it off.
         """
 
     def encode_image(self, image: Image) -> array[int]:
-        """Returns the tokens that stand for an image in a prompt. Its own cells are negative."""
+        """Returns an image's prompt tokens. Those that stand for its embeddings are negative."""
 
     def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
         """Tokenizes text that follows other text, so with no BOS and no added leading space."""
@@ -138,11 +139,11 @@ class Codec(Protocol):
         """Compiles a grammar in llguidance's Lark syntax, or raises `RequestError`."""
 
     def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
-        """Compiles a request's grammar and DRY sampler now, so that the worker thread need not."""
+        """Compiles a request's grammar and DRY sampler early, so that no step waits for them."""
 
 
 class Engine(Protocol):
-    """A loaded model that executes step plans. Only one thread may call it at a time."""
+    """A loaded model that executes the scheduler's steps. Only one thread may call it at a time."""
 
     source: Source
     info: ModelInfo
@@ -155,19 +156,19 @@ class Engine(Protocol):
     def codec(self) -> Codec: ...
 
     def add_request(self, id: int, task: Task) -> None:
-        """Registers a request's tokens and sampling parameters, so that plans can name it."""
+        """Registers a request's tokens and sampling parameters, for later steps to use."""
 
     def remove_request(self, id: int) -> None:
-        """Frees a request's tokens and sampler. Its KV cells stay until a plan drops them."""
+        """Frees a request's tokens and sampler. Its KV cache stays until the scheduler drops it."""
 
     def execute(self, plan: StepPlan) -> StepResult:
-        """Applies a plan's KV cache operations in order, run its batch, and samples where it says."""
+        """Runs one step: the plan's KV cache operations, a forward pass, and sampling."""
 
     def gpu_usage(self) -> tuple[int, int, int] | None:
-        """Returns used bytes, total bytes and percent busy for the model's GPUs. None on a CPU."""
+        """Returns the used bytes, total bytes and percent busy of the model's GPUs, if any."""
 
     def unload(self) -> None:
-        """Frees the weights and the KV cache, but keeps the requests and the pages in host memory."""
+        """Frees the weights and the KV cache, but keeps the requests and their offloaded KV."""
 
     def reload(self) -> None:
         """Loads the model again after `unload`, with a KV cache of the same size."""
@@ -181,7 +182,7 @@ class Drafter(Protocol):
     cost: CostModel
 
     def warm_up(self) -> None:
-        """Times a few steps of the draft model, to fit `cost`."""
+        """Times a few steps of the draft model, to fit its cost model."""
 
     def begin_step(self, requests: RequestTokens) -> dict[int, int]:
         """Tells the draft model the current tokens of the requests in this step.
@@ -191,7 +192,7 @@ class Drafter(Protocol):
         """
 
     def prefill(self, id: int, max_tokens: int) -> None:
-        """Catches the draft model up on a request, by at most `max_tokens`."""
+        """Prefills up to `max_tokens` of a request's tokens that the draft model has not seen."""
 
     def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
         """Returns the likeliest token after each request's draft so far, with its probability."""
@@ -207,10 +208,10 @@ class Speculating(Protocol):
     def drafter(self) -> Drafter | None: ...
 
     def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
-        """Returns these requests' tokens for the draft model, leaving out requests with images."""
+        """Returns each request's prompt and output for the draft model, unless it has images."""
 
     def in_vocabulary(self, tokens: Sequence[int]) -> bool:
         """Whether a draft is not empty and has only tokens that the target model knows."""
 
     def truncate(self, id: int, cells: int) -> None:
-        """Removes a request's KV cells after the first `cells`."""
+        """Cuts a request's KV cache back to its first `cells` tokens, to undo draft tokens."""

@@ -1,4 +1,4 @@
-"""The driver's connection to one Ray actor: it carries packets both ways, and notices its loss."""
+"""The Ray driver's connection to one replica's actor: it relays messages, and notices a death."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ _RemoteActor: Any = ray.remote(InferQueueReplica)
 
 
 class ActorClient:
-    """Starts one actor and talks to it. When `task` ends or is cancelled, the actor is killed."""
+    """Starts one replica's Ray actor, and relays its messages to and from the server.
+
+    When `task` ends or is cancelled, the actor is killed.
+    """
 
     def __init__(
         self, key: int, resources: ReplicaResources, send_to_server: Callable[[FromDriver], None]
@@ -70,7 +73,7 @@ class ActorClient:
         asyncio.get_running_loop().run_in_executor(None, ray.kill, self._actor)
 
     async def _write_loop(self) -> None:
-        """Makes one call at a time, since a threaded actor would take several in any order."""
+        """Sends queued messages to the actor, one Ray call at a time so that they stay in order."""
         while True:
             packets = [await self._outbox.get()]
             while not self._outbox.empty():
@@ -82,9 +85,10 @@ class ActorClient:
             self._send_to_server(Packet(self._key, await self._actor.take.remote()))
 
     async def _ping_loop(self) -> None:
-        """Raises when the actor stops answering. Pings go apart from packets, which may be large.
+        """Pings the actor every second, and raises when it stops answering.
 
-        The wait is counted in sleeps of a second, so that a suspended machine loses no actor.
+        Pings have a call of their own, since other messages may be large. The wait is counted in
+        sleeps of a second, so that a suspended machine loses no actor.
         """
         timeout_s = _LOADING_PING_TIMEOUT_S
         while True:
@@ -104,7 +108,7 @@ class ActorClient:
 
 
 def _describe_stop(error: BaseException | None) -> str:
-    """Returns why an actor stopped, in words that follow the replica's name in a status line."""
+    """Returns a short phrase for the operator that says why a replica's actor stopped."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, ray.exceptions.ActorUnavailableError):

@@ -43,7 +43,7 @@ class ReplicaResources(NamedTuple):
         return MAX_REPLICAS
 
     def default_replicas(self, nodes: Sequence[ClusterNode]) -> int:
-        """Returns the number to run without `--replicas`: one for each GPU, or else each node."""
+        """Returns the default number of replicas: one for each GPU, or else for each node."""
         if self.gpus:
             count = sum(node.gpus for node in nodes)
         else:
@@ -52,20 +52,20 @@ class ReplicaResources(NamedTuple):
 
 
 class JoinRequest(NamedTuple):
-    """Asks the driver to start or join a cluster, and says what the replicas will need."""
+    """Asks the Ray driver process to start or join a cluster, and says what replicas will need."""
 
     options: ClusterOptions
     wants_gpus: bool = True
     threads: int | None = None
     is_mock: bool = False  # A mock replica reserves no GPU and no cores.
-    host_memory: HostMemoryBudget | None = None  # With this, a replica's memory is surveyed.
+    host_memory: HostMemoryBudget | None = None  # With this, a replica's memory is measured.
     # When the driver is restarted, the first join's choices stand, since the nodes that have GPUs
     # may not be back yet.
     earlier: Joined | None = None
 
 
 class Joined(NamedTuple):
-    """Says that the driver has joined the cluster, and how the replicas will be laid out on it."""
+    """Says that the Ray driver has joined the cluster, and how many replicas of what size fit."""
 
     nodes: tuple[ClusterNode, ...]
     replicas: int
@@ -81,7 +81,7 @@ class JoinFailed(NamedTuple):
 
 
 class ClusterStatus(NamedTuple):
-    """The driver's report on the cluster, which comes every few seconds."""
+    """The Ray driver's periodic report of how many replicas there should be, and any problem."""
 
     replicas: int | None  # How many there should be, or None if that does not follow the nodes.
     problem: str  # This is empty while all is well.
@@ -94,7 +94,7 @@ class StartActor(NamedTuple):
 
 
 class ActorPlaced(NamedTuple):
-    """Says that an actor has started on a node, and can take packets."""
+    """Says that a replica's Ray actor has started on a node, and can take messages."""
 
     key: int
     node: str
@@ -115,7 +115,7 @@ class StopActor(NamedTuple):
 
 
 class ActorStopped(NamedTuple):
-    """Says that an actor has been killed or lost. It is the last message with its key."""
+    """Says that a replica's Ray actor has been killed or lost. Nothing more comes from it."""
 
     key: int
     cause: str

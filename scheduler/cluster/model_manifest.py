@@ -16,7 +16,7 @@ from scheduler.serving.registry.catalog import ModelOrigin, ServedModel
 
 
 class ModelManifest(NamedTuple):
-    """The part of a `ServedModel` that can be pickled, from which another node can rebuild it."""
+    """A description of a served model, from which a remote replica opens its own copy."""
 
     settings: ModelSettings
     options: EngineOptions  # These hold the paths on the server's machine.
@@ -26,14 +26,21 @@ class ModelManifest(NamedTuple):
 
     @classmethod
     def from_model(cls, model: ServedModel, is_only_model: bool) -> ModelManifest:
-        """Returns a model's manifest. Each replica sizes an only model's KV cache for itself."""
+        """Describes a served model for remote replicas.
+
+        If it is the only model, its KV cache size is left for each replica to fit to its own
+        memory.
+        """
         options = model.options
         if is_only_model:
             options = replace(options, kv_tokens=model.origin.requested.kv_tokens)
         return cls(model.settings, options, model.origin, model.context_tokens, model.version)
 
     def open(self, replicas_per_node: int) -> ServedModel:
-        """Opens the model on this node, or raises InferQueueError if its files are not the same."""
+        """Fetches the model on this node and reads its tokenizer, without loading its weights.
+
+        This raises InferQueueError if its files differ from the server's.
+        """
         is_mock = self.options.model == "mock"
         options = self.options if is_mock else self._local_options(replicas_per_node)
         codec, options = open_codec(options, self.origin.template)
@@ -55,7 +62,11 @@ class ModelManifest(NamedTuple):
         )
 
     def _local_options(self, replicas_per_node: int) -> EngineOptions:
-        """Uses the server's paths where this node has them, and otherwise the operator's names."""
+        """Returns the engine options for this node.
+
+        A file that is not at the server's path here gets its configured name back, so it can be
+        fetched.
+        """
         from scheduler.backends.llama.loading.create_model_and_context import default_threads
 
         options = self.options

@@ -1,4 +1,4 @@
-"""Polls Ray from the driver's process, and tells the server of new nodes and of a lost head."""
+"""Polls Ray, and tells the server when nodes join or the head node stops answering."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _HEAD_TIMEOUT_S = 6.0
 def cluster_status(
     request: JoinRequest, resources: ReplicaResources, nodes: Sequence[ClusterNode]
 ) -> ClusterStatus:
-    """Returns how many replicas these nodes call for, and warns of GPUs that came too late."""
+    """Returns how many replicas the current nodes should run, and any warning.
+
+    It warns if GPUs have joined a cluster whose replicas were set up for CPUs.
+    """
     is_fixed = request.options.replicas is not None or request.options.is_local
     replicas = None if is_fixed else resources.default_replicas(nodes)
     best_resources, _ = choose_resources(request, nodes)
@@ -39,9 +42,9 @@ def cluster_status(
 async def monitor_nodes(
     request: JoinRequest, resources: ReplicaResources, send: Callable[[FromDriver], None]
 ) -> None:
-    """Sends the cluster's status every few seconds, until Ray ends on the driver's own node.
+    """Sends the server the cluster's status every few seconds, until Ray stops on this node.
 
-    That end is reported as a failure. The driver would outlive it, but never get another actor.
+    That is reported as a failure, since this process could never start another actor.
     """
     own_id = own_node_id()
     head_lost = "Ray's head does not answer, and replicas outlast it by only a minute."

@@ -39,7 +39,7 @@ _CORE_FRACTIONS = 10_000
 
 
 def prepare_environment(options: ClusterOptions, folder: Path) -> None:
-    """Turns Ray's usage reports off and its token on, and keeps a local Ray on loopback."""
+    """Sets Ray's environment: no usage reports, token authentication, and loopback if local."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
     if options.is_local:
         # With this file in its home, Ray asks no cloud's metadata service what machine it is on.
@@ -71,7 +71,10 @@ def _has_token() -> bool:
 
 
 def join(request: JoinRequest, folder: Path) -> Joined:
-    """Connects this process to Ray and lays the replicas out, or raises InferQueueError."""
+    """Connects this process to Ray, and chooses the number of replicas and their resources.
+
+    This raises InferQueueError if the cluster cannot be used.
+    """
     options = request.options
     if options.is_local:
         _start_local(folder)
@@ -155,6 +158,7 @@ def _start_local(folder: Path) -> None:
 
 
 def _connect(options: ClusterOptions) -> None:
+    """Joins a running Ray cluster, or raises InferQueueError with the cause and the fix."""
     try:
         # Ray itself would keep trying an unreachable head for minutes.
         socket.create_connection(options.parse_head_address(), _CONNECT_TIMEOUT_S).close()
@@ -185,9 +189,10 @@ def _connect(options: ClusterOptions) -> None:
 
 
 def _check_nodes(options: ClusterOptions) -> None:
-    """Raises unless every node runs the server's code, and requires a token where it must.
+    """Raises unless every node has the server's InferQueue, and enforces Ray's auth token.
 
-    A cluster without a token accepts any token. So only its nodes can say that it has none.
+    `--allow-tokenless` waives the token. A cluster without one accepts any token, so only its nodes
+    can say that it has none.
     """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -218,7 +223,7 @@ def _check_nodes(options: ClusterOptions) -> None:
 def _survey_memory(
     resources: ReplicaResources, host_memory: HostMemoryBudget, replicas_per_node: int
 ) -> AvailableMemory:
-    """Measures a replica's memory, in a task that reserves just what a replica would."""
+    """Measures the memory that a replica will have, in a Ray task with a replica's resources."""
     import ray
 
     kind = "GPU" if resources.gpus else "CPU"

@@ -91,7 +91,7 @@ class RemoteReplica:
         driver.send(StartActor(key))
 
     def configure_actor(self, node: str, replicas_per_node: int) -> None:
-        """Tells the newly placed actor which model to load, and tells the service where it is."""
+        """Tells a newly started actor which model to load, and tells the service its node."""
         find_manifest, settings, host_memory = self._config
         first_model = find_manifest("")
         config = ActorConfig(self._name, settings, host_memory, replicas_per_node, first_model)
@@ -100,7 +100,10 @@ class RemoteReplica:
         self.send_to_service(ReplicaPlaced(node))
 
     def send(self, batch: CommandBatch) -> None:
-        """Sends commands to the actor, after the manifest of any model that they load."""
+        """Sends commands to the actor, preceded by a description of any model that they load.
+
+        They pass through the Ray driver process to `ReplicaActor.put`.
+        """
         is_placed = self._is_placed  # Another thread may set this meanwhile.
         if is_placed:
             if any(isinstance(command, LoadModel) for command in batch.commands):
@@ -144,7 +147,7 @@ class Cluster:
     def start_replica(
         self, config: RemoteReplicaConfig, name: str, send_to_service: SendToService
     ) -> RemoteReplica:
-        """Asks for a new replica without waiting for it. Given `config`, it is a `StartReplica`."""
+        """Asks Ray for a new replica's actor, and returns its handle without waiting for it."""
         with self._lock:
             if self._driver is None:
                 request = self._request._replace(earlier=self.joined)
@@ -164,7 +167,7 @@ class Cluster:
         threading.Thread(target=self._listen, args=[driver], name="ray driver", daemon=True).start()
 
     def _listen(self, driver: HelperProcess) -> None:
-        """Delivers the driver's messages until it ends, and then reports all its replicas lost."""
+        """Relays the Ray driver's messages to the service. If it dies, every replica is lost."""
         cause = "the link to Ray was lost"
         for message in driver:
             if isinstance(message, JoinFailed):

@@ -1,4 +1,4 @@
-"""The body of a Ray actor: an ordinary thread replica, whose messages come and go as pickles."""
+"""Runs a replica's worker thread inside a Ray actor, and pickles its messages in and out."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _CPU_SEND_INTERVAL_S = 0.2
 
 
 class ActorConfig(NamedTuple):
-    """The first message that an actor gets. Model manifests and command batches follow it."""
+    """The first message to a replica's Ray actor, with its settings and the model to load."""
 
     name: str
     settings: Settings
@@ -82,14 +82,17 @@ class ReplicaActor:
         return self._has_loaded
 
     def _exit_when_orphaned(self) -> None:
-        """Counts sleeps and reads no clock, so that a suspended machine does not lose its actor."""
+        """Exits the process once the server's pings stop, so that its GPU is freed.
+
+        It counts sleeps and reads no clock, so that a suspended machine does not lose its actor.
+        """
         while self._seconds_since_ping < _ORPHANED_AFTER_S:
             time.sleep(1)
             self._seconds_since_ping += 1
         os._exit(1)
 
     def put(self, packets: list[bytes]) -> None:
-        """Handles the server's messages. Each packet is a pickled list of them."""
+        """Unpickles the server's messages, and passes their commands to the worker's thread."""
         for packet in packets:
             for message in pickle.loads(packet):
                 self._handle(message)
@@ -116,7 +119,7 @@ class ReplicaActor:
         self._replica = ThreadReplica(worker_config, config.name, self._queue_message)
 
     def _find_model(self, name: str) -> ServedModel:
-        """Returns a model as its latest manifest describes it, opening it if it is new here."""
+        """Returns a model for the worker to load, first fetching it if it is new or has changed."""
         manifest = self._manifests[name] if name else self._config.first_model
         model = self._models.get(manifest.settings.name)
         if model is None or model.version != manifest.version:
@@ -144,9 +147,9 @@ class ReplicaActor:
             self._has_urgent_message.set()
 
     def take(self) -> bytes:
-        """Waits for the replica's messages, and returns them as a pickled list.
+        """Waits for the worker's messages to the server, and returns them as a pickled list.
 
-        Messages that only carry progress are collected until the send interval is over.
+        On a CPU, messages with nothing but new tokens are batched, to save calls through Ray.
         """
         due_s = time.monotonic() + self._send_interval_s
         messages = [self._outbox.get()]
@@ -158,7 +161,7 @@ class ReplicaActor:
 
 
 def _is_only_progress(message: ReplicaMessage) -> bool:
-    """Whether a message holds nothing that the dispatcher must act on."""
+    """Whether a replica's message has only tokens or metrics, and so may be sent a little late."""
     if isinstance(message, ReplicaReport):
         stats = message.stats
         return not (stats.events or stats.returned or stats.cache_matches)

@@ -22,7 +22,7 @@ from scheduler.serving.service import Service
 
 
 def make_join_request(options: ClusterOptions, engine: EngineOptions) -> JoinRequest:
-    """Returns the request to join a cluster with replicas that run this engine."""
+    """Returns the message that has the Ray driver join a cluster, for these engine options."""
     return JoinRequest(
         options,
         wants_gpus=engine.gpu_layers != 0,

@@ -23,5 +23,5 @@ def source_digest() -> str:
 
 
 def inspect_node() -> tuple[str, bool]:
-    """Runs as a Ray task, and returns the node's source digest and whether it requires a token."""
+    """Returns a hash of this node's InferQueue code, and whether its Ray requires an auth token."""
     return source_digest(), os.environ.get("RAY_AUTH_MODE", "").lower() == "token"

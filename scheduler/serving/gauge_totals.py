@@ -1,7 +1,8 @@
-"""Sums the gauges of running requests and cache memory, over models and over replicas.
+"""Sums the gauges of running requests and KV cache use, over models and over replicas.
 
-The console and the reports read a `Sample`'s gauges as the whole server's. So a worker sums them
-over its models, and on a cluster the service sums them again over the replicas.
+The console and the reports read the gauges of a `Sample`, the periodic metrics event, as the whole
+server's. So a worker sums them over its models, and on a cluster the service sums them again over
+the replicas.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from scheduler.core.kvcache.usage_by_conversation import MAX_LISTED_CONVERSATION
 
 
 class Gauges(NamedTuple):
-    """The fields of `ev.Sample` that can be added up. That class says what each one means."""
+    """The metrics that add up across models and replicas. `ev.Sample` explains each field."""
 
     running: int = 0
     kv_running: int = 0
@@ -30,13 +31,13 @@ class Gauges(NamedTuple):
 
 
 def with_summed_gauges(sample: ev.Sample, parts: Collection[Gauges | ev.Sample]) -> ev.Sample:
-    """Returns a copy of `sample` in which each gauge is the sum over `parts`."""
+    """Returns a copy of a metrics sample with each gauge replaced by its sum over `parts`."""
     sums = {name: sum(getattr(part, name) for part in parts) for name in Gauges._fields}
     return replace(sample, **sums)
 
 
 class ClusterTotals:
-    """Keeps each replica's latest sample, so that any sample can be given the cluster's totals."""
+    """Keeps each replica's latest metrics sample, to sum their gauges over the cluster."""
 
     def __init__(self) -> None:
         self._latest: dict[str, ev.Sample] = {}
@@ -48,7 +49,7 @@ class ClusterTotals:
             by_replica.pop(replica, None)
 
     def add(self, sample: ev.Sample, replica_count: int) -> ev.Sample:
-        """Records a replica's sample, and returns it with the gauges of the whole cluster.
+        """Records a replica's metrics sample, and returns it with the whole cluster's gauges.
 
         The replica's own gauges move to the field `own`. Its steps, tokens and costs are unchanged.
         """
@@ -72,7 +73,7 @@ class ClusterTotals:
 
 
 def _sum_gpu_usage(gpus: Collection[tuple[int, int, int]]) -> tuple[int, int, int] | None:
-    """Returns the bytes used, the bytes in all, and the mean percentage busy."""
+    """Returns several GPUs' used bytes, total bytes, and mean utilization in percent."""
     if not gpus:
         return None
     used_bytes, total_bytes, busy_percents = zip(*gpus, strict=True)

@@ -45,7 +45,7 @@ class CancelRequest(NamedTuple):
 
 
 class CancelTenant(NamedTuple):
-    """Cancels every request of a tenant, and of the people behind its key."""
+    """Cancels every request of a tenant (an API key's name), including its end users'."""
 
     tenant: str
     reason: str
@@ -68,13 +68,13 @@ class MoveToFront(NamedTuple):
 
 
 class SetControls(NamedTuple):
-    """Applies the operator's controls: the policy, the dial, the holds and the drain."""
+    """Applies the operator's choice of scheduling policy, and any hold on requests or drain."""
 
     controls: ev.Controls
 
 
 class UpdateSettings(NamedTuple):
-    """Applies the queue limits, the classes and the API keys' weights of a reloaded config."""
+    """Applies a reloaded config's queue limits, service classes and fair-share weights."""
 
     settings: Settings
     key_limits: Sequence[ev.KeyLimits]
@@ -88,14 +88,17 @@ class ShutDown(NamedTuple):
 
 
 class SetModels(NamedTuple):
-    """Replaces the list of models. The new catalog comes back later, as `SwitchCatalog`."""
+    """Replaces the list of models to serve, which are then opened in the background.
+
+    A `SwitchCatalog` follows when they are ready.
+    """
 
     model_specs: Sequence[ModelSpec]
     max_loaded: int | None
 
 
 class SwitchCatalog(NamedTuple):
-    """Switches to a catalog that the registry has built in the background."""
+    """Starts serving a new set of models, which the registry has opened in the background."""
 
     catalog: ModelCatalog
 
@@ -113,14 +116,14 @@ class OperatorUnloadModel(NamedTuple):
 
 
 class SetPinned(NamedTuple):
-    """Pins a model in memory or unpins it, whatever the config says."""
+    """Pins a model so that it is never unloaded, or unpins it, whatever the config says."""
 
     model: str
     pinned: bool
 
 
 class ClientUnloadModel(NamedTuple):
-    """Asks for an unload on a client's behalf, and answers with the reason if that is refused."""
+    """Asks to unload a model for an API client, and answers with the reason for any refusal."""
 
     model: str
     tenant: str

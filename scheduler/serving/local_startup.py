@@ -24,7 +24,7 @@ def serve_locally(
     max_output_tokens: int | None = None,
     address: str = "",
 ) -> Service:
-    """Opens the models, and returns a running service once the first of them is loaded."""
+    """Returns a running single-replica service, once the first listed model has loaded."""
     model_specs = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
     registry = ModelRegistry(CatalogBuilder(host_memory), model_specs, settings.max_loaded)
     config = WorkerConfig(registry.find, settings, host_memory)

@@ -28,7 +28,10 @@ GIL_SWITCH_INTERVAL_S = 0.0002
 
 
 class CommandBatch(Struct, frozen=True):
-    """The dispatcher's commands for one model on a replica. A replica takes no other message."""
+    """The dispatcher's commands, such as to add or abort a request, for one model on a replica.
+
+    A replica takes no other message.
+    """
 
     t: float  # The time on the run's clock, by which the replica sets its own.
     commands: list[Command] = []
@@ -56,7 +59,7 @@ class ModelLoaded(Struct, frozen=True, tag=True):
 
     @property
     def loaded_info(self) -> LoadedModelInfo:
-        """The part of this message that the dispatcher keeps."""
+        """What the dispatcher needs of the load: the KV cache's size, offload size and format."""
         return LoadedModelInfo(self.settings.kv_tokens, self.settings.pause, self.kv_format)
 
 
@@ -69,7 +72,7 @@ class ModelLoadFailed(Struct, frozen=True, tag=True):
 
 
 class StuckLoadReturned(Struct, frozen=True, tag=True):
-    """Says that a load that had timed out has returned, so its model may be tried again."""
+    """Says that a model load that had timed out has ended after all, so it may be tried again."""
 
     model: str
 
@@ -85,13 +88,16 @@ class NewTokens(NamedTuple):
 
 
 class StreamedTokens(Struct, frozen=True, tag=True):
-    """Carries tokens to streaming clients between two reports, without involving the dispatcher."""
+    """New tokens for streaming clients, sent after a step when no full `ReplicaReport` is due."""
 
     outputs: list[NewTokens]
 
 
 class ReplicaReport(Struct, frozen=True, tag=True):
-    """What one model on a replica has done since its last report. It is also the heartbeat."""
+    """One model's new tokens, scheduler events and metrics since its last report on a replica.
+
+    It is also the replica's heartbeat.
+    """
 
     outputs: list[NewTokens]
     stats: SchedulerStats

@@ -3,11 +3,21 @@
 A request passes through this file in this order:
 
 1. `submit`, on the caller's thread, puts it in the inbox.
-2. `_admit`, on the service's thread like all that follows, hands it to the dispatcher.
-3. `_dispatch` sends it to a replica, once the dispatcher has chosen one.
-4. `_receive` passes the replica's tokens to the output processor, which calls the listener.
+2. `_admit`, on the service's thread like all that follows, hands it to `Dispatcher.submit`.
+3. `_dispatch` sends it to the replica that `Dispatcher.decide` has chosen. `worker/worker.py` runs
+   it there, and its tokens come back through the inbox.
+4. `_receive` passes those tokens to the output processor, which calls the client's listener.
 
-Any thread may call the public methods. They only read state, or queue a command of `commands.py`.
+On its way, one request has these records, which share its id:
+
+    Task               its tokens and parameters, which the API builds and the engine reads
+    ev.Arrived         the event that describes it to the dispatcher, without its tokens
+    DispatcherRequest  the dispatcher's record of it, in the queue
+    RequestSpec        what an `AddRequest` command tells a replica of it
+    ReplicaRequest     that replica's scheduler's record of it
+    RequestState       its output so far, in the output processor
+
+Any thread may call the public methods. They only read state, or queue one of `inbox_commands.py`.
 """
 
 from __future__ import annotations
@@ -71,9 +81,9 @@ from scheduler.telemetry.event_bus import EventBus
 
 # The dispatcher decides after this many commands at most, so that a flood cannot starve it.
 _MAX_COMMANDS_PER_DECISION = 256
-# The loop turns at least this often while there are requests, to publish their progress.
+# The loop runs at least this often while there are requests, to publish their progress.
 _BUSY_LOOP_INTERVAL_S = 0.25
-# With no requests, the loop still turns this often to check on the replicas and the models.
+# With no requests, the loop still runs this often to check on the replicas and the models.
 _IDLE_LOOP_INTERVAL_S = 1.0
 # After the first replica is up, the service waits this long for the others before it is ready.
 _STARTUP_GRACE_S = 30.0
@@ -82,7 +92,10 @@ ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
 
 
 class Service:
-    """Serves tasks on a set of replicas, and publishes all that happens on its event `bus`."""
+    """The live server behind the HTTP API: it queues requests and runs them on the replicas.
+
+    All that happens is published as events on its `bus`.
+    """
 
     def __init__(
         self,
@@ -144,9 +157,10 @@ class Service:
     ) -> list[int]:
         """Queues tasks that arrived together, and returns their request ids.
 
-        The service's thread calls `listener` with every update, so the listener must not block.
-        `before_s` is the time since the tasks' first byte came. `prepared_s` is how much of that
-        was work, such as tokenizing, which is charged to the tenant's fair share.
+        The service's thread goes on in `_admit`. It calls `listener` with every update, so the
+        listener must not block. `elapsed_s` is the time since the tasks' first byte came.
+        `prepared_s` is how much of that was work, such as tokenizing, which is charged to the
+        tenant's fair share.
         """
         for task in tasks:
             self.validate_prompt(task)
@@ -161,11 +175,14 @@ class Service:
         return [arrival.id for arrival in arrivals]
 
     def validate_prompt(self, task: Task, param: str = "prompt") -> None:
-        """Raises RequestError if a prompt is empty or too long. The latter counts as rejected."""
+        """Raises RequestError if a prompt is empty or too long for the model's context.
+
+        A prompt that is too long is also recorded as a rejected request.
+        """
         context_tokens = self.catalog.model_for(task).context_tokens
         if not task.tokens:
             raise RequestError("The prompt is empty.", param)
-        if len(task.tokens) > context_tokens and not task.input_ends:
+        if len(task.tokens) > context_tokens and not task.is_embedding_or_rerank:
             self.record_rejection(task, "context")
             raise ContextLengthError(len(task.tokens), context_tokens, param)
 
@@ -176,8 +193,11 @@ class Service:
             raise ModelError.not_ready(model.name, failed=False)
 
     def output_limit_for(self, task: Task) -> int:
-        """Returns the least of the task's own limit, the operator's, and the context left."""
-        if task.input_ends:
+        """Returns the most tokens that a task may generate.
+
+        That is the least of its own `max_tokens`, the server's `--max-tokens` and the context left.
+        """
+        if task.is_embedding_or_rerank:
             return 1
         context_left = self.catalog.model_for(task).context_tokens - len(task.tokens)
         limits = [limit for limit in (task.max_tokens, self.max_output_tokens) if limit]
@@ -192,7 +212,7 @@ class Service:
         self._inbox.put(cmd.CancelRequest(id, reason))
 
     def cancel_tenant(self, tenant: str, reason: str) -> None:
-        """Cancels every request of a tenant, and of the people behind its key."""
+        """Cancels every request of a tenant (an API key's name), including its end users'."""
         self._inbox.put(cmd.CancelTenant(tenant, reason))
 
     def cancel_key(self, key_id: str) -> Future[int]:
@@ -201,14 +221,14 @@ class Service:
         self._inbox.put(cmd.CancelKey(key_id, cancelled))
         return cancelled
 
-    def _arrival(self, task: Task, before_s: float, prepared_s: float) -> ev.Arrived:
+    def _arrival(self, task: Task, elapsed_s: float, prepared_s: float) -> ev.Arrived:
         model = task.model
         max_tokens = 1
         with suppress(RequestError):  # A rejected task may name a model that is not served.
             model = self.catalog.model_for(task).name
             max_tokens = self.output_limit_for(task)
         now = self.bus.now()
-        return arrival_event(task, next(self._ids), now, model, max_tokens, before_s, prepared_s)
+        return arrival_event(task, next(self._ids), now, model, max_tokens, elapsed_s, prepared_s)
 
     # The service's thread.
 
@@ -229,7 +249,7 @@ class Service:
         self._outputs.notify_listeners()
 
     def _run_once(self) -> None:
-        """Handles what has come in, lets the dispatcher decide, and passes the results on."""
+        """Runs one pass of the service's loop: handle the inbox, dispatch, and notify clients."""
         with suppress(queue.Empty):
             self._handle(self._wait_for_command())
             for _ in range(_MAX_COMMANDS_PER_DECISION):
@@ -245,10 +265,11 @@ class Service:
         self._replicas.check_replicas()
 
     def _wait_for_command(self) -> cmd.ServiceCommand:
-        """Returns the next command that needs a turn, or raises `queue.Empty` when a turn is due.
+        """Blocks for the inbox's next command, or raises `queue.Empty` when periodic work is due.
 
-        Streamed tokens are passed on meanwhile without a turn. They come after every step, and on
-        a CPU any work that this thread does for them slows the model down.
+        Streamed tokens go straight to their clients meanwhile, without a full pass of the loop.
+        They come after every step, and on a CPU any work that this thread does for them slows the
+        model down.
         """
         is_busy = self._dispatcher.requests or self._queue_order.shows_waiting_requests
         wait_s = _BUSY_LOOP_INTERVAL_S if is_busy else _IDLE_LOOP_INTERVAL_S
@@ -343,7 +364,7 @@ class Service:
             self._predictions.add_request(state)
 
     def _dispatch(self) -> None:
-        """Lets the dispatcher decide, and sends its commands to the replicas with their tasks."""
+        """Has the dispatcher route waiting requests, and sends its commands to the replicas."""
         now = self.bus.now()
         for instance, commands in self._dispatcher.decide(now).items():
             tasks = {
@@ -352,10 +373,12 @@ class Service:
                 if isinstance(command, AddRequest)
             }
             replica, model = split_instance_name(instance)
+            # The replica's thread goes on in `Worker._handle_message`.
             self._supervisor.send(replica, CommandBatch(now, commands, tasks, model=model))
 
     def _receive(self, received: FromReplica) -> None:
         """Passes a replica's tokens to the output processor, and its stats to the dispatcher."""
+        # `Worker._report` sent these. The text goes out in `OutputProcessor.notify_listeners`.
         message = self._replicas.accept(received)
         match message:
             case StreamedTokens(outputs):
@@ -403,17 +426,20 @@ class Service:
         self._dispatch()
         self._supervisor.close(self.bus.now())
 
-    # The operator's actions. `commands.py` says what each one does.
+    # The operator's actions. `inbox_commands.py` says what each one does.
 
     def start_predictor(self, setup: PredictorSetup) -> None:
-        """Starts the length predictor's process. Until it is up, requests get the prior."""
+        """Starts the process that predicts answer lengths. Until it is up, a default is used."""
         self._predictions.start(setup, lambda reply: self._inbox.put(cmd.FromPredictor(reply)))
 
     def move_to_front(self, id: int) -> None:
         self._inbox.put(cmd.MoveToFront(id))
 
     def set_controls(self, **changes: Any) -> None:
-        """Changes the given fields of `ev.Controls`. An unknown policy raises at once."""
+        """Changes the operator's controls, such as the scheduling policy or draining.
+
+        The keywords are fields of `ev.Controls`. An unknown policy raises at once.
+        """
         with self._lock:
             controls = replace(self.controls, **changes)
             find_policy(controls.policy)
@@ -446,7 +472,7 @@ class Service:
         self._inbox.put(cmd.SetPinned(model, pinned))
 
     def request_unload(self, model: str, tenant: str) -> Future[str]:
-        """Asks for an unload on a client's behalf. The future gets the reason if it is refused."""
+        """Asks to unload a model for an API client. The future gets the reason for any refusal."""
         refusal = Future[str]()
         self._inbox.put(cmd.ClientUnloadModel(model, tenant, refusal))
         return refusal
@@ -464,11 +490,11 @@ class Service:
         self._inbox.put(cmd.UpdateClusterStatus(replica_count, problem))
 
     def publish_mark(self, kind: str, text: str) -> None:
-        """Adds a labelled mark, such as the start of a burst, to the run's events."""
+        """Adds a label to the server's event timeline, such as at the start of test traffic."""
         self.bus.publish([ev.Mark(t=self.bus.now(), kind=kind, text=text)])
 
     def close(self) -> None:
-        """Cancels the remaining requests, waits for the replicas to stop, and ends the run."""
+        """Cancels the remaining requests, waits for the replicas to stop, and shuts down."""
         self.set_controls(draining=True)
         self._inbox.put(cmd.ShutDown())
         self._thread.join()
@@ -481,7 +507,7 @@ class Service:
 
     @property
     def catalog(self) -> ModelCatalog:
-        """The models that are served now. A catalog never changes, but is replaced whole."""
+        """An immutable snapshot of the models that are served now, for looking one up by name."""
         return self._registry.catalog
 
     @property
@@ -499,7 +525,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        """Whether the replicas and the length predictor have had their chance to start."""
+        """Whether the replicas and the length predictor are up, or have had time to start."""
         if self.bus.now() < _STARTUP_GRACE_S and self._supervisor.is_starting:
             return False
         return self.predictor is None or self.predictor.start_attempted.is_set()
@@ -515,11 +541,14 @@ class Service:
         return models if self.ready else "loading"
 
     def model_instances(self) -> list[ModelInstance]:
-        """Returns each model on each replica. The caller may only read their states and counts."""
+        """Returns the dispatcher's record of each model on each replica, for reading only."""
         return self._dispatcher.instances()
 
     def queue_order(self) -> Future[tuple[ev.QueuePosition, ...]]:
-        """Returns a future for the order of the whole queue. Asking affects no scheduling."""
+        """Returns a future for every waiting request's position and estimated start.
+
+        Asking has no effect on scheduling.
+        """
         if self.in_flight:
             return self._queue_order.request_order()
         empty = Future[tuple[ev.QueuePosition, ...]]()

@@ -1,4 +1,4 @@
-"""Waits for the first replica to load its model, and builds the event that opens the run."""
+"""Waits at startup for any replica to load its model, and builds the `RunStarted` event."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _PLACEMENT_WAIT_S = 10.0
 def wait_for_first_model(
     supervisor: ReplicaSupervisor, inbox: queue.SimpleQueue[ServiceCommand]
 ) -> tuple[ModelLoaded, list[FromReplica]]:
-    """Returns the first `ModelLoaded`, and all that was taken from the inbox, that one included.
+    """Blocks until some replica has loaded its model, and returns its `ModelLoaded` message.
 
-    If no replica can load its model, this stops them all and raises the first one's error.
+    All the messages that were read meanwhile, that one included, are also returned, for the service
+    to handle. If no replica can load its model, this stops them all and raises the first error.
     """
     taken: list[FromReplica] = []
     failures: dict[str, str] = {}
@@ -43,7 +44,7 @@ def wait_for_first_model(
 
 
 def run_started_event(first: ModelLoaded, settings: Settings, address: str) -> ev.RunStarted:
-    """Returns the header of the run's event stream, with a new run id."""
+    """Returns the first event of a server's run, with a new run id, the model and the settings."""
     return ev.RunStarted(
         t=0.0,
         run=f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}",

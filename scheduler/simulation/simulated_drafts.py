@@ -39,14 +39,17 @@ class DraftPattern:
     def from_counts(
         cls, prompt_tokens: int, output_tokens: int, hits: int, misses: int
     ) -> DraftPattern:
-        """Returns the pattern of a recorded answer, from its right and wrong n-gram guesses."""
+        """Builds a model of draft acceptance from a real answer's n-gram hits and misses."""
         cycle_tokens = min(_CYCLE_TOKENS, output_tokens)
         guesses = hits + misses
         draftable_tokens = round(cycle_tokens * min(1.0, guesses / output_tokens))
         return cls(prompt_tokens, cycle_tokens, draftable_tokens, hits / guesses)
 
     def stretch_after(self, cell: int) -> tuple[bool, int]:
-        """Returns whether the token after a cell can be drafted, and for how many that stays so."""
+        """Returns whether the token after index `cell` can be drafted.
+
+        The second value is how many tokens from there on are the same in that respect.
+        """
         left_in_cycle = self.cycle_tokens - (cell + 1 - self.prompt_tokens) % self.cycle_tokens
         if left_in_cycle <= self.draftable_tokens:
             return True, left_in_cycle
@@ -57,7 +60,7 @@ class DraftPattern:
         return [self.acceptance_rate**depth for depth in range(1, length + 1)]
 
     def speedup(self, work: StepWork, cost: CostModel, settings: Settings) -> float:
-        """Returns how much faster the whole answer is, if every request in the step is like it."""
+        """Returns speculative decoding's speedup of this answer, in a batch of answers like it."""
         context = work.context // work.decodes if settings.small_chunks_dear else 0
         candidate = DraftCandidate(self.chances(MAX_DRAFT_TOKENS), context)
         candidates = dict.fromkeys(range(work.decodes), candidate)
@@ -70,7 +73,7 @@ class DraftPattern:
 
 
 class DraftSpeed(NamedTuple):
-    """How fast one request advances with its drafts, until its pattern's stretch ends."""
+    """A simulated request's tokens per step with speculative decoding, and how long that holds."""
 
     tokens_per_step: float  # This is the expected number, accepted drafts included.
     drafted: int  # The length of its draft in each step.
@@ -80,7 +83,10 @@ class DraftSpeed(NamedTuple):
 def draft_speeds(
     plan: StepPlan, patterns: Mapping[int, DraftPattern], cost: CostModel
 ) -> tuple[StepWork, dict[int, DraftSpeed]]:
-    """Returns a step's work with drafts added, and the pace of each request that has a pattern."""
+    """Chooses a simulated step's draft lengths, as the live server would.
+
+    Returns the step's work with those drafts, and the speed of each request that can be drafted.
+    """
     budget = plan.draft_budget
     if budget is None or not patterns:
         return plan.work, {}
@@ -97,8 +103,8 @@ def draft_speeds(
         candidates[id] = DraftCandidate(pattern.chances(length), context, max_length=max_length)
     rows = budget.rows_available(plan.batch)
     choice = choose_draft_lengths(candidates, plan.work, cost, rows, budget.added_s)
-    paces = {}
+    speeds = {}
     for id, candidate in candidates.items():
         drafted = choice.lengths.get(id, 0)
-        paces[id] = DraftSpeed(1 + sum(candidate.chances[:drafted]), drafted, stretch_tokens[id])
-    return choice.work, paces
+        speeds[id] = DraftSpeed(1 + sum(candidate.chances[:drafted]), drafted, stretch_tokens[id])
+    return choice.work, speeds

@@ -1,6 +1,6 @@
 """A replica with the real schedulers and no engine, whose step times come from the cost model.
 
-A plan of decodes holds for many steps. They are simulated together, as one *jump* of the clock,
+A batch of decodes stays the same for many steps. They are simulated together, as one `MultiStep`,
 which is what makes a simulation fast.
 """
 
@@ -31,7 +31,7 @@ from scheduler.simulation.simulated_drafts import DraftPattern, DraftSpeed, draf
 
 @dataclass
 class GroundTruth:
-    """What only the simulated engine knows about each request, and no scheduler may see."""
+    """Each request's true length and content, which only the simulated engine may see."""
 
     # How many KV cells the request has filled when its answer ends.
     last_cell: dict[int, int] = field(default_factory=dict)
@@ -48,11 +48,11 @@ class GroundTruth:
 
 @dataclass(slots=True)
 class MultiStep:
-    """Consecutive steps of one plan, which are simulated at once."""
+    """Consecutive steps of the same batch, which are simulated in one advance of the clock."""
 
     plan: StepPlan
     work: StepWork  # The work of each step, with its drafts.
-    paces: dict[int, DraftSpeed]
+    speeds: dict[int, DraftSpeed]
     steps: int
     copy_s: float  # The time of the plan's cache copies, which come before its first step.
     step_s: float  # The time of the first step.
@@ -67,14 +67,14 @@ class MultiStep:
         return self.copy_s + self.engine_s
 
     def cut(self, after_s: float) -> None:
-        """Ends the jump with the step that is under way `after_s` seconds into it."""
+        """Drops the steps that would begin more than `after_s` seconds in, but never the first."""
         if self.steps > 1:
             steps_begun = math.ceil((after_s - self.copy_s) / self.step_s)
             self.steps = max(1, min(self.steps, steps_begun))
 
 
 class SimulatedBackend:
-    """Stands in for one model's engine. `begin` times a plan, and `finish` gives its result."""
+    """A simulated engine for one model. `begin` times its steps, and `finish` gives the result."""
 
     def __init__(self, cost: CostModel, truth: GroundTruth) -> None:
         self._cost = cost
@@ -82,78 +82,80 @@ class SimulatedBackend:
         self.last_cell = truth.last_cell
 
     def begin(self, plan: StepPlan, within_s: float) -> MultiStep:
-        """Returns the longest jump in which the plan holds and no request goes past its end.
+        """Times as many steps of a plan as can run before its batch changes.
 
-        It also ends within `within_s`, unless a single step takes longer.
+        They also end within `within_s`, unless a single step takes longer.
         """
         cost = self._cost
         copy_s = cost.copy_s * plan.copied_cells if plan.ops else 0.0
-        work, paces = draft_speeds(plan, self._truth.draft_patterns, cost)
+        work, speeds = draft_speeds(plan, self._truth.draft_patterns, cost)
         step_s = cost.step_s(work)
         growth_s = cost.context_s * work.decodes
         steps = plan.steps
         if steps > 1:
-            steps = self._steps_until_a_change(plan, paces)
+            steps = self._steps_until_a_change(plan, speeds)
             slowest_step_s = step_s + growth_s * steps
             if slowest_step_s * steps > within_s - copy_s:
                 steps = max(1, math.floor((within_s - copy_s) / slowest_step_s))
         if self._truth.unencoded_image_cells:
             for item in plan.batch:
                 step_s += cost.image_s * self._truth.unencoded_image_cells.pop(item.id, 0)
-        return MultiStep(plan, work, paces, steps, copy_s, step_s, growth_s)
+        return MultiStep(plan, work, speeds, steps, copy_s, step_s, growth_s)
 
-    def _steps_until_a_change(self, plan: StepPlan, paces: Mapping[int, DraftSpeed]) -> int:
-        """Returns the steps until the plan lapses, an answer ends, or a draft's pace changes."""
+    def _steps_until_a_change(self, plan: StepPlan, speeds: Mapping[int, DraftSpeed]) -> int:
+        """Counts the steps until the scheduler must run, an answer ends, or drafting changes."""
         steps = min(plan.steps, *(self.last_cell[item.id] - item.start for item in plan.batch))
-        if paces:
+        if speeds:
             for id, start, _, _ in plan.batch:
-                if pace := paces.get(id):
-                    tokens = min(plan.steps, pace.valid_for_tokens, self.last_cell[id] - start)
-                    steps = max(1, min(steps, int(tokens / pace.tokens_per_step)))
+                if speed := speeds.get(id):
+                    tokens = min(plan.steps, speed.valid_for_tokens, self.last_cell[id] - start)
+                    steps = max(1, min(steps, int(tokens / speed.tokens_per_step)))
         return steps
 
-    def finish(self, jump: MultiStep) -> StepResult:
-        """Returns what a real engine would have reported after the jump's steps."""
+    def finish(self, multi_step: MultiStep) -> StepResult:
+        """Returns the tokens and the stops that a real engine would report after these steps."""
         truth = self._truth
-        steps = jump.steps
+        steps = multi_step.steps
         outputs = {}
-        for id, start, num_tokens, samples in jump.plan.batch:
+        for id, start, num_tokens, samples in multi_step.plan.batch:
             cells = start + num_tokens * steps
             if id in truth.input_counts:
                 outputs[id] = RequestOutput(cells, stopped=samples)
                 continue
             output = outputs[id] = RequestOutput(cells, steps if samples else 0)
-            if id in jump.paces and jump.paces[id].drafted:
-                self._accept_drafts(id, output, jump)
+            if id in multi_step.speeds and multi_step.speeds[id].drafted:
+                self._accept_drafts(id, output, multi_step)
             output.stopped = samples and output.cells >= self.last_cell[id]
             if samples and id in truth.texts:
                 end = output.cells + 1
                 output.tokens = truth.texts[id][end - output.generated : end].tolist()
                 output.called_tool = output.stopped and id in truth.tool_callers
-        return StepResult(outputs, steps, copy_s=jump.copy_s, engine_s=jump.engine_s)
+        return StepResult(outputs, steps, copy_s=multi_step.copy_s, engine_s=multi_step.engine_s)
 
-    def _accept_drafts(self, id: int, output: RequestOutput, jump: MultiStep) -> None:
-        """Adds the expected number of accepted draft tokens to an output, and their cost."""
+    def _accept_drafts(self, id: int, output: RequestOutput, multi_step: MultiStep) -> None:
+        """Adds the expected number of accepted draft tokens, and their cost, to a step's output."""
         pattern = self._truth.draft_patterns[id]
-        pace = jump.paces[id]
+        speed = multi_step.speeds[id]
         steps = output.generated
-        expected = pattern.token_fraction + steps * (pace.tokens_per_step - 1)
+        expected = pattern.token_fraction + steps * (speed.tokens_per_step - 1)
         whole_tokens, pattern.token_fraction = divmod(expected, 1)
         output.accepted = min(int(whole_tokens), self.last_cell[id] - output.cells)
         output.cells += output.accepted
         output.generated += output.accepted
-        added_s = steps * (self._cost.step_s(jump.work) - self._cost.step_s(jump.plan.work))
-        output.drafts_s = added_s * pace.drafted / (jump.work.decodes - jump.plan.work.decodes)
+        with_drafts = multi_step.work
+        without_drafts = multi_step.plan.work
+        added_s = steps * (self._cost.step_s(with_drafts) - self._cost.step_s(without_drafts))
+        output.drafts_s = added_s * speed.drafted / (with_drafts.decodes - without_drafts.decodes)
 
 
 class _RunningSteps(NamedTuple):
     model: str
-    jump: MultiStep
+    multi_step: MultiStep
     began_s: float
 
 
 class SimulatedLoad(NamedTuple):
-    """A model's load, with its time including that of the unloads that made room for it."""
+    """A simulated model load. Its time includes unloading the models that it replaces."""
 
     model: str
     load_s: float
@@ -176,7 +178,7 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         super().__init__()
         self.name = name
         self.schedulers = self.time_slicer.schedulers
-        # When the jump and the load that are under way will end, or infinity if there is none.
+        # When the steps and the load that are under way will end, or infinity if there is none.
         self.busy_until_s = math.inf
         self.loaded_at_s = math.inf
         self._models = models
@@ -205,12 +207,12 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
     def post(
         self, model: str, command: Command, prompts: Mapping[int, Prompt | None], now: float
     ) -> None:
-        """Queues a command, and cuts any jump short so that it is handled after this step."""
+        """Queues a dispatcher's command, and ends any multi-step decode after the current step."""
         self._inbox.append((model, command, prompts))
         if self._running is not None:
-            _, jump, began_s = self._running
-            jump.cut(now - began_s)
-            self.busy_until_s = max(now, began_s + jump.seconds)
+            _, multi_step, began_s = self._running
+            multi_step.cut(now - began_s)
+            self.busy_until_s = max(now, began_s + multi_step.seconds)
 
     def schedule(self, now: float) -> bool:
         """Handles the queued commands and plans the next step. Returns whether there is one."""
@@ -223,25 +225,25 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         return self._scheduled is not None
 
     def begin_steps(self, now: float, until_s: float, max_steps: int) -> None:
-        """Starts the scheduled plan, for as many steps as hold and end by `until_s`."""
+        """Starts simulating the scheduled batch, for up to `max_steps` steps or until `until_s`."""
         assert self._scheduled is not None
         model, plan = self._scheduled
         plan.steps = min(plan.steps, max_steps)
-        jump = self._backends[model].begin(plan, until_s - now)
-        self._running = _RunningSteps(model, jump, now)
-        self.busy_until_s = now + jump.seconds
+        multi_step = self._backends[model].begin(plan, until_s - now)
+        self._running = _RunningSteps(model, multi_step, now)
+        self.busy_until_s = now + multi_step.seconds
 
     def finish_steps(self) -> None:
-        """Applies the result of the jump that ends at `busy_until_s`."""
+        """Gives the scheduler the simulated steps' result, once the clock reaches their end."""
         assert self._running is not None
-        model, jump, _ = self._running
-        self.schedulers[model].apply(self._backends[model].finish(jump), self.busy_until_s)
-        self.time_slicer.charge(model, jump.seconds)
+        model, multi_step, _ = self._running
+        self.schedulers[model].apply(self._backends[model].finish(multi_step), self.busy_until_s)
+        self.time_slicer.charge(model, multi_step.seconds)
         self._running = None
         self.busy_until_s = math.inf
 
     def finish_load(self, now: float) -> SimulatedLoad | None:
-        """Completes and returns the load that is under way, if its time has come."""
+        """Marks the model that is loading as loaded if its load time has passed, and returns it."""
         load = self._load
         if load is None or now < self.loaded_at_s:
             return None

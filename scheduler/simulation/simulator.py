@@ -58,13 +58,16 @@ class TextBlocks(NamedTuple):
         return TextBlocks(self.ids, np.round(self.ends * factor).astype(np.intc))
 
     def tokens(self, count: int, rest: int) -> NDArray[np.intc]:
-        """Returns `count` stand-in tokens: each block's id, and `rest` after the last block."""
+        """Makes `count` fake tokens for prefix matching: each block's id repeated, then `rest`."""
         ends = np.minimum(np.append(self.ends, count), count)
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
 
 class EarlyExit(NamedTuple):
-    """A recorded end that no policy had a say in, such as a client's cancelling, to be replayed."""
+    """How a recorded request ended for an outside reason, such as a client's cancelling.
+
+    The simulation ends the request in the same way, under any policy.
+    """
 
     after_s: float  # The time from the request's arrival.
     outcome: ev.Outcome  # A request that was "rejected" never reaches the queue.
@@ -87,7 +90,7 @@ class SimulatedRequest:
     weight: float = 1.0
     # With this, the request arrives so long after the one before it in the list has ended.
     think_s: float | None = None
-    max_people: float = DEFAULT_CROWD  # The people behind its key weigh at most this many together.
+    max_people: float = DEFAULT_CROWD  # Its key's end users get at most this many fair shares.
     streams: bool = True
     predicted_by: str = "simulated"
     # With the blocks of its prompt, and perhaps of its answer, the prefix cache is simulated.
@@ -105,7 +108,7 @@ class SimulatedRequest:
 
 
 class Simulation:
-    """One run of a workload, which can be paused and continued under other controls."""
+    """One simulated run of a workload, which can be stopped and continued under another policy."""
 
     def __init__(
         self, requests: Sequence[SimulatedRequest], settings: Settings, cost: CostModel
@@ -130,7 +133,7 @@ class Simulation:
             name = str(number)
             self._dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
             self.replicas[name] = SimulatedReplica(name, self._models, costs, settings, self._truth)
-        # The replicas that have had a command or finished a jump since they last scheduled.
+        # The replicas that have had a command or finished their steps since they last scheduled.
         self._to_schedule = dict(self.replicas)
 
         self._arrivals: list[tuple[float, int]] = []  # A heap of times, each with an index.
@@ -151,16 +154,19 @@ class Simulation:
         return len(self._dispatcher.requests)
 
     def set_controls(self, policy: Policy, dial: float, held: bool) -> None:
-        """Changes the operator's controls from the current time on."""
+        """Switches the scheduling policy and its bias (`dial`), and holds or releases the queue."""
         self._dispatcher.set_controls(policy, dial, held, False)
 
     def run(self, until_s: float = math.inf, estimate_starts: bool = False) -> None:
-        """Simulates up to a time, or to the end. `simulate` explains `forecast`."""
+        """Simulates up to `until_s`, or until every request has ended.
+
+        With `estimate_starts`, each request also gets an estimated start time.
+        """
         while self.step(until_s, estimate_starts):
             pass
 
     def step(self, until_s: float = math.inf, estimate_starts: bool = False) -> bool:
-        """Makes one round of decisions, and moves the clock on to the next thing that happens.
+        """Admits, dispatches and schedules once, and advances the virtual clock to the next event.
 
         Returns False once nothing more will happen, or the clock has reached `until_s`.
         """
@@ -183,19 +189,19 @@ class Simulation:
         upcoming_s = [heap[0][0] for heap in (self._arrivals, self._early_exits) if heap]
         next_s = min(*upcoming_s, dispatcher.next_decision_s, until_s, load_ends_s)
         for replica in stepping:
-            if is_single:  # Only the known events can interrupt it, so it jumps up to the first.
+            if is_single:  # Only the known events can interrupt it, so it runs up to the first.
                 replica.begin_steps(self.now, next_s, FOREVER)
-            else:  # Another replica's report may lead to a command, which then cuts the jump.
+            else:  # Another replica's report may lead to a command, which cuts the steps short.
                 replica.begin_steps(self.now, math.inf, _MAX_UNREPORTED_STEPS)
-        jump_ends_s = min(replica.busy_until_s for replica in replicas)
+        steps_end_s = min(replica.busy_until_s for replica in replicas)
         if not is_single:
-            next_s = min(next_s, jump_ends_s)
+            next_s = min(next_s, steps_end_s)
             if has_updates:
                 next_s = min(next_s, self.now + _MESSAGE_DELAY_S)
         elif stepping:
-            next_s = jump_ends_s  # Nothing is decided in the middle of a lone replica's step.
+            next_s = steps_end_s  # Nothing is decided in the middle of a lone replica's step.
 
-        is_active = self._arrivals or has_updates or min(jump_ends_s, load_ends_s) < math.inf
+        is_active = self._arrivals or has_updates or min(steps_end_s, load_ends_s) < math.inf
         is_stuck = next_s == math.inf or not is_active
         if is_stuck and dispatcher.requests and not dispatcher.draining:
             # A policy that waits for a full batch must be told that no more requests will come.
@@ -210,7 +216,10 @@ class Simulation:
         self._dispatcher.set_controls(self._dispatcher.policy, self._settings.dial, False, draining)
 
     def _admit_arrivals(self) -> bool:
-        """Submits the requests whose time has come, and returns whether any reached admission."""
+        """Submits the requests whose arrival time has come, and returns whether there were any.
+
+        A request that was rejected in the recording is only counted as rejected again.
+        """
         any_arrived = False
         while self._arrivals and self._arrivals[0][0] <= self.now:
             arrival_s, index = heapq.heappop(self._arrivals)
@@ -257,7 +266,7 @@ class Simulation:
         model: ModelSettings,
         output_tokens: int,
     ) -> None:
-        """Tells the simulated engines how a request will turn out."""
+        """Stores a request's true length, text and draft acceptance for the simulated engines."""
         truth = self._truth
         id = arrival.id
         prompt_tokens = arrival.prompt_tokens
@@ -277,7 +286,7 @@ class Simulation:
             truth.tool_callers.add(id)
 
     def _dispatch(self) -> None:
-        """Tells the dispatcher of exits and loads, and delivers its commands to the replicas."""
+        """Applies due cancellations and model loads, and delivers the dispatcher's commands."""
         dispatcher = self._dispatcher
         now = self.now
         while self._early_exits and self._early_exits[0][0] <= now:
@@ -301,7 +310,10 @@ class Simulation:
                 replica.post(model, command, prompts, now)
 
     def _prompt(self, command: AddRequest) -> Prompt | None:
-        """Returns a request's tokens so far, or None if its prefix cache is not simulated."""
+        """Returns a request's fake prompt for prefix matching, plus its output if it resumes.
+
+        The result is None if prefix caching is not simulated for this request.
+        """
         spec = command.spec
         text = self._truth.texts.get(spec.id)
         request = self._requests[self.index_by_id[spec.id]]
@@ -340,7 +352,10 @@ class Simulation:
         return has_updates
 
     def _request_ended(self, ended: ev.Ended) -> None:
-        """Schedules the conversation's next turn, or else the start of another conversation."""
+        """Schedules the arrival that waited for a request's end, in a closed-loop workload.
+
+        That is its conversation's next request, or else the first of another conversation.
+        """
         next_index = self.index_by_id[ended.id] + 1
         think_s = self._requests[next_index].think_s if next_index < len(self._requests) else None
         if think_s is not None:
@@ -378,9 +393,10 @@ def simulate(
     cost: CostModel,
     estimate_starts: bool = False,
 ) -> RequestLog:
-    """Runs a workload to its end, and returns the record of every request.
+    """Simulates a workload to its end, and returns the record of every request.
 
-    With `forecast`, each request also gets an estimated start, which is checked when it starts.
+    With `estimate_starts`, each request also gets an estimated start time, which is checked when it
+    starts.
     """
     simulation = Simulation(requests, settings, cost)
     simulation.run(estimate_starts=estimate_starts)

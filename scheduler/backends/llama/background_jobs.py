@@ -1,4 +1,4 @@
-"""Runs a request's slow preparation on another thread, so that other requests keep decoding.
+"""Runs image encoding and slow grammar work on other threads, so that requests keep decoding.
 
 Only the worker's thread calls this module. Each job gets a thread that ends with it, because a
 thread that has run llama.cpp keeps an OpenMP team, and a second team slows every step.
@@ -30,16 +30,16 @@ def _run(job: Callable[[], T], future: Future[T | str]) -> None:
 
 
 class BackgroundJobs:
-    """Threads for slow jobs, with at most one job at a time in each named lane.
+    """Runs slow jobs on threads, at most one at a time for each name, which is called a lane.
 
-    Images share one lane, and each API key has a lane for its grammars.
+    Image encoding has one lane, and each API key has a lane for its grammars.
     """
 
     def __init__(self) -> None:
         self._threads: dict[str, threading.Thread] = {}
 
     def start(self, lane: str, job: Callable[[], T]) -> Future[T | str] | None:
-        """Starts a job, or returns None if its lane is busy.
+        """Starts a job on a new thread, or returns None if one of the same `lane` still runs.
 
         If the job raises `RequestError`, the future's result is the error's message.
         """

@@ -93,7 +93,7 @@ def gpus() -> list[Device]:
 
 
 def gpu_usage(devices: Sequence[Device]) -> tuple[int, int, int] | None:
-    """Returns the devices' used bytes, total bytes and highest utilization in percent, right now."""
+    """Returns the GPUs' used bytes, total bytes and highest utilization in percent, if any."""
     if not devices:
         return None
     current = [Device.read(device.handle) for device in devices]

@@ -68,7 +68,7 @@ def _vocabulary_mismatch(draft: LlamaCodec, target: LlamaCodec) -> str:
 
 
 def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> int:
-    """Checks that the model at `path` can draft for `target`, and returns the bytes that it needs."""
+    """Checks that a draft model suits the target model, and returns the bytes that it needs."""
     draft = LlamaCodec(path)
     if target.kind != "generates" or draft.kind != "generates":
         raise InferQueueError(
@@ -94,7 +94,7 @@ def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> i
 def load_drafter(
     path: Path, target: LlamaCodec, options: EngineOptions, kv_tokens: int
 ) -> LlamaDrafter | None:
-    """Loads a draft model, or logs an error and return None if its file is no longer usable.
+    """Loads a draft model, or logs an error and returns None if its file is no longer usable.
 
     The file was checked when the model was first listed, but may have changed since.
     """
@@ -192,7 +192,7 @@ class LlamaDrafter:
         self._loaded.close()
 
     def _sync_sequence(self, id: int) -> _DraftSequence:
-        """Returns a request's sequence, cut back to the tokens that the request really has."""
+        """Returns a request's draft-model sequence, after removing its rejected draft tokens."""
         tokens, _ = self._requests[id]
         sequence = next((s for s in self._sequences if s.request_id == id), None)
         if sequence is None:
@@ -232,7 +232,7 @@ class LlamaDrafter:
     def _decode(
         self, inputs: Mapping[_DraftSequence, Sequence[int]], samples: bool, timed: bool = True
     ) -> bool:
-        """Appends tokens to sequences in one forward pass. False if that failed."""
+        """Runs the draft model on some sequences' new tokens, and returns whether that worked."""
         num_tokens = sum(map(len, inputs.values()))
         self._evict_for(num_tokens, inputs)
         if not 0 < num_tokens <= self._loaded.step_tokens:
@@ -257,7 +257,10 @@ class LlamaDrafter:
         return not status
 
     def _evict_for(self, num_tokens: int, inputs: Mapping[_DraftSequence, Sequence[int]]) -> None:
-        """Clears sequences outside `inputs`, the idle ones first, until `num_tokens` more fit."""
+        """Evicts other sequences from the draft model's KV cache until `num_tokens` more fit.
+
+        Idle sequences go first, and those in `inputs` are kept.
+        """
         for sequence in sorted(self._sequences, key=lambda s: s.request_id in self._requests):
             used_cells = sum(len(s.tokens) for s in self._sequences)
             if used_cells + num_tokens <= self._loaded.kv_tokens:

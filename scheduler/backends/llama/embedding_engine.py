@@ -63,7 +63,7 @@ class _Input(NamedTuple):
 
 
 class _DecodeError(Exception):
-    pass
+    """`llama_decode` failed, which fails every request of the step."""
 
 
 class _LoadedEncoder:
@@ -155,6 +155,7 @@ class EmbeddingEngine:
         self._tasks.pop(id, None)
 
     def execute(self, plan: StepPlan) -> StepResult:
+        """Embeds or scores the inputs in a step's batch, and returns the results by request."""
         started = perf_counter()
         result = StepResult()
         inputs: list[_Input] = []
@@ -178,7 +179,7 @@ class EmbeddingEngine:
         return result
 
     def _inputs_of(self, item: BatchItem) -> Iterator[_Input]:
-        """Yields the inputs that end within a batch item's range of its request's tokens."""
+        """Yields a request's inputs (texts or query-document pairs) that this step covers."""
         task = self._tasks[item.id]
         first = bisect_right(task.input_ends, item.start)
         stop = bisect_right(task.input_ends, item.start + item.num_tokens)
@@ -189,7 +190,10 @@ class EmbeddingEngine:
             yield _Input(item.id, tokens, document_start)
 
     def _forward(self, inputs: list[_Input]) -> list[_Floats]:
-        """Returns the model's pooled output for each input. Only a lone input may exceed a step."""
+        """Runs the model on a batch of inputs, and returns the pooled output of each.
+
+        An input that is longer than one step must come alone, and is run in chunks.
+        """
         context = self._encoder.context
         longest = max((len(input.tokens) for input in inputs), default=0)
         for start in range(0, longest, self.step_tokens):
@@ -217,7 +221,7 @@ class EmbeddingEngine:
             llama.llama_memory_clear(memory, erase)
 
     def _relevance_logit(self, labels: _Floats) -> _Floats:
-        """Turns a reranker's output for each label into the log-odds that a document is relevant."""
+        """Turns a reranker's label outputs into the log-odds that the document is relevant."""
         if len(labels) != 2:
             return labels[:1]
         if self.codec.card.architecture in _SOFTMAX_ARCHITECTURES:

@@ -74,7 +74,7 @@ class _Request:
     cache_scope: str | None
     num_resumed: int  # The output tokens that another replica generated before a migration.
     kv_payload: KVPayload | None  # The KV cache that a migrated request brought along.
-    api_key: str  # The tenant's name, without the person.
+    api_key: str  # The tenant's name, without the end user's.
     has_costly_sampler: bool  # If so, sampling counts against the key's budget in each step.
     last_sampled_at: float = 0.0
     preparation: Future[object] | None = None  # The background job that its sampler waits for.
@@ -138,7 +138,7 @@ class LlamaEngine:
             request.sampler.close()
 
     def execute(self, plan: StepPlan) -> StepResult:
-        """Runs one step: apply the plan's KV cache operations, then decodes and sample its batch."""
+        """Runs one step: applies the plan's KV cache operations, decodes its batch, and samples."""
         result = StepResult()
         for op in plan.ops:
             self._apply_cache_op(op, result)
@@ -161,7 +161,7 @@ class LlamaEngine:
         return result
 
     def _forward_pass(self, items: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
-        """Calls `llama_decode` once on these items and their drafts, and samples from the logits."""
+        """Calls `llama_decode` once on these requests' tokens and drafts, and then samples."""
         sequences = self.sequences
         runs = []
         first_rows = {}  # This maps a request that samples to its first row of logits.
@@ -290,9 +290,10 @@ class LlamaEngine:
             result.copy_s += perf_counter() - started
 
     def _handle_special_items(self, batch: list[BatchItem], result: StepResult) -> None:
-        """Puts an output in `result` for each batch item that stays out of the forward passes.
+        """Handles the requests that must skip this step's forward pass, and notes them in `result`.
 
-        Those are items whose KV cache was lost, images, and items whose sampler is not ready.
+        Those are the requests whose KV cache was lost, that are prefilling an image, or whose
+        sampler is not ready.
         """
         costly_items = []
         for item in batch:
@@ -308,10 +309,10 @@ class LlamaEngine:
             self._prepare_costly_samplers(costly_items, result)
 
     def _prepare_costly_samplers(self, items: list[BatchItem], result: StepResult) -> None:
-        """Prepares costly samplers within each API key's time budget, and defer the other items.
+        """Prepares slow samplers, such as grammars, up to a time budget for each API key.
 
-        All streams wait for a step, so one key's costly requests take turns. The request that has
-        gone longest without a token is first.
+        All streams wait for a step, so a key's requests beyond its budget are deferred to a later
+        one. The request that has gone longest without a token is first.
         """
         spent_s = defaultdict[str, float](float)
         for item in sorted(items, key=lambda item: self._requests[item.id].last_sampled_at):
@@ -332,7 +333,10 @@ class LlamaEngine:
             request.last_sampled_at = perf_counter()
 
     def _poll_preparation(self, request: _Request) -> bool:
-        """Starts the background job that a request's sampler needs, if any. True once it is over."""
+        """Returns whether a request's sampler is ready, starting any slow work in the background.
+
+        That work is compiling its grammar or DRY sampler, or computing a slow grammar mask.
+        """
         if request.preparation is None:
             sampler = request.sampler
             job: Callable[[], object]
@@ -395,7 +399,7 @@ class LlamaEngine:
         return loaded
 
     def _describe(self, loaded: LoadedModel) -> ModelInfo:
-        """Adds the model's name, chat format, draft model and notices to what the loader found."""
+        """Returns a loaded model's info, with its name, chat format, draft model and notices."""
         chat = self.codec.chat
         notices = [*loaded.info.notices, chat.template_error, chat.warning]
         if self._options.draft and self._options.speculates and not loaded.draft_rows:

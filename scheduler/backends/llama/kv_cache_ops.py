@@ -47,7 +47,7 @@ class HostPageStore:
         self.spare_buffers: deque[_Buffer] = deque(maxlen=_MAX_SPARE_BUFFERS)
 
     def allocate(self, size_bytes: int) -> _Buffer:
-        """Returns a buffer for a new page, reusing a spare buffer if one has exactly this size."""
+        """Returns a host buffer for offloaded KV, reusing a freed one of the same size if any."""
         for index, buffer in enumerate(self.spare_buffers):
             if len(buffer) == size_bytes:
                 del self.spare_buffers[index]
@@ -94,7 +94,11 @@ class SequenceTable:
         return self.llama_ids[seq_id]
 
     def position(self, seq_id: int, cell: int) -> int:
-        """Returns the RoPE position of a sequence's cell. The two differ only after an image."""
+        """Returns the RoPE position of the token at index `cell` of a sequence.
+
+        Position and index differ only after an image, which takes fewer positions than cells in
+        M-RoPE.
+        """
         lags = self._lags_up_to(seq_id, cell)
         return cell - lags[-1][1] if lags else cell
 
@@ -105,15 +109,16 @@ class SequenceTable:
             self._position_lags[seq_id] = (*earlier, (cell, cell - position))
 
     def truncate(self, seq_id: int, cells: int) -> None:
-        """Removes the few cells after a sequence's first `cells`, such as a rejected draft's."""
+        """Cuts a sequence's KV cache back a few tokens, to `cells`, as after a rejected draft."""
         start = self.position(seq_id, cells)
         if not bindings.memory_seq_rm(self._memory, self.llama_id(seq_id), start, -1):
             self.invalid.add(seq_id)
 
     def rewind(self, seq_id: int, cells: int) -> None:
-        """Cuts a sequence back to `cells`, however far that is.
+        """Cuts a sequence's KV cache back to its first `cells` tokens, however far that is.
 
-        A state cannot be rewound, so a sequence that has one becomes invalid instead.
+        A recurrent or sliding-window model cannot do that, so its sequence is marked for
+        recomputing.
         """
         if self._has_state:
             self._clear(self.llama_id(seq_id))
@@ -122,7 +127,10 @@ class SequenceTable:
             self.truncate(seq_id, cells)
 
     def apply(self, op: ops.CacheOp) -> None:
-        """Carries out one operation on a sequence or a page. A failure invalidates the sequence."""
+        """Carries out one KV cache operation, such as a fork, a trim, an offload or a restore.
+
+        If it fails, the sequence is marked invalid, so that its request is recomputed.
+        """
         self._update_position_lags(op)
         match op:
             case ops.DiscardPage(page):
@@ -189,7 +197,7 @@ class SequenceTable:
         return tuple(lag for lag in self._position_lags[seq_id] if lag[0] <= cell)
 
     def _update_position_lags(self, op: ops.CacheOp) -> None:
-        """Copies, cut or drop the position lags along with the cells that an operation affects."""
+        """Copies, cuts or drops images' M-RoPE position offsets, as a KV operation requires."""
         sequence_lags = self._position_lags
         page_lags = self._host.position_lags
         match op:
@@ -207,7 +215,7 @@ class SequenceTable:
                 sequence_lags.pop(seq_id, None)
 
     def _fork(self, seq_id: int, source_seq_id: int, cells: int) -> bool:
-        """Shares the first cells of a source sequence with a new one. False if that failed."""
+        """Shares a prefix of one sequence's KV cells with a new sequence. False if that failed."""
         llama_id = self.llama_id(seq_id)
         if not self._is_all_state:
             end = self.position(seq_id, cells)
@@ -215,7 +223,11 @@ class SequenceTable:
         return self._clear_state(llama_id) and source_seq_id not in self.invalid
 
     def _read_cells(self, seq_id: int, start: int, end: int) -> _Buffer | None:
-        """Serializes a range of cells, by way of the scratch sequence. None if that failed."""
+        """Serializes a range of a sequence's KV cells to host memory. None if that failed.
+
+        llama.cpp serializes only whole sequences, so the range is first shared with a scratch
+        sequence.
+        """
         llama_id = self.llama_id(seq_id)
         if self._is_all_state:
             return np.empty(0, np.uint8)
@@ -227,9 +239,9 @@ class SequenceTable:
         return buffer
 
     def _append_cells(self, buffer: _Buffer | None, llama_id: int) -> bool:
-        """Restores a page to the end of a sequence. False if that failed.
+        """Restores offloaded KV cells to the end of a sequence. False if that failed.
 
-        Deserializing wipes its destination, so the cells pass through the scratch sequence.
+        Deserializing wipes its destination, so the cells pass through a scratch sequence.
         """
         if self._is_all_state:
             return buffer is not None
@@ -240,7 +252,7 @@ class SequenceTable:
         return restored
 
     def _clear_state(self, llama_id: int) -> bool:
-        """Removes a sequence's state, leaving the cells that can be shared, cut and saved in parts.
+        """Removes a sequence's recurrent state or sliding window, and keeps its full-attention KV.
 
         llama.cpp has no call for that. So a sliding window is replaced by a dummy of one cell,
         which is then removed, and a recurrent state is overwritten from the empty scratch sequence.
@@ -258,7 +270,7 @@ class SequenceTable:
         return replaced and bool(llama.llama_memory_seq_rm(memory, llama_id, _UNUSED_POSITION, -1))
 
     def _make_dummy_window(self) -> _Buffer | None:
-        """Serializes a sliding window that holds one token, at a position that is never used."""
+        """Serializes a one-token sliding window, which `_clear_state` loads to wipe a real one."""
         batch = TokenBatch(1, self._scratch + 1)
         batch.fill([(self._scratch, _UNUSED_POSITION, [0], 1)])
         llama.llama_decode(self._context, batch.struct)

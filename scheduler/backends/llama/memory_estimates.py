@@ -25,8 +25,8 @@ def estimate_memory(
 ) -> tuple[MemoryEstimate, int, int]:
     """Returns a model's memory estimate, its longest context in tokens, and its number of slots.
 
-    `room_bytes` is the memory that all models share. It limits the slots of a model that keeps a
-    recurrent state or a sliding window for each.
+    `room_bytes` is this model's share of the memory. It limits the slots (the requests that run at
+    once) of a model that keeps a recurrent state or a sliding window for each.
     """
     if codec.kind != "generates":
         context_tokens, footprints = measure_encoder(options, codec)

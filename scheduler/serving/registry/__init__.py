@@ -1,8 +1,9 @@
 """Which models the server offers, and how that follows the config and the models' files.
 
 To *open* a model is to fetch it, read its vocabulary and size it, without loading its weights.
-`model_opener.py` opens one model, and `catalog_builder.py` opens a whole list into the immutable
-`catalog.py`, where requests look their model up. `model_registry.py` holds the current catalog and
-builds new ones in the background. `model_manager.py` applies each to the dispatcher, and reports
-problems through `model_warnings.py`. `client_unloads.py` handles clients' requests to unload.
+`fetch_and_size_model.py` opens one model. `catalog_builder.py` opens a whole list into a
+`catalog.py`, the immutable set of served models in which requests look theirs up.
+`model_registry.py` holds the current catalog and builds new ones in the background.
+`model_manager.py` applies each to the dispatcher, and reports problems through `model_warnings.py`.
+`client_unload_requests.py` handles Ollama's `keep_alive: 0`.
 """

@@ -33,7 +33,7 @@ class ModelSpec:
 
     @property
     def label(self) -> str:
-        """The model's name, as far as that can be known before the model is opened."""
+        """The model's configured name or else its file name, for use before the file is read."""
         return self.engine.name or Path(self.engine.model or "default").name.removesuffix(".gguf")
 
 
@@ -47,7 +47,7 @@ class ModelOrigin(NamedTuple):
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A model that has been opened and takes requests, whether or not it is loaded."""
+    """A model that takes requests: its tokenizer is ready, though its weights may be unloaded."""
 
     settings: ModelSettings  # What the dispatcher is told of the model.
     source: Source
@@ -64,7 +64,11 @@ class ServedModel:
 
 
 class UnavailableModel(NamedTuple):
-    """A listed model that could not be opened, or whose old version has yet to be unloaded."""
+    """A configured model that cannot take requests.
+
+    Either its files could not be fetched or read, or it has been changed and its old version has
+    yet to be unloaded.
+    """
 
     settings: ModelSettings
     error: str  # Why it could not be opened. This is empty if it only waits for its old version.
@@ -77,7 +81,7 @@ _ListedModel = ServedModel | UnavailableModel
 
 @dataclass(frozen=True)
 class ModelCatalog:
-    """An immutable snapshot of the listed models, which any thread may read."""
+    """An immutable snapshot of the configured models, usable or not, which any thread may read."""
 
     models: tuple[ServedModel, ...]
     unavailable: Sequence[UnavailableModel]
@@ -91,7 +95,7 @@ class ModelCatalog:
 
     @property
     def open_errors(self) -> dict[str, str]:
-        """The error of each model that could not be opened, by the model's name."""
+        """The error of each model whose files could not be fetched or read, by its name."""
         return {model.settings.name: model.error for model in self.unavailable if model.error}
 
     def has_model(self, name: str) -> bool:
@@ -100,7 +104,10 @@ class ModelCatalog:
         return any(_is_called(model, wanted) for model in self.models)
 
     def model_for(self, task: Task) -> ServedModel:
-        """Returns the model version that tokenized a task, or raises ModelError if it is gone."""
+        """Returns the model that a task was tokenized for.
+
+        This raises ModelError if that model has since been removed, or replaced by other files.
+        """
         if not task.model:
             return self.find()
         for model in (*self.models, *self.replaced):
@@ -181,7 +188,12 @@ def _fallback(
     never_opened: Sequence[_ListedModel],
     exact: bool,
 ) -> _ListedModel | None:
-    """Returns the model that serves a name under which no model is listed, if any does."""
+    """Chooses the model for a request whose model name is empty or unknown, or returns None.
+
+    No name gets the first candidate. An unknown name gets the model with the alias "*", or else the
+    only candidate. With `exact`, a repository or file name is tried first, and being the only
+    candidate is not enough.
+    """
     if candidates and not wanted:
         return candidates[0]
     if exact:

@@ -1,4 +1,7 @@
-"""Builds a catalog from the operator's list of models, reopening only those that have changed."""
+"""Turns the config's list of models into a catalog, the set of models that are served.
+
+On a config reload, only the models that have changed are fetched and read again.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +24,24 @@ from scheduler.serving.registry.fetch_and_size_model import (
 
 
 class _Failure(NamedTuple):
-    """Why a config entry could not be opened or loaded."""
+    """Why a model in the config could not be fetched, read or loaded."""
 
     cause: str
     files: ModelFileWatcher  # The entry is tried again when one of these changes.
 
 
 class CatalogBuilder:
-    """Builds one catalog after another, and remembers what it opened for each config entry.
+    """Builds the set of served models from the config, at startup and after each change.
 
-    A model whose entry is unchanged keeps its version and its KV cache size. If an entry is changed
-    to one that cannot be opened, or that fails at its first load, the model keeps serving under its
-    last good entry. Only one thread may call this at a time, except for `watched_files`.
+    A model whose config entry is unchanged keeps its version and its KV cache size. If an entry is
+    changed to one that cannot be opened, or that fails at its first load, the model keeps serving
+    under its last good entry. Only one thread may call this at a time, except for `watched_files`.
     """
 
     def __init__(
         self, host_memory: HostMemoryBudget | None = None, survey: AvailableMemory | None = None
     ) -> None:
-        """`survey` is a remote replica's memory. Without it, models are sized for this machine."""
+        """Models are sized for `survey`, a remote replica's memory, or else for this machine."""
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
         # These four are by model name.
         self._opened: dict[str, OpenedModel] = {}
@@ -52,9 +55,10 @@ class CatalogBuilder:
     def build(
         self, model_specs: Sequence[ModelSpec], max_loaded: int | None, reopen: Collection[str] = ()
     ) -> ModelCatalog:
-        """Returns a catalog of these models, or raises if none of them has ever been opened.
+        """Fetches and sizes the configured models, and returns them as a new catalog.
 
-        The models named in `reopen` are opened again even if their entries are unchanged.
+        A model whose config is unchanged is reused, unless it is named in `reopen`. This raises if
+        none of the models has ever been usable.
         """
         is_first_build = not self._last_codecs
         entries = [spec.engine for spec in model_specs]
@@ -101,7 +105,11 @@ class CatalogBuilder:
         model_count: int,
         taken_names: Collection[str],
     ) -> OpenedModel | None:
-        """Returns what serves an entry: the model that it had, a new one, or the last good one."""
+        """Returns the model for one config entry, reading its files only if something changed.
+
+        If that fails, the failure is recorded, and the model's last working config is used if it
+        has one.
+        """
         entry = spec.engine
         old = None if name in taken_names else self._opened.get(name)
         failure = self._failures.get(entry)
@@ -130,7 +138,7 @@ class CatalogBuilder:
         return model
 
     def _open_last_entry(self, spec: ModelSpec, name: str, model_count: int) -> OpenedModel | None:
-        """Opens a model's current files under the entry that served it before this bad one."""
+        """Opens a model with its last working config, after its new config has failed."""
         last_entry = self._last_entries.get(name, spec.engine)
         if last_entry != spec.engine:
             with suppress(InferQueueError):
@@ -152,14 +160,14 @@ class CatalogBuilder:
             del self._last_codecs[name], self._last_entries[name]
 
     def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None:
-        """Fixes a model's KV cache and context at the sizes that its first load chose."""
+        """Remembers the KV cache and context sizes of a model's first load, for later loads."""
         model = self._opened[name]
         if model.codec.kind == "generates":
             memory = model.memory._replace(max_kv_tokens=kv_tokens, is_fixed=True)
             self._opened[name] = model._replace(memory=memory, context_tokens=context_tokens)
 
     def record_failed_load(self, name: str, cause: str) -> None:
-        """Goes back to a model's last good entry, if its new entry failed at its first load."""
+        """Reverts a model to its last working config, if its new config has never loaded."""
         failed = self._opened.get(name)
         good = self._last_good.pop(name, None)
         if failed is None or good is None or failed.files.was_loaded or good.files.may_have_changed:
@@ -171,12 +179,15 @@ class CatalogBuilder:
                 self._failures[entry] = _Failure(cause, ModelFileWatcher(failed.files.paths))
 
     def drop_superseded(self) -> None:
-        """Frees each last good model whose successor has been loaded, or is no longer listed."""
+        """Frees the old models kept as fallbacks, once their replacements load or are removed."""
         untried = {name for name, model in self._opened.items() if not model.files.was_loaded}
         self._last_good = {name: good for name, good in self._last_good.items() if name in untried}
 
     def watched_files(self) -> list[ModelFileWatcher]:
-        """Returns the files of each model and of each failed entry. Any thread may call this."""
+        """Returns the model files to watch for changes, including those of models that failed.
+
+        Any thread may call this.
+        """
         models = list(self._opened.values())
         failures = list(self._failures.values())
         return [model.files for model in models] + [failure.files for failure in failures]

@@ -14,7 +14,7 @@ _LOAD_TIMES_BETWEEN_UNLOADS = 10
 
 
 class ClientUnloads:
-    """Grants or refuses clients' requests to unload, and carries out the granted ones when idle.
+    """Grants or refuses API clients' requests to unload a model, and unloads it once idle.
 
     Only the service's thread may call it.
     """
@@ -31,13 +31,19 @@ class ClientUnloads:
         self._pending.pop(model, None)
 
     def request_ended(self, model: str, tenant: str, now: float) -> None:
-        """Records a model's use. Its last two tenants suffice to tell whether another used it."""
+        """Records that a tenant has just used a model, so that others may not unload it.
+
+        The last two tenants suffice to tell whether anyone but the asker has used it.
+        """
         users = self._last_users.get(model, {})
         others = [(name, used_s) for name, used_s in users.items() if name != tenant]
         self._last_users[model] = dict([*others[-1:], (tenant, now)])
 
     def request(self, model: str, tenant: str, now: float) -> str:
-        """Schedules an unload for after the tenant's own requests, or returns why not."""
+        """Schedules a model's unload for when the asking tenant's requests have ended.
+
+        Returns the reason for a refusal (it is pinned, or others use it), or else "".
+        """
         instances = self._dispatcher.instances_of(model)
         requests = self._dispatcher.requests.values()
         users = {request.account.tenant for request in requests if request.model == model}
@@ -53,7 +59,10 @@ class ClientUnloads:
         return ""
 
     def run_due(self, now: float) -> None:
-        """Carries out the pending unloads that are due. Call it before the dispatcher decides."""
+        """Unloads each model that a client asked to unload and that is now idle.
+
+        Call it before `Dispatcher.decide`.
+        """
         dispatcher = self._dispatcher
         for model, tenant in list(self._pending.items()):
             if dispatcher.has_work(model):

@@ -46,7 +46,7 @@ class AvailableMemory(NamedTuple):
 
     @property
     def default_model_name(self) -> str:
-        """The model that is served on this hardware if the operator names none."""
+        """The default model that suits this much GPU memory, for when `--model` is not given."""
         return default_model(self.free_gpu_bytes or 0)
 
     @property
@@ -66,7 +66,10 @@ def measure_available_memory(
 
 
 class OpenedModel(NamedTuple):
-    """A model that has been opened, before its aliases, pin and keep-alive are applied."""
+    """A model that has been fetched, with its tokenizer read and its memory needs estimated.
+
+    Its weights are not loaded. `ModelOpener.served_model` adds its aliases, pin and keep-alive.
+    """
 
     codec: Codec
     options: EngineOptions
@@ -78,10 +81,10 @@ class OpenedModel(NamedTuple):
 
 
 class ModelOpener:
-    """Opens models for replicas with a given amount of memory, and numbers their versions."""
+    """Fetches models, reads their tokenizers, and sizes their KV caches for a replica's memory."""
 
     def __init__(self, host_memory: HostMemoryBudget, survey: AvailableMemory | None) -> None:
-        """Without a `survey`, this machine is surveyed when the first real model is opened."""
+        """Without `survey`, this machine's memory is measured when a real model first needs it."""
         self._host_memory = host_memory
         self._survey = survey
         self._versions = itertools.count()
@@ -92,7 +95,11 @@ class ModelOpener:
         return self._survey.budget_bytes if self._survey else None
 
     def open(self, spec: ModelSpec, model_count: int) -> OpenedModel:
-        """Fetches and opens one of `model_count` listed models, or raises InferQueueError."""
+        """Fetches a model, reads its tokenizer and estimates its memory, without loading weights.
+
+        Its slots are limited to what fits when `model_count` models share the memory evenly. This
+        raises InferQueueError if the model is unusable.
+        """
         requested = spec.engine
         template = None
         if requested.model != "mock":
@@ -116,7 +123,7 @@ class ModelOpener:
     def _estimate_memory(
         self, options: EngineOptions, codec: Codec, model_count: int
     ) -> tuple[MemoryEstimate, int, int]:
-        """Returns a real model's memory needs, its context, and the slots that fit its share."""
+        """Returns a model's memory estimate, its context length, and how many slots it may have."""
         from scheduler.backends.llama.memory_estimates import estimate_memory
         from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 
@@ -136,7 +143,7 @@ class ModelOpener:
     def divide_memory(
         self, opened: dict[ModelSpec, OpenedModel], max_loaded: int | None
     ) -> dict[ModelSpec, OpenedModel]:
-        """Returns the models, each with a fixed KV cache size from its share of the budget."""
+        """Splits a replica's memory among the models, and fixes each one's KV cache size."""
         budget_bytes = self.budget_bytes or 0
         estimates = [model.memory._replace(pinned=spec.pinned) for spec, model in opened.items()]
         kv_sizes = split_kv_budget(estimates, budget_bytes, max_loaded)
@@ -152,7 +159,7 @@ class ModelOpener:
         return divided
 
     def served_model(self, spec: ModelSpec, model: OpenedModel, is_default: bool) -> ServedModel:
-        """Returns a model's catalog entry, with guesses at its costs until those are measured."""
+        """Returns a model ready to serve, with default step and load times until they are timed."""
         codec = model.codec
         options = model.options
         kv_tokens = model.memory.max_kv_tokens

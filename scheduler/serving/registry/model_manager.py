@@ -1,4 +1,4 @@
-"""Applies new catalogs, load results and the operator's loads and unloads to the dispatcher."""
+"""Tells the dispatcher of changes to the models: new configs, load results and operator actions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RETRY_AFTER_S = 60.0
 
 
 class _Stage(Enum):
-    """How far the change from a model's old version to its new one has got."""
+    """How far the server has got with replacing a model whose files or config have changed."""
 
     # The files on disk have changed. The model serves from memory until it is unloaded.
     FILES_CHANGED = auto()
@@ -38,7 +38,7 @@ class _Change(NamedTuple):
 
 
 class ModelManager:
-    """Keeps the dispatcher's models in step with the registry, the replicas and the operator.
+    """Tells the dispatcher which models are served, and how their loads and unloads went.
 
     Only the service's thread may call it, except for `is_loaded` and `health`.
     """
@@ -54,7 +54,11 @@ class ModelManager:
         self._stuck_loads: dict[ModelInstance, str] = {}
 
     def start(self, on_catalog: Callable[[ModelCatalog], None]) -> None:
-        """Starts following the models. `on_catalog` must get each new catalog to `adopt`."""
+        """Starts watching for changes to the models' config and files.
+
+        `on_catalog` gets each new set of models on another thread, and must have the service's
+        thread pass it to `switch_catalog`.
+        """
         self._warnings.report_catalog(self._registry.catalog)
         self._registry.start(on_catalog, self._warnings.report_build_error)
 
@@ -64,7 +68,10 @@ class ModelManager:
         return any(instance.model == model and instance.state == "loaded" for instance in instances)
 
     def health(self) -> Literal["ok", "degraded", "loading", "failed"]:
-        """Returns whether all of the listed models can answer, or some, or none yet, or none."""
+        """Returns "ok" if every model can answer, and "degraded" if only some can.
+
+        It is "loading" if none is loaded and a load is overdue, and "failed" if all have failed.
+        """
         instances = self._dispatcher.instances()
         catalog = self._registry.catalog
         working = {instance.model for instance in instances if instance.state != "failed"}
@@ -81,14 +88,18 @@ class ModelManager:
     # The config and the catalog.
 
     def configure(self, settings: Settings, key_limits: Sequence[ev.KeyLimits]) -> None:
-        """Gives the dispatcher these settings, together with the current catalog's models."""
+        """Gives the dispatcher new settings and API key limits, with the list of served models."""
         self._key_limits = tuple(key_limits)
         settings = self._registry.with_models(settings)
         configured = ev.Configured(t=self._bus.now(), settings=settings, grants=self._key_limits)
         self._dispatcher.configure(configured)
 
     def switch_catalog(self, catalog: ModelCatalog) -> None:
-        """Starts the switch to a newly built catalog. `check_models` completes it."""
+        """Starts serving a new set of models.
+
+        A model that has changed switches over later, in `check_models`, once its old version is
+        gone.
+        """
         self._update_catalog(catalog)
         self._warnings.report_bad_entries(self._registry.catalog)
 
@@ -103,7 +114,7 @@ class ModelManager:
         self._block_doomed_loads()
 
     def _advance_changes(self, catalog: ModelCatalog) -> None:
-        """Works out each model's `_Stage` anew, and loads the versions that are now available."""
+        """Notes which models are being replaced, and loads each replacement that is now ready."""
         replacing = {name for name, one in self._changes.items() if one.stage is _Stage.REPLACING}
         outdated = {name: one for name, one in self._changes.items() if name not in replacing}
         self._changes = {}
@@ -124,7 +135,10 @@ class ModelManager:
                 self._changes[name] = _Change(_Stage.REPLACING)
 
     def _block_doomed_loads(self) -> None:
-        """Forbids the loads that cannot work, so that no other model is unloaded for their sake."""
+        """Forbids loading a model whose files have changed, or whose last load is still stuck.
+
+        Such a load would fail, after other models had been unloaded to make room for it.
+        """
         instances = self._dispatcher.instances()
         self._stuck_loads = {one: why for one, why in self._stuck_loads.items() if one in instances}
         for instance in instances:
@@ -134,7 +148,10 @@ class ModelManager:
             self._dispatcher.block_load(instance.name, blocker, self._bus.now())
 
     def check_models(self) -> None:
-        """Moves the models' changes on, and retries failed loads. Call it after each decision."""
+        """Continues replacing changed models, retries failed loads, and warns of slow ones.
+
+        Call it after each `Dispatcher.decide`.
+        """
         if self._registry.is_changing:
             self._update_catalog()
         for name, change in self._changes.items():
@@ -150,7 +167,10 @@ class ModelManager:
         return bool(instances) and all(one.state in ("unloaded", "failed") for one in instances)
 
     def _retry_if_all_failed(self, instances: Sequence[ModelInstance]) -> None:
-        """Tries a load unasked, since a load balancer sends nothing while `/health` says 503."""
+        """Retries one load when every model has been in the failed state for a minute.
+
+        No request would trigger that, since a load balancer sends none while `/health` says 503.
+        """
         now = self._bus.now()
         for instance in instances:
             if instance.state != "failed" or now <= instance.state_since_s + _RETRY_AFTER_S:
@@ -163,20 +183,23 @@ class ModelManager:
     # The replicas' loads.
 
     def is_current(self, loaded: ModelLoaded) -> bool:
-        """Whether the version that a replica has loaded is still in the catalog."""
-        return self._registry.is_current(loaded)
+        """Whether the model that a replica has just loaded is still the version being served."""
+        return any(
+            model.name == loaded.info.name and model.version == loaded.model_version
+            for model in self._registry.catalog.models
+        )
 
     def mark_loaded(self, model: str) -> None:
-        """Marks the server's record of a model's files as loaded, which makes its entry a good one.
+        """Records that a model's files have loaded, so that its config can serve as a fallback.
 
-        A remote replica has its own record of its own copies, which its loader marks.
+        A remote replica has its own record of its own copies of the files, which its loader marks.
         """
         self._registry.find(model).files.note_loaded()
 
     def handle_load_result(
         self, replica: str, result: ModelLoaded | ModelLoadFailed | StuckLoadReturned
     ) -> None:
-        """Tells the dispatcher how a load ended on a replica that was already up."""
+        """Tells the dispatcher whether a running replica's load of a model succeeded or failed."""
         dispatcher = self._dispatcher
         now = self._bus.now()
         model = result.info.name if isinstance(result, ModelLoaded) else result.model
@@ -201,7 +224,7 @@ class ModelManager:
     # The operator's actions.
 
     def load(self, model: str) -> None:
-        """Loads a model. One that has failed or has changed files is opened again first."""
+        """Loads a model for the operator, first rereading its files if they failed or changed."""
         catalog = self._registry.catalog
         change = self._changes.get(model)
         if (

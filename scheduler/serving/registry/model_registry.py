@@ -1,4 +1,4 @@
-"""Holds the current catalog, and builds a new one when the config or a model's files change.
+"""Holds the set of served models, the catalog, and rebuilds it when the config or a file changes.
 
 Two threads of its own do the slow work. One builds the catalogs, since a model may have to be
 downloaded. The other watches the files, so that a download never delays noticing a change.
@@ -50,14 +50,14 @@ class CatalogBuilderProtocol(Protocol):
 
 
 class _Rebuild(NamedTuple):
-    """A job for the builder's thread, which always ends in a new catalog."""
+    """A request that the background thread rebuild the set of served models."""
 
     reopen: tuple[str, ...] = ()  # These models are opened again, even if they look unchanged.
     failed_load: tuple[str, str] | None = None  # A model whose load has failed, and the cause.
 
 
 class ModelRegistry:
-    """Owns the catalog that is being served, and the newer one that the config may ask for.
+    """Owns the set of models being served (`catalog`), and the set that the config now asks for.
 
     The two differ while a changed model's old version is still in use. Any thread may read
     `catalog` and call `find`. Only the service's thread may do anything else.
@@ -69,7 +69,7 @@ class ModelRegistry:
         model_specs: Sequence[ModelSpec],
         max_loaded: int | None,
     ) -> None:
-        """Builds the first catalog, and raises if the first model listed cannot be opened."""
+        """Fetches and sizes the configured models, and raises if the first, the default, fails."""
         self.catalog = builder.build(model_specs, max_loaded)
         for model in self.catalog.unavailable:
             # Going on would silently make another model the default.
@@ -85,7 +85,7 @@ class ModelRegistry:
         self._closed = threading.Event()
 
     def find(self, name: str) -> ServedModel:
-        """Returns the version of a model that replicas should load. No name means the default.
+        """Returns the model of this name for a replica to load. No name means the default model.
 
         A model that has been removed or replaced is still found until its requests have ended.
         """
@@ -93,15 +93,8 @@ class ModelRegistry:
             return self._in_use[name]
         return (*self.catalog.models, *self._in_use.values())[0]
 
-    def is_current(self, loaded: ModelLoaded) -> bool:
-        """Whether the version that a replica has loaded is still in the catalog."""
-        return any(
-            model.name == loaded.info.name and model.version == loaded.model_version
-            for model in self.catalog.models
-        )
-
     def record_first_load(self, loaded: ModelLoaded) -> None:
-        """Gives the default model the KV cache size, context and costs that its load settled."""
+        """Stores the KV cache size, context length and timings from the default model's load."""
         first, *others = self.catalog.models
         kv_tokens = loaded.settings.kv_tokens
         context_tokens = loaded.info.context_tokens
@@ -122,7 +115,7 @@ class ModelRegistry:
         self._in_use[first.name] = first
 
     def with_models(self, settings: Settings) -> Settings:
-        """Returns `settings` with the current catalog's models and its limits on memory."""
+        """Returns `settings` with the served models filled in, and the limits on loading them."""
         catalog = self.catalog
         models = [*catalog.models, *catalog.replaced]
         models.sort(key=lambda model: catalog.names.index(model.name))
@@ -138,7 +131,11 @@ class ModelRegistry:
     def start(
         self, on_catalog: Callable[[ModelCatalog], None], on_error: Callable[[Exception], None]
     ) -> None:
-        """Starts the threads. The builder's thread calls back with each catalog or error."""
+        """Starts one thread that watches the model files, and one that rebuilds the served models.
+
+        The second calls `on_catalog` with each new set of models, or `on_error` if it cannot build
+        one.
+        """
         threading.Thread(
             target=self._build_catalogs, args=(on_catalog, on_error), name="catalog", daemon=True
         ).start()
@@ -149,17 +146,17 @@ class ModelRegistry:
         self._jobs.put(None)
 
     def set_models(self, model_specs: Sequence[ModelSpec], max_loaded: int | None) -> None:
-        """Starts building a catalog of these models, unless they are the ones already listed."""
+        """Starts fetching and sizing a new list of models in the background, if it has changed."""
         if (model_specs, max_loaded) != self._listed:
             self._listed = (model_specs, max_loaded)
             self._jobs.put(_Rebuild())
 
     def reopen(self, name: str) -> None:
-        """Starts building a catalog in which one model is opened again from its files."""
+        """Has one model's files read again in the background, even if they look unchanged."""
         self._jobs.put(_Rebuild(reopen=(name,)))
 
     def record_failed_load(self, name: str, cause: str) -> None:
-        """Starts building a catalog in which the model may fall back to its last good entry."""
+        """Reports a failed load, so that the model may revert to its last working config."""
         self._jobs.put(_Rebuild(failed_load=(name, cause)))
 
     def _watch_files(self) -> None:
@@ -192,20 +189,21 @@ class ModelRegistry:
 
     @property
     def is_changing(self) -> bool:
-        """Whether some model's new version is still waiting for its old one to be dropped."""
+        """Whether a changed model still waits for its old version to finish and be unloaded."""
         return len(self.catalog.models) < len(self._wanted.models)
 
     def set_pinned(self, name: str, pinned: bool) -> None:
-        """Overrides the config's pin of a model, from the next call of `update_catalog` on."""
+        """Overrides whether the config keeps a model loaded, as of the next `update_catalog`."""
         self._pins[name] = pinned
 
     def update_catalog(
         self, names_in_use: Collection[str], wanted: ModelCatalog | None = None
     ) -> None:
-        """Brings `catalog` as close to the latest `wanted` one as the models in use allow.
+        """Switches the served models to the `wanted` ones, except where an old version is in use.
 
         The dispatcher knows one version of each name. So a model's new version is listed as
-        unavailable until the dispatcher has dropped the old one from `names_in_use`.
+        unavailable until the dispatcher has dropped the old one from `names_in_use`. Without
+        `wanted`, the last one given still holds.
         """
         if wanted is not None:
             self._wanted = wanted
@@ -231,7 +229,7 @@ class ModelRegistry:
             self._outgoing_until_s.clear()
 
     def _with_new_settings(self, old: ServedModel, new: ServedModel) -> ServedModel:
-        """Returns a model with its new aliases, keep-alive and pin, and the sizes that it had."""
+        """Returns a model with its reconfigured settings, but the same KV cache size and costs."""
         pinned = self._pins.get(new.name, new.settings.pinned)
         settings = replace(
             new.settings, kv_tokens=old.settings.kv_tokens, cost=old.settings.cost, pinned=pinned

@@ -42,7 +42,7 @@ class ModelWarnings:
                 self._bus.log("warning", f"{model}: {warning}")
 
     def report_catalog(self, catalog: ModelCatalog) -> None:
-        """Reports the models that cannot be opened, and any settings that a Modelfile lost."""
+        """Reports the models whose files are unusable, and any ignored parts of a Modelfile."""
         errors = catalog.open_errors
         now = self._bus.now()
         for name in self._open_errors.keys() - errors.keys():
@@ -56,12 +56,12 @@ class ModelWarnings:
             self.warn_once(model.name, model.codec.card.notices)
 
     def report_build_error(self, error: Exception) -> None:
-        """Reports that no new catalog could be built at all."""
+        """Reports that a change to the list of models failed altogether, and was not applied."""
         text = f"{describe_error(error)} The models stay as they were."
         self._bus.set_status("models", False, text)
 
     def report_bad_entries(self, catalog: ModelCatalog) -> None:
-        """Reports the models that serve under an earlier config entry, or that none does now."""
+        """Shows or clears the warning that some models still run on their last working config."""
         text = " ".join(
             f"{name} goes on under its last good entry. {cause}"
             for name, cause in catalog.bad_entries.items()

@@ -31,9 +31,9 @@ _CLOCK_SYNC_INTERVAL_S = 30.0
 
 
 class ReplicaManager:
-    """Keeps the dispatcher's replicas and the run's events in step with the supervisor.
+    """Passes on each replica's start, drain or failure to the dispatcher and the event stream.
 
-    It also publishes the replicas' samples. Only the service's thread may call it.
+    It also publishes the replicas' metrics. Only the service's thread may call it.
     """
 
     def __init__(
@@ -53,9 +53,10 @@ class ReplicaManager:
         self._clocks_synced_s = 0.0
 
     def accept(self, received: FromReplica) -> ReplicaMessage | None:
-        """Returns the message that the service should act on, or None if its sender is lost.
+        """Returns a replica's message, or None if that replica has already been given up as dead.
 
-        A replica that comes up with an outdated model counts as stopped, and is restarted.
+        If a replica comes up with a model that has since changed, its message becomes a
+        `ReplicaStopped`, so that it is restarted.
         """
         message = received.message
         if (
@@ -68,7 +69,7 @@ class ReplicaManager:
         return self._supervisor.accept(received)
 
     def handle_state_change(self, name: str, message: ReplicaMessage | None) -> None:
-        """Acts on an accepted message about a replica's start, its stop or a model's load."""
+        """Tells the dispatcher that a replica has come up, stopped, or ended a model load."""
         if isinstance(message, ReplicaStopped):
             self._replica_stopped(name, message.cause)
         elif name in self._dispatcher.replica_names:
@@ -90,7 +91,7 @@ class ReplicaManager:
             self._bus.set_status("worker", True, f"replica {name} was restarted")
 
     def _replica_stopped(self, name: str, cause: str) -> None:
-        """On a cluster, the replica's started requests resume elsewhere. Otherwise they fail."""
+        """Removes a stopped replica. Its running requests fail, or on a cluster move elsewhere."""
         supervisor = self._supervisor
         self._dispatcher.lose_replica(
             name,
@@ -105,7 +106,10 @@ class ReplicaManager:
             self._bus.set_status("worker", False, f"replica {name} stopped ({cause}); restarting")
 
     def check_replicas(self) -> None:
-        """Restarts lost replicas, and stops drained ones. Call it after each decision."""
+        """Restarts dead replicas, and stops those that have finished draining.
+
+        Call it after each `Dispatcher.decide`.
+        """
         supervisor = self._supervisor
         supervisor.check()
         if not supervisor.clustered:
@@ -138,7 +142,7 @@ class ReplicaManager:
 
     @contextmanager
     def _logging_refusal(self) -> Iterator[None]:
-        """Shows the operator why an action was refused, since no caller waits for the answer."""
+        """Logs an `InferQueueError` from an operator's action, since no caller can catch it."""
         try:
             yield
         except InferQueueError as error:
@@ -187,19 +191,22 @@ class ReplicaManager:
         return "; ".join(failures)
 
     def _set_status(self, part: str, problem: str, text_if_fine: str) -> None:
-        """Publishes a change of status. A part that has never had a problem gets no status."""
+        """Publishes a component's health if it has changed. It is silent until a first problem."""
         before = self._bus.request_log.statuses.get(part)
         text = problem or text_if_fine
         if text != (before.text if before else text_if_fine):
             self._bus.set_status(part, not problem, text)
 
     def publish_samples(self, events: Iterable[ev.Sample | ev.Log]) -> None:
-        """Publishes a replica's samples and log lines, and gives the dispatcher its new costs."""
+        """Publishes a replica's metrics and log lines, and updates the dispatcher's cost model."""
         completed = [self._complete(one) if isinstance(one, ev.Sample) else one for one in events]
         self._bus.publish(completed)
 
     def _complete(self, sample: ev.Sample) -> ev.Sample:
-        """Adds what a replica cannot know: the queue's length, this host's load and the totals."""
+        """Adds the queue's length, the host's load and any cluster totals to a replica's metrics.
+
+        It also gives the dispatcher the cost model that came with them.
+        """
         if sample.cost is not None:
             self._dispatcher.set_cost(sample.replica, sample.model, sample.cost)
         if self._supervisor.clustered:

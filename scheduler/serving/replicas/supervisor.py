@@ -52,7 +52,7 @@ _MAX_PLACEMENT_RETRY_S = 20.0
 
 @dataclass
 class SupervisedReplica:
-    """What the supervisor knows of the replica with one name, across all its restarts."""
+    """One replica's state and failure history, which last across its restarts."""
 
     state: ReplicaState = "waiting"
     node: str = ""
@@ -108,7 +108,7 @@ class ReplicaSupervisor:
 
     @property
     def replicas(self) -> Mapping[str, SupervisedReplica]:
-        """Every replica that there has been, by name, for reading only."""
+        """Every replica by name, including the stopped ones, for reading only."""
         return self._replicas
 
     @property
@@ -128,20 +128,24 @@ class ReplicaSupervisor:
 
     @property
     def give_up_cause(self) -> str:
-        """Why the first replica that failed too often last stopped, without a final period."""
+        """The last error of a replica that has failed too often to be restarted, or else ""."""
         causes = (one.stop_cause for one in self._replicas.values() if one.is_given_up)
         return next(causes, "").rstrip(".")
 
     def send(self, name: str, batch: CommandBatch) -> None:
-        """Sends commands to a replica, or drops them if it is not running."""
+        """Sends commands to a replica, or drops them if it is not running.
+
+        The handle is a `ThreadReplica`, or on a cluster a `RemoteReplica`. Either way the commands
+        reach `Worker._handle_message`, on the replica's thread.
+        """
         handle = self._replicas[name].handle
         if handle is not None:
             handle.send(batch)
 
     def accept(self, received: FromReplica) -> ReplicaMessage | None:
-        """Updates the sender's state, and returns the message that the service should act on.
+        """Updates a replica's state from its message, and returns the message to act on.
 
-        That is None if the sender is an incarnation that has been written off.
+        That is None if the message is from a thread or actor that has since been given up as dead.
         """
         replica = self._replicas[received.name]
         message = received.message
@@ -160,7 +164,11 @@ class ReplicaSupervisor:
         return message
 
     def _mark_up(self, replica: SupervisedReplica, loaded: ModelLoaded) -> ReplicaMessage:
-        """Returns `loaded`, or a failure if a local replica has come back with less memory."""
+        """Marks a replica as serving, and returns its `loaded` message.
+
+        If a restarted local replica got a smaller KV cache or fewer GPU layers than before, the
+        result is a `ReplicaStopped` instead.
+        """
         first = replica.first_load
         if first is None or self.clustered or first.info.name != loaded.info.name:
             first = loaded
@@ -192,7 +200,7 @@ class ReplicaSupervisor:
         replica.stop_cause = cause
 
     def _abandon(self, replica: SupervisedReplica) -> None:
-        """Stops listening to the running incarnation, and tells it to stop in case it recovers."""
+        """Ignores a replica's current thread or actor from now on, and tells it to shut down."""
         if replica.handle is not None:
             replica.handle.send(CommandBatch(0.0, shut_down=True))
         replica.handle = None
@@ -226,6 +234,7 @@ class ReplicaSupervisor:
         replica.state = "waiting"
         replica.told_to_stop = False
         replica.last_heard_s = time.monotonic()
+        # The replica's messages go to the service's inbox, and from there to `Service._receive`.
         replica.handle = self._start(
             name, lambda message: self._post(FromReplica(name, incarnation, message))
         )
@@ -237,7 +246,7 @@ class ReplicaSupervisor:
             self._launch(name)
 
     def set_cluster_capacity(self, capacity: int) -> None:
-        """Starts a replica for each place that the cluster has gained, unless one already waits."""
+        """Starts more replicas when the cluster has grown, unless existing ones wait for a node."""
         active = [one for one in self._replicas.values() if not one.is_retired]
         gained = capacity - max(self._cluster_capacity, len(active))
         self._cluster_capacity = capacity
@@ -289,7 +298,7 @@ class ReplicaSupervisor:
             raise InferQueueError(f"Replica {name} is still stopping. Try again in a moment.")
 
     def stop(self, name: str, now: float) -> None:
-        """Tells a replica to shut down, unless it has been told. `now` is on the run's clock."""
+        """Tells a replica to shut down, unless it has been told. `now` is the service's time."""
         replica = self._replicas[name]
         if not replica.told_to_stop:
             replica.told_to_stop = True

@@ -1,7 +1,7 @@
 """What the service does for each request, apart from scheduling it.
 
-`admission_inputs.py` describes a new task to the dispatcher. `output_processor.py` then keeps one
-`request_state.py` for each request, whose `detokenizer.py` turns tokens into text for the client.
-`length_predictions.py` asks the predictor how long the answers will be, and
+`describe_for_dispatcher.py` sums up a new task for the dispatcher. `output_processor.py` then keeps
+one `request_state.py` for each request, whose `detokenizer.py` turns tokens into text for the
+client. `length_predictions.py` asks the predictor how long the answers will be, and
 `queue_order_publisher.py` publishes the waiting requests' positions.
 """

@@ -14,9 +14,18 @@ from scheduler.task import Task
 
 
 def arrival_event(
-    task: Task, id: int, now: float, model: str, max_tokens: int, before_s: float, prepared_s: float
+    task: Task,
+    id: int,
+    now: float,
+    model: str,
+    max_tokens: int,
+    elapsed_s: float,
+    prepared_s: float,
 ) -> ev.Arrived:
-    """Returns the event that opens a request's record. `Service.submit` explains the times."""
+    """Returns a request's `Arrived` event: its size, tenant and model, for the dispatcher.
+
+    `elapsed_s` has passed since its first byte, and `prepared_s` of that was work.
+    """
     caller = task.caller
     return ev.Arrived(
         t=now,
@@ -38,28 +47,31 @@ def arrival_event(
         image_tokens=task.image_tokens,
         inputs=len(task.input_ends),
         has_prediction=bool(task.predicted_output),
-        before_s=round(before_s, 6),
+        before_s=round(elapsed_s, 6),
         prepared_s=round(prepared_s, 6),
     )
 
 
 def initial_length(task: Task, max_tokens: int) -> tuple[LengthDistribution, str]:
-    """Returns the predicted length that a request is first queued with, and where it came from.
+    """Returns the answer length to queue a new request by, and the name of its source.
 
-    The length is "declared" if nothing can end the answer before `max_tokens`. Otherwise the
-    "prior" stands in until the predictor replies.
+    The source is "declared" if nothing can end the answer before `max_tokens`. Otherwise it is
+    "prior": a default distribution, which stands in until the length predictor replies.
     """
     sampling = task.sampling
     may_stop_early = sampling.grammar or sampling.stop or sampling.stop_tokens
-    if task.input_ends or (sampling.ignore_eos and not may_stop_early):
+    if task.is_embedding_or_rerank or (sampling.ignore_eos and not may_stop_early):
         return LengthDistribution.exactly(max_tokens), "declared"
     return PRIOR_LENGTHS, "prior"
 
 
 def cache_hint(task: Task, model: ServedModel) -> PromptFingerprint | int:
-    """Returns the prompt's fingerprint, or 0 cached tokens if it cannot use the prefix cache."""
+    """Returns a prompt's block hashes and conversation, to route it to its cached prefix.
+
+    The result is 0, meaning no cached tokens, if the request cannot use the prefix cache.
+    """
     scope = task.caller.cache_scope
-    if scope is None or not model.options.reuse_prefixes or task.input_ends:
+    if scope is None or not model.options.reuse_prefixes or task.is_embedding_or_rerank:
         return 0
     hints = task.conversation
     return PromptFingerprint(

@@ -44,7 +44,7 @@ class Detokenizer:
         else:
             self.to_visible_text = self._special.to_visible_text
 
-        self._tool_markers = codec.chat.tool_call_markers if task.has_tools else ()
+        self._tool_markers = codec.chat.tool_call_markers if task.tools else ()
         self._recent_text = ""
 
         self._indent: int | None = None  # This counts a new line's blanks until its first word.
@@ -63,11 +63,11 @@ class Detokenizer:
 
     @property
     def ended_by_line_limit(self) -> bool:
-        """Whether it was `min_indent` or `last_line_s` that cut a finished answer short."""
+        """Whether a code completion's limit on indentation or on time cut the answer short."""
         return self._at_line_limit and not self.stop_string
 
     def add(self, tokens: Sequence[int]) -> str:
-        """Returns the text that these tokens make safe to send.
+        """Detokenizes new tokens, and returns the text that cannot be part of a stop string.
 
         A special token appears in it as a placeholder character, which `to_visible_text` removes.
         """
@@ -78,7 +78,10 @@ class Detokenizer:
         return text
 
     def finish(self) -> str:
-        """Returns the text still held back at the answer's end. Half a character is dropped."""
+        """Returns the text that was held back as a possible stop string, once the answer ends.
+
+        An incomplete UTF-8 character is dropped.
+        """
         text = ""
         if self._parser is not None and self._held:
             self._parser.feed("", last=True)
@@ -112,7 +115,7 @@ class Detokenizer:
         return self._release()
 
     def _release(self) -> str:
-        """Returns the held text that comes before any stop string, whether found or possible."""
+        """Returns the buffered text up to the first stop string, or the possible start of one."""
         held = self._held
         parser = self._parser
         if parser is not None and parser.classified_chars == self._undecided_at:
@@ -138,7 +141,10 @@ class Detokenizer:
         return held[:safe_chars]
 
     def _stop_matches(self) -> Iterator[tuple[int, str]]:
-        """Yields each stop string that counts in the held text, after its offset in that text."""
+        """Yields (offset, stop string) for the matches in the buffered text.
+
+        Matches in a chat's reasoning or tool calls do not count.
+        """
         offset = self._released_chars
         if self._parser is None:
             content_spans = [range(offset, offset + len(self._held))]

@@ -20,10 +20,10 @@ _MAX_OUTSTANDING = 64
 
 
 class LengthPredictions:
-    """Decides when each request's length is predicted, and gives the result to the dispatcher.
+    """Sends requests to the answer-length predictor, and gives its results to the dispatcher.
 
-    API keys take turns at the predictor. Until its prediction comes, a request is ranked by the
-    prior. Only the service's thread may call this, except for `start` and `close`.
+    API keys are served round-robin. Until its prediction comes, a request is ranked by a default
+    length distribution. Only the service's thread may call this, except for `start` and `close`.
     """
 
     def __init__(
@@ -38,7 +38,10 @@ class LengthPredictions:
         self._sent_ids: set[int] = set()  # The predictor keeps these until it is told their end.
 
     def start(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
-        """Starts the predictor's process. `on_reply` must get each reply to `handle_reply`."""
+        """Starts the length predictor's process.
+
+        `on_reply` is called on another thread, and must have the service's call `handle_reply`.
+        """
         self._bus.set_status("predictor", True, "loading; the prior stands in")
         self.client = PredictorProcessClient(setup, on_reply)
 
@@ -52,7 +55,7 @@ class LengthPredictions:
             self._unsent.setdefault(key, {})[state.request.id] = state
 
     def send_due(self) -> None:
-        """Sends requests to the predictor, one from each API key in turn."""
+        """Sends new requests to the length predictor, round-robin across API keys."""
         if not self._unsent or self._can_wait():
             return
         while self._unsent and len(self._outstanding) < _MAX_OUTSTANDING:
@@ -87,7 +90,7 @@ class LengthPredictions:
         return self.client.request_prediction(state.request.id, state.task.prompt_summary, model)
 
     def handle_reply(self, reply: PredictorReply) -> None:
-        """Applies a batch of predictions, or publishes the predictor's health or its warning."""
+        """Gives predicted lengths to the dispatcher, or publishes the predictor's status."""
         if isinstance(reply, Health):
             before = self._bus.request_log.statuses.get("predictor")
             if reply.ok and before is not None and not before.ok:
@@ -110,7 +113,10 @@ class LengthPredictions:
         self._outstanding.clear()
 
     def request_ended(self, state: RequestState, ended: ev.Ended) -> None:
-        """Tells the predictor of a request's end, with its length if the model chose that."""
+        """Tells the length predictor that a request has ended, with its true length to train on.
+
+        A length that the client forced is not passed on.
+        """
         if self.client is None:
             return
         id = ended.id
@@ -124,7 +130,7 @@ class LengthPredictions:
             self.client.report_answer(id, tokens_to_learn, censored=ended.reason != "stop")
 
     def _remove_unsent(self, state: RequestState) -> bool:
-        """Takes a request out of the line for the predictor, and returns whether it was in it."""
+        """Drops a request that was yet to be sent for prediction, and returns whether it was."""
         key = state.request.account.key_account
         states = self._unsent.get(key, {})
         if states.pop(state.request.id, None) is None:

@@ -1,7 +1,7 @@
-"""Turns the replicas' tokens into text for each request's listener, and publishes the run's events.
+"""Turns the replicas' tokens into text for each request's client, and publishes request events.
 
-The service calls three methods in turn. `add_tokens` detokenizes what a replica has sent.
-`publish_events` follows the dispatcher's events, by which requests start, pause and end.
+The service calls three methods in order. `add_tokens` detokenizes what a replica has sent.
+`publish_events` follows the dispatcher's events, by which requests start, are preempted and end.
 `notify_listeners` then hands each client its new text, or its result.
 """
 
@@ -38,7 +38,7 @@ class OutputProcessor:
         bus: EventBus,
         on_ended: Callable[[RequestState, ev.Ended, float], None],
     ) -> None:
-        """`on_ended` is called with each request that ends, its last event and the time."""
+        """`on_ended` is called for each request that ends, with its `Ended` event and the time."""
         self._dispatcher = dispatcher
         self._bus = bus
         self._on_ended = on_ended
@@ -55,7 +55,7 @@ class OutputProcessor:
     def add_request(
         self, arrival: ev.Arrived, task: Task, model: ServedModel, listener: RequestListener
     ) -> RequestState:
-        """Starts following an admitted request. An empty update tells its listener of that."""
+        """Starts tracking an admitted request's output, and tells its client by an empty update."""
         request = self._dispatcher.requests[arrival.id]
         state = RequestState(task, arrival, request, model, listener)
         self._states[arrival.id] = state
@@ -68,7 +68,7 @@ class OutputProcessor:
             state = self._states.get(output.id)
             if state is None:
                 continue
-            state.add_tokens(output)
+            state.add_tokens(output)  # `RequestState.add_tokens` runs the request's `Detokenizer`.
             self._with_new_tokens[output.id] = state
             if state.detect_looping():
                 # An answer that only repeats itself will run to its limit, so it is ranked as such.
@@ -114,11 +114,15 @@ class OutputProcessor:
         return state
 
     def queue_update(self, listener: RequestListener, update: RequestUpdate) -> None:
-        """Keeps an update for `notify_listeners`, so that no client gets ahead of the events."""
+        """Queues an update for a client, to be delivered once the matching events are published."""
         self._queued_updates.append((listener, update))
 
     def notify_listeners(self) -> None:
-        """Calls the listeners with the queued updates, and then with their answers' new text."""
+        """Calls each client's callback with its queued updates, and then with its new text.
+
+        For an HTTP request, the callback is `Generation._on_service_update`, which hands the update
+        to the HTTP thread.
+        """
         updates = self._queued_updates
         self._queued_updates = []
         now = self._bus.now()
@@ -134,7 +138,7 @@ class OutputProcessor:
                 self._bus.log("error", f"A listener failed: {type(error).__name__}")
 
     def task_for(self, command: AddRequest) -> Task:
-        """Returns the task to send with a command, with its answer so far if it is migrating."""
+        """Returns the task to send to a replica, with its output so far if it is migrating."""
         state = self._states[command.spec.id]
         if command.resume is None:
             return state.task
@@ -147,7 +151,7 @@ class OutputProcessor:
                 self._states[id].kv_payload = payload
 
     def generated_tokens(self, id: int) -> int:
-        """Returns how many tokens a request has, which may be more than the dispatcher knows."""
+        """Returns a request's count of output tokens, which may be ahead of the dispatcher's."""
         return len(self._states[id].tokens)
 
     def unfinished_ids_of_key(self, key_id: str) -> list[int]:
@@ -162,7 +166,7 @@ class OutputProcessor:
         self.queue_update(listener, rejection(ended.reason, arrival.prompt_tokens))
 
     def fail_all(self, reason: str) -> None:
-        """Fails every remaining request without the dispatcher, which may be what broke."""
+        """Fails every request left at shutdown, bypassing the dispatcher, which may be broken."""
         self._bus.publish(self._dispatcher.take_events())
         for id in list(self._states):
             ended = ev.Ended(t=self._bus.now(), id=id, outcome="failed", reason=reason)
@@ -172,7 +176,7 @@ class OutputProcessor:
 
 
 def _progress_events(states: Iterable[RequestState], t: float) -> list[ev.Progress]:
-    """Returns one event with these requests' progress, or none if there are no requests."""
+    """Returns a list of one `Progress` event with these requests' new text, or an empty list."""
     rows = []
     drafted = {}
     for state in states:

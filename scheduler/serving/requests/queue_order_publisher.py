@@ -31,7 +31,7 @@ QueueOrder = tuple[ev.QueuePosition, ...]
 
 
 class QueueOrderPublisher:
-    """Decides when the queue's order is worked out, both for `Ranked` events and on request.
+    """Publishes the waiting requests' positions and estimated starts, and answers queries.
 
     A published estimate is later compared with the true start, and the estimator learns from that.
     So queries are answered separately, and never change when or what the service publishes.
@@ -59,13 +59,13 @@ class QueueOrderPublisher:
         self._has_changed = True
 
     def refresh_now(self) -> None:
-        """Makes the whole order due at once, so that the operator sees what an action did."""
+        """Has the queue's order published at once, so that the operator sees an action's effect."""
         self._has_changed = True
         self._published_s = -math.inf
         self._published_whole_s = -math.inf
 
     def publish_if_due(self) -> None:
-        """Answers any queries, and publishes a `Ranked` event if one is due."""
+        """Answers pending queries for the queue's order, and publishes that order if it is time."""
         now = self._bus.now()
         waiting = self._dispatcher.waiting_count
         self._answer_queries(now, waiting)

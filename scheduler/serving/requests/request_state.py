@@ -161,7 +161,7 @@ class RequestState:
         return self._service_before_s + max(0.0, now - self._running_since_s)
 
     def take_update(self, now: float) -> RequestUpdate | None:
-        """Returns the update that is due to the listener, if there is one."""
+        """Returns the client's unsent output, if it streams or many tokens have piled up."""
         has_text_to_stream = self.task.streams and any(self._unsent_texts)
         is_overdue = len(self.tokens) - self._sent_tokens >= _MAX_UNSENT_TOKENS
         if has_text_to_stream or (is_overdue and self.task.caller.origin == "api"):
@@ -186,7 +186,10 @@ class RequestState:
         return update
 
     def take_progress(self) -> tuple[ev.ProgressRow, ev.TextSpans]:
-        """Returns the request's row for a `Progress` event, and the drafted spans of its text."""
+        """Returns the request's token counts and new text, for the console's `Progress` event.
+
+        The second value gives the spans of that text that came from accepted draft tokens.
+        """
         request = self.request
         generated = len(self.tokens)
         # Tokens arrive more often than the stats from which the dispatcher takes its counts.
@@ -199,14 +202,14 @@ class RequestState:
         return row, drafted_spans
 
     def task_to_resume(self, with_kv: bool) -> Task:
-        """Returns the task from which another replica continues this request."""
+        """Returns the task with its output so far, and perhaps its KV cache, for a migration."""
         kv_payload = self.kv_payload if with_kv else None
         self.kv_payload = None
         self._embeddings = []  # An embedding request starts again from its first input.
         return replace(self.task, resumed_tokens=tuple(self.tokens), kv_payload=kv_payload)
 
     def finish(self, ended: ev.Ended) -> RequestUpdate:
-        """Returns the last update, with the rest of the text and the request's result."""
+        """Returns the client's final update, with the rest of the text and the request's result."""
         if held_back := self._detokenizer.finish():
             self._add_texts([held_back])
         reason = ended.reason

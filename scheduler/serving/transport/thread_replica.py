@@ -10,7 +10,7 @@ from scheduler.serving.worker.worker import Worker, WorkerConfig, WorkerInbox
 
 
 class ThreadReplica:
-    """A replica whose worker thread starts at once. Messages are passed without being copied."""
+    """A replica that runs on a new thread of this process, and gets its messages by a queue."""
 
     def __init__(self, config: WorkerConfig, name: str, send_to_service: SendToService) -> None:
         self._config = config
@@ -20,7 +20,7 @@ class ThreadReplica:
         threading.Thread(target=self._run, name="worker", daemon=True).start()
 
     def send(self, batch: CommandBatch) -> None:
-        self._inbox.put(batch)
+        self._inbox.put(batch)  # The worker's thread goes on in `Worker._handle_message`.
 
     def _run(self) -> None:
         cause = ""

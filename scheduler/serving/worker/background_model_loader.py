@@ -59,7 +59,7 @@ def _refuse_changed_files(model: ServedModel) -> None:
 
 @dataclass(eq=False)
 class BackgroundLoad:
-    """A load on its own thread. It is put in the worker's inbox once `result` is set."""
+    """One model load that runs on its own thread, and goes to the worker's inbox when it ends."""
 
     model: str
     runner: ModelRunner | None  # The model's runner, if it has been loaded before.
@@ -70,7 +70,10 @@ class BackgroundLoad:
 
 
 class ModelLoader:
-    """Starts and times a worker's background loads. Only the worker's thread may call it."""
+    """Loads a worker's models on background threads, and times out the loads that hang.
+
+    Only the worker's thread may call it.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class ModelLoader:
         on_returned: Callable[[BackgroundLoad], None],
         send: SendToService,
     ) -> None:
-        """`on_returned` runs on a load's thread, and must have the worker's call `finish`."""
+        """`on_returned` is called on the loading thread, and must have the worker call `finish`."""
         self._replica = replica
         self._find_model = find_model
         self._settings = settings
@@ -117,9 +120,9 @@ class ModelLoader:
             load.result.set_exception(error)
 
     def finish(self, load: BackgroundLoad) -> tuple[ModelRunner, float] | None:
-        """Returns a finished load's runner, and the time that the whole model swap took.
+        """Returns a newly loaded model's runner, and the time that the whole model swap took.
 
-        If the load failed or had been given up, this tells the service and returns None.
+        If the load failed or had timed out, this tells the service and returns None.
         """
         if load in self._given_up:
             self._given_up.remove(load)
@@ -148,7 +151,7 @@ class ModelLoader:
                 self._send(ModelLoadFailed(load.model, cause, stuck=True))
 
     def is_using(self, runner: ModelRunner) -> bool:
-        """Whether a load's thread may be inside this runner's engine, so nothing may free it."""
+        """Whether a background load may be using this runner's engine, so it must not be freed."""
         return any(load.runner is runner for load in (*self._active, *self._given_up))
 
     def close(self) -> None:

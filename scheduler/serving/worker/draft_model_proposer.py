@@ -33,7 +33,7 @@ Draft = tuple[list[int], list[float]]
 
 
 class DraftModelProposer:
-    """Drives the draft model for one target model's requests."""
+    """Runs a draft model for a target model's requests, and tracks its acceptance rates."""
 
     def __init__(self) -> None:
         self._shared_rates = AcceptanceRates(_PRIOR_RATES)
@@ -49,7 +49,7 @@ class DraftModelProposer:
         return self._rates[id].chances[_ANY_CONFIDENCE]
 
     def candidate(self, id: int, max_length: int, context: int) -> DraftCandidate:
-        """Describes the draft that a request could get, without running the draft model."""
+        """Estimates a request's acceptance chance at each draft length, before any drafting."""
         rate = self.acceptance_rate(id)
         chances = [rate**length for length in range(1, 1 + min(max_length, _MAX_DRAFT_LENGTH))]
         return DraftCandidate(chances, context, needs_draft_model=True, max_length=max_length)
@@ -63,11 +63,12 @@ class DraftModelProposer:
         expected_saving_s: Callable[[int], float],
         budget_s: float,
     ) -> dict[int, Draft]:
-        """Returns drafts for the requests that are both in `unread` and given a length by `choice`.
+        """Runs the draft model, and returns a draft for each request that `choice` picked for it.
 
-        `unread` says how many of each request's tokens the draft model has yet to see. If it is far
-        behind on a request whose `expected_saving_s` repays catching up, then this step's
-        `budget_s` goes to that prefill, and there are no drafts.
+        `unread` holds the requests that the draft model may serve, each with how many of its tokens
+        the draft model has yet to prefill. If it is far behind on a request whose
+        `expected_saving_s` repays catching up, then this step's `budget_s` goes to that prefill,
+        and there are no drafts.
         """
         began_s = perf_counter()
         chosen = [id for id in choice.lengths if id in unread]
@@ -105,7 +106,7 @@ class DraftModelProposer:
         return self._spent_s.pop(id, 0.0)
 
     def record_tokens(self, id: int, tokens: list[int]) -> None:
-        """Compares a request's draft with its true tokens, up to the first that differs."""
+        """Updates a request's acceptance rates, by comparing its draft with the sampled tokens."""
         proposed = self._proposed.pop(id, ())
         for (draft_token, confidence_bin), token in zip(proposed, tokens, strict=False):
             is_accepted = draft_token == token

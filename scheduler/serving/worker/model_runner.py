@@ -118,14 +118,17 @@ class ModelRunner:
         self.engine.add_request(id, task)
         sampling = task.sampling
         has_stops = sampling.stop or sampling.stop_tokens
-        if has_stops or sampling.min_indent or sampling.last_line_s or task.has_tools:
+        if has_stops or sampling.min_indent or sampling.last_line_s or task.tools:
             self._stop_checkers[id] = Detokenizer(task, self.engine.codec)
             self._stop_checkers[id].add(task.resumed_tokens)
         if task.kv_payload is not None:
             self.run_cache_ops()
 
     def _prompt(self, id: int, task: Task) -> Prompt | None:
-        """Returns the tokens for the prefix cache, or None if the scheduler does not need them."""
+        """Returns a request's tokens for the scheduler to match prefixes and locate images in.
+
+        The result is None if the request has no images and does not use the prefix cache.
+        """
         scope = task.caller.cache_scope if self.engine.cached_prefixes else None
         if scope is None:
             if not task.images:
@@ -170,7 +173,7 @@ class ModelRunner:
     def _execute(self, plan: StepPlan) -> StepResult:
         if self._image_encoder is not None:
             self._image_encoder.note_running(self.running)
-        return self.engine.execute(plan)
+        return self.engine.execute(plan)  # For a real model, this is `LlamaEngine.execute`.
 
     def _check_stop(self, id: int, checker: Detokenizer, output: RequestOutput, now: float) -> None:
         """Ends an answer that meets a stop condition, and undoes any drafts accepted past it."""
@@ -189,20 +192,20 @@ class ModelRunner:
         output.called_tool = checker.called_tool
 
     def _is_out_of_time(self, id: int, now: float) -> bool:
-        """Whether the request's `last_line_s` has passed, so that this line is its last."""
+        """Whether a code completion is past its time limit, and so must end at this newline."""
         limit_s = self._tasks[id].sampling.last_line_s
         request = self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
 
     def add_draft_stats(self, result: StepResult) -> None:
-        """Gives each request in a result its totals of speculative decoding so far."""
+        """Adds each request's counts of drafted and accepted tokens so far to a step's result."""
         if self._spec_decoder is not None:
             self._spec_decoder.add_stats(result)
 
     # The tokens' way out.
 
     def take_streamed_tokens(self, now: float) -> StreamedTokens | None:
-        """Returns the unsent tokens, if a stream is waiting for some and a send is due."""
+        """Returns the tokens not yet sent to the service, if a streaming client is due some."""
         if not self._has_stream_output or now < self._next_stream_s:
             return None
         interval_s = _MIN_STREAM_INTERVAL_S + _STREAM_INTERVAL_S_PER_REQUEST * len(self._outputs)
@@ -210,7 +213,7 @@ class ModelRunner:
         return StreamedTokens(self._take_outputs())
 
     def take_report(self, model: str, events: list[ev.Sample | ev.Log]) -> ReplicaReport:
-        """Returns all that is unsent, and forgets the requests that have ended or left."""
+        """Returns the unsent tokens and scheduler stats, and frees ended or migrated requests."""
         stats = self.scheduler.take_stats()
         ended_ids = [event.id for event in stats.events if isinstance(event, ev.Ended)]
         for id in (*stats.returned, *ended_ids):
@@ -236,7 +239,7 @@ class ModelRunner:
     # Memory, and what the service is told about the model.
 
     def run_cache_ops(self) -> None:
-        """Executes the pending cache operations now, without a step.
+        """Executes the scheduler's pending KV cache operations now, without a forward pass.
 
         A migration does this, so that a request and its KV cache contents always travel together.
         """
@@ -246,7 +249,7 @@ class ModelRunner:
         self._kv_payloads |= result.kv_payloads
 
     def set_host_limit(self, size_bytes: float) -> None:
-        """Limits the model's offloaded cache, and evicts at once whatever no longer fits."""
+        """Limits the host memory for this model's offloaded KV cache, and evicts any excess."""
         if self.engine.offload_size is not None:
             cells = int(size_bytes / self.engine.offload_size.unit_bytes)
             self.scheduler.set_host_limit(cells)
@@ -254,7 +257,7 @@ class ModelRunner:
             self.settings = replace(self.settings, host_tokens=cells)
 
     def unload(self, offload_plan: StepPlan) -> None:
-        """Executes the plan that moves the cache to host memory, and frees the model's weights."""
+        """Offloads the KV cache to host memory as the plan says, and frees the model's weights."""
         self.profiler.record(offload_plan, self._execute(offload_plan), 0.0)
         self.engine.unload()
 
@@ -270,7 +273,7 @@ class ModelRunner:
         )
 
     def gauges(self) -> Gauges:
-        """Returns this model's part of the replica's gauges. An unloaded one has a host cache."""
+        """Returns this model's count of running requests, and its device and host KV cache use."""
         cache = self.scheduler.kv_cache
         gauges = Gauges(kv_paused=cache.reserved_host_cells)
         if self.scheduler.loaded:
@@ -290,7 +293,7 @@ class ModelRunner:
         return gauges
 
     def take_sample(self, now: float) -> ev.Sample:
-        """Returns the measurements since the last sample, and gives the scheduler the new costs."""
+        """Returns the step metrics since the last call, and updates the scheduler's cost model."""
         sample = self.profiler.take_sample(self.scheduler, now)
         if sample.cost is not None:
             self.scheduler.cost = sample.cost

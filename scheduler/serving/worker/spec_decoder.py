@@ -51,7 +51,10 @@ class _RequestDrafts:
 
 
 class SpecDecoder:
-    """Call `add_drafts`, execute the plan that it returns, and give the result to `record_step`."""
+    """Adds speculative drafts to a model's decode steps, and learns from which are accepted.
+
+    Call `add_drafts`, execute the plan that it returns, and give the result to `record_step`.
+    """
 
     def __init__(
         self, engine: Speculating, scheduler: Scheduler, tasks: Mapping[int, Task]
@@ -68,9 +71,9 @@ class SpecDecoder:
         self._drafting_s = 0.0
 
     def add_drafts(self, plan: StepPlan, last_rows: int) -> StepPlan:
-        """Returns the plan with drafts, or the same plan if none would pay.
+        """Returns a step's plan with draft tokens added, or unchanged if none would speed it up.
 
-        `last_rows` is the size of the step before, since a change of size costs time on a GPU.
+        `last_rows` is the previous step's batch size, since a change of size costs time on a GPU.
         """
         self._added_step_s = 0.0
         self._drafting_s = 0.0
@@ -127,7 +130,7 @@ class SpecDecoder:
         work: StepWork,
         budget: DraftBudget,
     ) -> dict[int, Draft]:
-        """Returns the draft model's drafts, for the requests where it should beat the n-grams."""
+        """Runs the draft model for the requests where it should beat n-gram lookup."""
         began_s = perf_counter()
         proposer = self._draft_model
         cost = self._scheduler.cost
@@ -156,7 +159,10 @@ class SpecDecoder:
         return {id: draft for id, draft in drafts.items() if self._engine.in_vocabulary(draft[0])}
 
     def record_step(self, plan: StepPlan, result: StepResult) -> None:
-        """Learns from a step's tokens, and adds what its drafts gained and cost to its result."""
+        """Updates the draft proposers with a step's tokens, and counts the accepted drafts.
+
+        Those counts, and the time that the drafts cost, are added to `result`.
+        """
         for id, output in result.requests.items():
             if output.tokens:
                 append = self._state(id).ngrams.append
@@ -182,7 +188,7 @@ class SpecDecoder:
                 state.predicted_accepted += output.accepted
 
     def add_stats(self, result: StepResult) -> None:
-        """Gives each request in a result its totals so far, which its last event will report."""
+        """Adds each request's counts of drafted and accepted tokens so far to a step's result."""
         for id, output in result.requests.items():
             state = self._requests.get(id)
             if state is not None and (state.drafted or state.ngrams.foreseen):
@@ -195,14 +201,14 @@ class SpecDecoder:
                 )
 
     def remove_request(self, id: int) -> None:
-        """Forgets a request, and keeps its answer for drafting its tenant's later ones."""
+        """Forgets a request, but keeps its answer as an n-gram source for the same tenant."""
         self._draft_model.remove_request(id)
         state = self._requests.pop(id, None)
         if state is not None and state.history_key:
             self._recent_answers.add(state.history_key, state.ngrams.answer)
 
     def _state(self, id: int) -> _RequestDrafts:
-        """Returns a request's state, which is created when the request first decodes."""
+        """Returns a request's n-gram proposer and draft counts, creating them at first use."""
         if id not in self._requests:
             task = self._tasks[id]
             scope = task.caller.cache_scope

@@ -1,4 +1,4 @@
-"""Measures a model's steps, refits its cost model to them, and reports them as `Sample` events."""
+"""Times a model's steps, refits its cost model to them, and reports them as periodic metrics."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CACHE_REPORT_INTERVAL_S = 60.0
 
 @dataclass(slots=True)
 class _Counters:
-    """The totals since the last sample. `Sample` has the same fields, and explains them."""
+    """The token counts and times since the last metrics `Sample`, which explains the fields."""
 
     generated: int = 0
     drafted: int = 0
@@ -31,7 +31,7 @@ class _Counters:
 
 
 class StepProfiler:
-    """Gives one model's measured step times to its `CostFitter`, and counts for its samples."""
+    """Fits one model's cost model to its measured step times, and collects its step metrics."""
 
     def __init__(self, engine: Engine, fitter: CostFitter, replica: str) -> None:
         self._engine = engine
@@ -47,7 +47,7 @@ class StepProfiler:
         return self._fitter.model
 
     def record(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
-        """Records an executed plan, which may have covered several steps.
+        """Records the time and the tokens of an executed plan, which may have run several steps.
 
         `seconds` runs from the end of the plan before, so the cost model covers the overhead too.
         """
@@ -67,7 +67,7 @@ class StepProfiler:
             self._fit_steps(plan, result, seconds - result.copy_s - result.drafting_s)
 
     def _fit_steps(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
-        """Fits each step that had drafts by itself, and the plain steps together."""
+        """Feeds step times to the cost model: each speculative step alone, the rest together."""
         overhead_s = max(0.0, seconds - result.engine_s)
         for work, engine_s in result.draft_steps:
             step_s = engine_s + overhead_s / result.steps
@@ -82,7 +82,7 @@ class StepProfiler:
         self._counters.drafting_s += result.drafting_s
 
     def take_sample(self, scheduler: Scheduler, now: float) -> Sample:
-        """Returns what was measured since the last sample. The worker adds the summed gauges."""
+        """Returns the step metrics since the last call. The worker adds the KV cache gauges."""
         fitter = self._fitter
         steps = fitter.close_period()
         counters = self._counters
@@ -120,6 +120,6 @@ class StepProfiler:
 
 
 def _went_as_planned(plan: StepPlan, result: StepResult) -> bool:
-    """Whether the time is the plan's work alone: no request was put off, and no image encoded."""
+    """Whether a step's time can train the cost model: no request deferred, no image encoded."""
     advances = (result.requests[item.id].cells - item.start for item in plan.batch)
     return not result.image_cells and min(advances) >= result.steps

@@ -64,7 +64,7 @@ def warm_up_embedding(engine: Engine, fitter: CostFitter) -> None:
 
 
 def _observe(fitter: CostFitter, timings: list[_Timing]) -> float:
-    """Gives the timings to the fitter, and returns their total time."""
+    """Feeds measured step times to the cost model's fitter, and returns their sum."""
     for work, seconds in timings:
         fitter.observe(work, seconds)
     return sum(seconds for _, seconds in timings)
@@ -92,7 +92,7 @@ def _run_batch(engine: Engine, batch_size: int, prompt_tokens: int) -> list[_Tim
 
 
 def _run_draft_steps(engine: Engine, rows: int) -> list[_Timing]:
-    """Times steps in which one request's token and its draft together take this many rows."""
+    """Times speculative steps that verify one request's draft of `rows - 1` tokens."""
     prior = engine.prior_cost
     work = StepWork(rows, uploads=1 if prior.upload_s and rows >= UPLOAD_ROWS else 0)
     timings = []
@@ -120,10 +120,13 @@ def _run(engine: Engine, plan: StepPlan) -> _Timing:
 
 
 def _capture_steps(prior: CostModel) -> int:
-    """Returns how many steps of a new shape are slower than the later ones on this backend."""
+    """Returns how many steps at a new batch size are slow because the GPU captures its graph."""
     return _GRAPH_CAPTURE_STEPS if prior.reshape_s else 0
 
 
 def _mark_capture(work: StepWork, step: int, prior: CostModel) -> StepWork:
-    """Marks a shape's first steps as reshapes, so that the cost model learns a replay's time."""
+    """Marks a step as a graph capture if it is among the first at its batch size.
+
+    The cost model then keeps its extra time apart from the steady step time.
+    """
     return replace(work, reshapes=1 if step < _capture_steps(prior) else 0)

@@ -94,6 +94,7 @@ class Worker(ReplicaCommandHandler[Task]):
         step_began_s = 0.0
         while not self._shutting_down:
             is_busy = False
+            # The time slicer picks a model, and gets the plan from its `Scheduler.schedule`.
             for model, plan in self.time_slicer.schedule(self._now()):
                 runner = self._runners[model]
                 if not self._is_back_to_back:
@@ -115,10 +116,11 @@ class Worker(ReplicaCommandHandler[Task]):
         self._report(final=True)
 
     def _execute(self, runner: ModelRunner, plan: StepPlan) -> StepResult:
-        """Runs as many steps as the plan holds for, unless a request ends or a message comes.
+        """Runs a plan's step, and repeats a decode step up to `plan.steps` times (multi-step).
 
-        Each step empties the processor's caches, which makes the scheduler slow between two steps.
-        So it is not consulted again while its plan is sure to stay the same.
+        It stops early if a request ends or a message comes. Each step empties the processor's
+        caches, which makes the scheduler slow between two steps. So the scheduler is skipped while
+        its plan is sure to stay the same.
         """
         until_s = self._now() + _PROGRESS_INTERVAL_S
         result = self._step(runner, plan)
@@ -153,7 +155,7 @@ class Worker(ReplicaCommandHandler[Task]):
         return max(0.01, self._next_sample_s() - self._now())
 
     def _handle_inbox(self, wait_s: float) -> None:
-        """Handles the messages that have come, waiting up to `wait_s` for the first."""
+        """Handles queued commands and finished model loads, waiting up to `wait_s` for one."""
         with suppress(queue.Empty):
             for _ in range(_MAX_MESSAGES_PER_STEP):
                 self._handle_message(self._inbox.get(wait_s > 0, wait_s or None))
@@ -168,6 +170,8 @@ class Worker(ReplicaCommandHandler[Task]):
         offset_s = message.t - self._config.clock_rate * time.monotonic()
         self._clock_offset_s = max(self._clock_offset_s, offset_s)
         self._shutting_down |= message.shut_down
+        # `handle_command` is the base class's. It calls `add_request` below for a new request,
+        # which `ModelRunner.add_request` then queues at the model's scheduler.
         for command in message.commands:
             self.handle_command(message.model, command, message.tasks, self._now())
 
@@ -218,7 +222,11 @@ class Worker(ReplicaCommandHandler[Task]):
     # Messages to the service.
 
     def _report(self, final: bool = False) -> None:
-        """Sends each model's report if one is due, and otherwise its streams' new tokens."""
+        """Sends the service each model's new tokens, where `Service._receive` takes them.
+
+        They go in a `ReplicaReport` if there are scheduler events or metrics, or progress is due.
+        Otherwise only streams need them, and they go in the lighter `StreamedTokens`.
+        """
         now = self._now()
         samples = self._take_samples(now) if final or now >= self._next_sample_s() else {}
         is_progress_due = now >= self._last_progress_s + _PROGRESS_INTERVAL_S
@@ -242,7 +250,7 @@ class Worker(ReplicaCommandHandler[Task]):
         return self._last_sample_s + _IDLE_SAMPLE_INTERVAL_S
 
     def _take_samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
-        """Returns a sample and the engine's log for each model that has stepped.
+        """Returns the periodic metrics and llama.cpp's log lines for each model that has run.
 
         If none has, the first loaded model stands in. Every sample has the whole replica's gauges.
         """

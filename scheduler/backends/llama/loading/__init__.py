@@ -1,6 +1,7 @@
 """Fits a model to the available memory, and loads it.
 
-`open_gguf` wraps the llama.cpp calls that create a model and a context. `memory_profiler` uses them
-as a dry run, to measure a layout without allocating it. `device_layout` chooses the KV cache's size
-and the layers on each GPU from those measurements, and `model_loader` does the real load.
+A *layout* is a KV cache size, with the layers and experts that go on each GPU.
+`create_model_and_context` wraps llama.cpp's calls. `memory_profiler` uses them as a dry run, to
+measure a layout without allocating it. `device_layout` chooses a layout from those measurements,
+and `model_loader` does the real load.
 """

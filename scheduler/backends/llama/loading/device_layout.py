@@ -31,7 +31,7 @@ _MAX_KV_TOKENS = 1 << 24
 def choose_layout(
     profiler: MemoryProfiler, options: LoadOptions, device_bytes: Sequence[int] | None = None
 ) -> MemoryLayout:
-    """Chooses a layout that fits in `device_bytes` on each GPU, or by default in their free memory.
+    """Chooses a KV cache size and each GPU's layers, to fit `device_bytes` or the free memory.
 
     This raises if the host's part does not fit, since the kernel would otherwise kill the server.
     """
@@ -68,7 +68,7 @@ def choose_layout(
 
 
 def _minus_reserved(device_bytes: list[int], options: LoadOptions) -> list[int]:
-    """Takes the memory for the projector and the draft model from the first GPU."""
+    """Returns each GPU's memory, with the projector's and draft model's taken off the first."""
     if not device_bytes:
         return []
     return [max(0, device_bytes[0] - options.reserved_bytes), *device_bytes[1:]]
@@ -92,7 +92,7 @@ def is_fully_offloaded(shape: ModelShape, layout: MemoryLayout) -> bool:
 def single_gpu_footprint(
     profiler: MemoryProfiler, options: LoadOptions, kv_tokens: int
 ) -> MemoryFootprint:
-    """Measures the whole model on this machine's first GPU, or on the CPU if there is no GPU."""
+    """Measures the memory of the whole model and KV cache on one GPU, or without any on the CPU."""
     layers = (profiler.shape.layers,) if profiler.devices else ()
     return profiler.measure(MemoryLayout(kv_tokens, layers), options)[0]
 
@@ -100,9 +100,9 @@ def single_gpu_footprint(
 def max_slots_within(
     profiler: MemoryProfiler, options: LoadOptions, room_bytes: int, on_gpu: bool
 ) -> int:
-    """Returns the most slots that `--slots auto` may use within `room_bytes`.
+    """Returns how many requests may run at once within `room_bytes`, for `--slots auto`.
 
-    Memory limits the slots only for a model that keeps a recurrent state or a window for each.
+    Memory limits this only for a model that keeps a recurrent state or a sliding window for each.
     """
     shape = profiler.shape
     if not (options.auto_slots and (shape.state_bytes or shape.window_bytes)):
@@ -130,9 +130,10 @@ def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_by
 def smaller_layout(
     profiler: MemoryProfiler, options: LoadOptions, failed: MemoryLayout, share: float
 ) -> tuple[LoadOptions, MemoryLayout] | None:
-    """Returns the options and layout to try after a load ran out of memory. None if none is left.
+    """Returns the options and GPU layout to retry with after running out of memory, if any.
 
-    GPUs get `share` of what the failed layout put on them. On a CPU, the KV cache is halved.
+    Each GPU gets `share` of the bytes that the failed load put on it. On a CPU, the KV cache is
+    halved.
     """
     if failed.layers_per_device:
         on_gpus = profiler.measure(failed, options)[:-1]
@@ -145,7 +146,7 @@ def smaller_layout(
 
 
 def expert_notice(shape: ModelShape, layout: MemoryLayout) -> str:
-    """Tells the operator how many layers keep their experts on the CPU. Empty if none does."""
+    """Returns a notice of how many layers keep their MoE experts on the CPU, or "" if none do."""
     if not layout.cpu_expert_layers:
         return ""
     layers = f"{layout.cpu_expert_layers} of {shape.layers - 1} layers"
@@ -153,7 +154,7 @@ def expert_notice(shape: ModelShape, layout: MemoryLayout) -> str:
 
 
 def quantized_kv_notice(options: LoadOptions, layout: MemoryLayout) -> str:
-    """Tells the operator that a quantized KV cache slows a GPU down. Empty where that is not so."""
+    """Returns a notice that a quantized KV cache slows a GPU down, or "" if that does not apply."""
     if options.kv_type == "f16" or not layout.layers_per_device:
         return ""
     return (
@@ -169,7 +170,7 @@ def fit_warning(
     layout: MemoryLayout,
     footprints: Sequence[MemoryFootprint],
 ) -> str:
-    """Warns if a GPU is overcommitted, or if layers are on the CPU without the operator asking."""
+    """Returns a warning if a GPU is overcommitted or layers spilled to the CPU, or else ""."""
     for device, footprint in zip(profiler.devices, footprints[:-1], strict=False):
         if footprint.total_bytes > device.free_bytes:
             free = format_bytes(device.free_bytes)

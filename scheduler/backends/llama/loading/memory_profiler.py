@@ -43,7 +43,7 @@ _WHOLE_SEQUENCE_ARCHITECTURES = ("deepseek4", "deepseek41", "glm5-next", "kimi-k
 
 
 class _StdMap(ctypes.Structure):
-    """The raw words of a C++ `std::map`."""
+    """The raw memory of a C++ `std::map`, in which llama.cpp returns its memory breakdown."""
 
     _fields_ = (("words", ctypes.c_size_t * 6),)
 
@@ -78,7 +78,10 @@ class _BufferUse(NamedTuple):
 
 
 def _buffer_uses(context: Any) -> Iterator[_BufferUse]:
-    """Walks llama.cpp's memory breakdown of a context, freeing each node of the map."""
+    """Yields a context's weight, KV and compute bytes in each ggml buffer type.
+
+    It walks the C++ map that llama.cpp returns, and frees each node.
+    """
     nodes = [_memory_breakdown(context).words[_ROOT_WORD]]
     while nodes:
         if node := nodes.pop():
@@ -101,7 +104,7 @@ def _sum_uses(place: str, layers: int, uses: Sequence[_BufferUse]) -> MemoryFoot
 def context_footprints(
     context: Any, devices: Sequence[Device], layout: MemoryLayout, logit_rows: int = 0
 ) -> tuple[MemoryFootprint, ...]:
-    """Returns a context's memory use on each GPU of its layout, followed by the host's."""
+    """Returns a llama.cpp context's memory use on each of its GPUs, and then on the host."""
     offloads = list(zip(devices, layout.layers_per_device, strict=False))
     device_uses: dict[int, list[_BufferUse]] = {device.handle: [] for device, _ in offloads}
     # llama.cpp's breakdown leaves out the logits, which are in host memory.
@@ -129,7 +132,10 @@ def rows_for_drafts(shape: ModelShape, options: LoadOptions) -> int:
 
 
 def context_sizes(shape: ModelShape, options: LoadOptions) -> ContextSizes:
-    """Sizes a context to have a sequence for each slot, for each idle prefix, and one for copies."""
+    """Returns how many sequences and rows of logits a model's llama.cpp context needs.
+
+    It has a sequence for each running request, for each cached prefix, and one as scratch space.
+    """
     if not options.reuse_prefixes:
         idle_prefixes = 0
     elif shape.state_bytes or shape.window_bytes:
@@ -145,7 +151,10 @@ def context_sizes(shape: ModelShape, options: LoadOptions) -> ContextSizes:
 
 
 class MemoryProfiler:
-    """Measures the memory layouts of one model, without reading its weights or allocating them."""
+    """Measures a model's memory use at any KV cache size and GPU split, by a llama.cpp dry run.
+
+    No weights are read or allocated.
+    """
 
     def __init__(self, path: Path, devices: Sequence[Device], kv_type: str) -> None:
         self.path = path
@@ -160,11 +169,11 @@ class MemoryProfiler:
             raise
 
     def measure(self, layout: MemoryLayout, options: LoadOptions) -> tuple[MemoryFootprint, ...]:
-        """Returns the memory that a layout would take on each GPU, followed by the host's."""
+        """Returns the memory that this KV size and GPU split take on each GPU, then the host."""
         return self._dry_run(layout, context_sizes(self.shape, options))
 
     def open_with_layout(self, layout: MemoryLayout, weights: bool) -> Any:
-        """Returns a new `llama_model` whose layers and experts are where `layout` puts them."""
+        """Returns a new `llama_model`, with its layers and experts on the given GPUs or the CPU."""
         offloads = list(zip(self.devices, layout.layers_per_device, strict=False))
         cpu_expert_layers = cpu_expert_layer_indices(self.shape, layout)
         return open_model(self.path, offloads, cpu_expert_layers, weights=weights)
@@ -187,7 +196,7 @@ class MemoryProfiler:
             llama.llama_free(context)
 
     def _measure_shape(self) -> ModelShape:
-        """Finds the bytes for each token and each sequence, by comparing contexts of a few sizes."""
+        """Measures the model's KV bytes for each token and each sequence, by a few dry runs."""
         model = self.model
         architecture = read_metadata(model, "general.architecture")
         is_causal = read_metadata(model, f"{architecture}.attention.causal") != "false"

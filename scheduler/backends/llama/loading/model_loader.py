@@ -49,7 +49,7 @@ _UPLOAD_BYTES_PER_S = 12e9
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A llama.cpp model and its context, with the limits and costs that loading them settled."""
+    """A loaded llama.cpp model and context, with its KV cache size, batch limits and cost model."""
 
     model: Any
     context: Any
@@ -70,7 +70,7 @@ class LoadedModel:
 
 
 def load_model(path: Path, options: LoadOptions, threads: int | None = None) -> LoadedModel:
-    """Chooses a layout for a GGUF and load it, trying smaller layouts while memory runs out."""
+    """Loads a GGUF with the KV cache and GPU layers that fit, retrying with less if need be."""
     threads = threads or default_threads()
     with closing(MemoryProfiler(path, gpus(), options.kv_type)) as profiler:
         first_layout = device_layout.choose_layout(profiler, options)
@@ -97,6 +97,7 @@ def _load_layout(
     first_layout: MemoryLayout,
     threads: int,
 ) -> LoadedModel:
+    """Loads a model with exactly this KV cache size and GPU split, or raises OutOfMemoryError."""
     shape = profiler.shape
     sizes = context_sizes(shape, options)
     with ExitStack() as cleanup:
@@ -156,7 +157,7 @@ def _prior_cost(
     host_weights_bytes: int,
     is_dense: bool,
 ) -> CostModel:
-    """Returns the cost model to start from, with the terms that this back end and layout add.
+    """Returns the step times to assume until some are measured, given where the model runs.
 
     `is_dense` means that every token attends over the whole used KV cache, with a mask.
     """
@@ -176,7 +177,7 @@ def _prior_cost(
 
 
 def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
-    """Tells the operator what was given up after running out of memory. Empty if nothing was."""
+    """Returns a notice of how much KV cache or GPU offload a retried load gave up, or else ""."""
     if final == first:
         return ""
     quantities = (
@@ -189,7 +190,7 @@ def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
 
 
 def _measure_offload_size(model: Any, context: Any, shape: ModelShape) -> OffloadSize:
-    """Measures what a sequence takes in host memory, from its size after one token and after two."""
+    """Measures the host memory that offloaded KV takes, by serializing one token and then two."""
     batch = TokenBatch(1, 1)
     total_bytes = []
     state_bytes = []  # The part that is a recurrent state or a sliding window.

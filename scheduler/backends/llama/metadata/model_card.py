@@ -14,7 +14,7 @@ from scheduler.models.file_change_detection import gguf_shards
 
 
 def read_model_card(path: Path, model: Any) -> ModelCard:
-    """Fills in the parts of a model card that come from the file and its metadata."""
+    """Reads a GGUF's size, architecture, quantization and embedding length, for the API."""
     from gguf import LlamaFileType
 
     quantization = ""

@@ -54,10 +54,10 @@ def is_wordpiece(model: Any) -> bool:
 
 
 def detect_purpose(path: Path, model: Any, pooling_override: Pooling | None = None) -> ModelPurpose:
-    """Works out what a model is for. An operator's `pooling_override` makes any model embed.
+    """Works out whether a GGUF's model generates text, embeds or reranks.
 
     A causal model generates, unless it names a pooling. An encoder reranks if it has a
-    classification head, and embeds if not.
+    classification head, and embeds if not. An operator's `pooling_override` makes any model embed.
     """
     if pooling_override:
         return ModelPurpose("embeds", _POOLING_TYPES[pooling_override])
@@ -79,9 +79,8 @@ def detect_purpose(path: Path, model: Any, pooling_override: Pooling | None = No
         _gguf_free(gguf)
 
     head_is_in_later_shard = claims_to_rank and int(read_metadata(model, "split.count") or 0) > 1
-    pooler_is_head = (
-        has_pooler and architecture == "jina-bert-v2"
-    )  # Jina's rerankers have no other.
+    # Jina's rerankers have no head but their pooler.
+    pooler_is_head = has_pooler and architecture == "jina-bert-v2"
     if has_head or head_is_in_later_shard or pooler_is_head:
         notice = ""
         if architecture == "bert" and not has_pooler:

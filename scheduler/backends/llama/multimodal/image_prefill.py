@@ -69,7 +69,10 @@ class ImagePrefiller:
     def prefill(
         self, item: BatchItem, seq_id: int, images: Sequence[ImageInput], result: StepResult
     ) -> RequestOutput | None:
-        """Advances the tile in a batch item by one step's work. None if `llama_decode` failed."""
+        """Does one step's work on a request's image: encoding a tile, or prefilling part of it.
+
+        The result is None if `llama_decode` failed.
+        """
         image = max(image for image in images if image.start <= item.start)
         progress = self._progress.get(item.id)
         if progress is None or progress.image is not image:
@@ -95,6 +98,7 @@ class ImagePrefiller:
     def _prefill_piece(
         self, item: BatchItem, progress: _ImageProgress, tile: EncodedTile, result: StepResult
     ) -> RequestOutput | None:
+        """Prefills as much of an encoded tile as fits in a step's time. None if that failed."""
         sequences = self._sequences
         started = perf_counter()
         position = sequences.position(progress.seq_id, item.start)
@@ -124,13 +128,13 @@ class ImagePrefiller:
         return RequestOutput(end, extra_s=tile.file_decode_s)
 
     def keep_only(self, running: Container[int]) -> None:
-        """Discards the progress of every request that is not among the `running` ones."""
+        """Discards the partly prefilled image of every request that is not `running`."""
         for id in list(self._progress):
             if id not in running:
                 self._discard(id)
 
     def before_cache_op(self, op: CacheOp) -> None:
-        """Removes a half-prefilled tile from the sequence that an operation is about to change."""
+        """Removes a half-prefilled image tile from a sequence before a KV cache operation on it."""
         if isinstance(op, SavePage | ExportKV):  # These only copy cells from before the tile.
             return
         seq_id = getattr(op, "seq_id", None)

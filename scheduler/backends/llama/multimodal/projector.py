@@ -104,7 +104,7 @@ class EncodedTile:
         return not status
 
     def _positions(self, cells: range, tile_position: int) -> NDArray[np.int32]:
-        """Returns the cells' positions. M-RoPE has four for each cell, listed one axis at a time."""
+        """Returns the RoPE positions of an image tile's tokens. M-RoPE has four axes for each."""
         if not mtmd.mtmd_decode_use_mrope(self.mtmd_context):
             return tile_position + np.array(cells, np.int32)
         tokens = mtmd.mtmd_input_chunk_get_tokens_image(self.chunk)
@@ -156,9 +156,10 @@ class Projector:
         return tokens
 
     def encode_tile(self, image: ImageChunks | bytes, offset: int, num_cells: int) -> EncodedTile:
-        """Encodes the tile that starts `offset` cells into an image. This is not thread-safe.
+        """Runs the vision encoder on the tile that starts `offset` tokens into an image.
 
-        `image` is the image's file, or the chunks that an earlier tile of it came with.
+        `image` is the image's file, or its decoded form from an earlier tile. This is not
+        thread-safe.
         """
         started = thread_time()
         if isinstance(image, bytes):

@@ -29,7 +29,10 @@ class ReasoningLimiter:
         self._forced_tokens: deque[int] = deque()
 
     def take_forced_token(self) -> int | None:
-        """Returns the token that must come next, or None if the model may choose freely."""
+        """Returns the next token of the tag that closes the reasoning, once the budget is spent.
+
+        The result is None while the model may choose freely.
+        """
         if not self._forced_tokens and self._tokens_left <= 0 and self._parser.in_reasoning:
             undecoded_bytes, _ = self._decoder.getstate()
             if not undecoded_bytes:  # A character that is half written is finished first.
@@ -37,7 +40,7 @@ class ReasoningLimiter:
         return self._forced_tokens.popleft() if self._forced_tokens else None
 
     def _queue_closing_tag(self) -> None:
-        """Queues the tokens of the closing tag, or of its rest if the model has already begun it."""
+        """Queues the tokens that close the reasoning, less any part that the model has written."""
         chat = self._codec.chat
         tag = self._closing_tag
         written = max(n for n in range(len(tag)) if self._recent_text.endswith(tag[:n]))
@@ -49,7 +52,7 @@ class ReasoningLimiter:
                 self._forced_tokens.extend(self._codec.encode_continuation(part))
 
     def accept(self, token: int) -> None:
-        """Feeds the answer's next token to the parser, and charges it to the budget if it reasons."""
+        """Tracks the answer's next token, and counts it against the budget if it is reasoning."""
         if self._parser.in_reasoning:
             self._tokens_left -= 1
         placeholder = self._codec.chat.special_tokens.placeholder_by_token.get(token)

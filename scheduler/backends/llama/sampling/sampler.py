@@ -107,7 +107,10 @@ def sample_rows(logits: Logits, samplers: dict[int, Sampler], topk: TopKSampler)
 
 
 def _usable_cutoff(sampling: SamplingParams, vocab_size: int) -> Cutoff | None:
-    """Returns the cutoff for the top-k fast path, or None if a request must take the slow path."""
+    """Returns the top-k or min-p cutoff by which logits can be filtered before sampling.
+
+    The result is None if the request must be sampled from the whole vocabulary, which is slower.
+    """
     if sampling.post_sampling:
         return None
     cutoff = first_cutoff(sampling, vocab_size)
@@ -275,14 +278,14 @@ class Sampler:
             logits[self._ending_tokens] = original
 
     def topk_job(self, logits_address: int) -> bytes:
-        """Packs the job that has `TopKSampler` run this request's chain on a row of logits."""
+        """Packs this request's sampler chain and row of logits into a struct for topk.c."""
         assert self.cutoff is not None
         penalized = self._penalized_candidates
         extra = (0, 0) if penalized is None else (penalized.ctypes.data, len(penalized))
         return pack_job(self._chain_address, *self.cutoff, logits_address, *extra)
 
     def sample_whole_vocabulary(self, logits: Logits) -> int:
-        """Runs the chain on every token that is not banned. This is the slow path."""
+        """Samples a token from the whole vocabulary, when the top-k fast path cannot be used."""
         if self._penalized_candidates is not None:
             logits[self._penalized_candidates["id"]] = self._penalized_candidates["logit"]
         # XTC and typical sampling can pick a token of zero probability, so banned ones are removed.
@@ -299,7 +302,7 @@ class Sampler:
         return token
 
     def advance(self, token: int) -> None:
-        """Records the token that the chain has just picked, and moves the grammar past it."""
+        """Records a sampled token, and updates the grammar, penalties and reasoning budget."""
         self.token = token
         self._mask = None
         if not self.processes_logits:
@@ -320,7 +323,7 @@ class Sampler:
 
 
 def _post_sampling_logprob(remaining: _TokenDataArray, num_top: int | None) -> Logprob:
-    """Returns log-probabilities from the distribution that was left after the chain's filters."""
+    """Returns log-probabilities from the distribution left after top-k, top-p and the like."""
     data = ctypes.string_at(remaining.data, remaining.size * CANDIDATE.itemsize)
     candidates = np.frombuffer(data, CANDIDATE)
     token = int(candidates[remaining.selected]["id"])

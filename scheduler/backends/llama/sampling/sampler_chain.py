@@ -91,7 +91,7 @@ def _selection_stages(sampling: SamplingParams, codec: LlamaCodec) -> list[Any]:
 
 
 def _filter_stages(name: str, sampling: SamplingParams, codec: LlamaCodec, seed: int) -> list[Any]:
-    """Builds the stages for one name in a sampler order. A filter that is off has none."""
+    """Builds the llama.cpp samplers for one name, such as "top_p". There may be none."""
     vocab_size = len(codec.pieces)
     min_keep = _min_keep(sampling, vocab_size)
     match name:
@@ -124,9 +124,10 @@ def _min_keep(sampling: SamplingParams, vocab_size: int) -> int:
 
 
 def first_cutoff(sampling: SamplingParams, vocab_size: int) -> Cutoff | None:
-    """Describes the tokens that the chain's first filter keeps, after the penalties.
+    """Returns the top-k or min-p cutoff that a request's sampler chain begins with.
 
-    The result is None if the chain may need the whole vocabulary.
+    No token beyond it can be sampled. The result is None if the chain may need the whole
+    vocabulary.
     """
     if sampling.dry and "dry" in sampling.order:
         return None

@@ -64,7 +64,7 @@ def make_candidates(ids: NDArray[np.intp], logits: Logits) -> Candidates:
 
 
 class TopKSampler:
-    """Runs a step's sampling jobs in topk.c, on the calling thread and up to three spare cores."""
+    """Samples a step's tokens in C (topk.c), on the calling thread and up to three spare cores."""
 
     def __init__(self, vocab_size: int, spare_cores: int) -> None:
         self._vocab_size = vocab_size
@@ -73,7 +73,10 @@ class TopKSampler:
         self._own_scratch, *self._helper_scratch = (row.ctypes.data for row in self._scratch)
 
     def sample(self, jobs: Sequence[bytes]) -> Sequence[int]:
-        """Returns each job's token, which its chain has already accepted, or -1 if it found none."""
+        """Samples one token for each packed request, or gives -1 where the slow path must be used.
+
+        The request's llama.cpp sampler chain has already accepted the token.
+        """
         tokens = array("i", [-1]) * len(jobs)
         if not _extension or not jobs:
             return tokens

@@ -3,5 +3,5 @@
 `codec` implements the `Codec` protocol. It tokenizes with llama.cpp, or with `wordpiece` for BERT
 models, and keeps long passages in a `tokenization_cache`. `embedding_special_tokens` finds the
 tokens around an embedding input, and `grammar_compiler` builds llguidance's matchers. Native code
-that recurses on a client's input runs on a `large_stack`.
+that recurses on a client's input goes through `run_on_large_stack`.
 """

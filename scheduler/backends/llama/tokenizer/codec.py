@@ -82,10 +82,10 @@ def _read_vocabulary(vocab: Any) -> _Vocabulary:
 
 
 class LlamaCodec:
-    """The codec for a GGUF, which loads the vocabulary but no weights. Any thread may call it.
+    """A GGUF's tokenizer and chat template, loaded without its weights. Any thread may call it.
 
-    `template` and `pooling` replace the model's own. So does `modelfile_template`, except in chats
-    with tools, which a Modelfile's template cannot render.
+    `template` and `pooling` replace the model's own. So does `modelfile_template`, from Ollama,
+    except in chats with tools, which it cannot render.
     """
 
     def __init__(
@@ -218,7 +218,7 @@ class LlamaCodec:
         return self.encode_spans(self.chat.render(messages, (), variables).spans).tolist()
 
     def encode_image(self, image: Image) -> array[int]:
-        """Counts an image's tokens with a projector on the CPU, which works during a model swap."""
+        """Returns an image's prompt tokens. This works even while the weights are unloaded."""
         from scheduler.backends.llama.multimodal.projector import Projector
 
         assert self._mmproj is not None
@@ -282,7 +282,7 @@ class LlamaCodec:
         return compiled
 
     def dry_sampler(self, dry: DryParams) -> Compiled:
-        """Returns a DRY sampler to clone. Building one scans the vocabulary for each breaker."""
+        """Returns a cached DRY sampler for requests to clone, since building one is slow."""
         compiled = self._compiled.get(dry)
         if compiled is None:
             breakers = (ctypes.c_char_p * len(dry.breakers))(*map(str.encode, dry.breakers))

@@ -42,7 +42,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, lark: str) -> Any:
-        """Returns an `LLMatcher` at the start of a grammar, or raises `RequestError` if it is bad."""
+        """Returns llguidance's matcher for a Lark grammar, or raises `RequestError`."""
         return call_with_stack(_STACK_BYTES, partial(self._compile, lark))
 
     def _compile(self, lark: str) -> Any:

@@ -13,7 +13,8 @@ _MAX_CACHED_TOKENS = 16 << 20  # That is 64 MiB.
 class TokenizationCache:
     """A thread-safe LRU cache from a passage's hash to its tokens.
 
-    Cache scopes never share entries, since a client could tell a hit by its speed.
+    Clients with different cache salts (`scope`) share no entries, since one could tell by a hit's
+    speed what another has sent.
     """
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ _TEXT_PART = re.compile(r"(?s)(.{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]{0,101}
 
 
 def _to_wordpiece_spelling(text: str) -> str:
-    """Respells a token. A GGUF marks the start of a word, and WordPiece marks a continuation."""
+    """Converts a token from GGUF's spelling ("▁word", "ing") to WordPiece's ("word", "##ing")."""
     return text[1:] if text.startswith("▁") and len(text) > 1 else f"##{text}"
 
 
