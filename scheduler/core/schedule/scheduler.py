@@ -61,22 +61,30 @@ class Scheduler:
         self.requests: dict[int, ReplicaRequest] = {}  # Both the waiting and the running ones.
         self._policies = policies
         self._stats = StatsCollector(name)
-        # While a start's copies are spread over several steps, no other request starts.
+        # While a starting request's KV copies are spread over several steps, no other starts.
         self._copy: ChunkedCopy | None = None
-        # The running set is reviewed again after this many steps, or at this time.
-        self._steps_until_review = 0
-        self._next_review_s = math.inf
+        # Starts and preemptions are next considered after this many steps, or at this time.
+        self._steps_until_reschedule = 0
+        self._next_reschedule_s = math.inf
 
     def schedule(self, now: float) -> StepPlan:
-        """Chooses who runs, and returns the cache operations and the batch of the next step."""
+        """Starts and preempts requests, and returns the next step's cache operations and batch."""
         self._set_clock(now)
+        while victim := preemption.victim_for_memory(self.view):
+            self._preempt(victim, "memory")
         self._allocate_decode_cells()
         self._refresh_cache_hits()
         if not self.loaded:
             return StepPlan(self.take_ops(), [], StepWork())
-        is_review_due = self._steps_until_review <= 0 or now >= self._next_review_s
-        if self._copy is None and (is_review_due or not self.running):
-            self._review_running_set()
+        is_due = self._steps_until_reschedule <= 0 or now >= self._next_reschedule_s
+        if self._copy is None and (is_due or not self.running):
+            self._rerank_running()
+            self._preempt_over_batch_size()
+            self._resume_stalled()
+            self._start_waiting()  # This preempts worse-ranked requests where that pays.
+            self._stats.obstacle = "" if self._copy else start_conditions.obstacle(self.view)
+            self._steps_until_reschedule = multi_step_decode.steps_until_reschedule(self.view)
+            self._next_reschedule_s = multi_step_decode.next_reschedule_s(self.view)
         if self._copy is not None:
             return self._plan_with_copies(self._copy)
         plan = self._build_batch()
@@ -86,9 +94,9 @@ class Scheduler:
         return plan
 
     def apply(self, result: StepResult, now: float) -> None:
-        """Takes in what the engine did with the last plan, and ends the requests that finished."""
+        """Applies the engine's result of the last step, and ends the requests that finished."""
         self._set_clock(now)
-        self._steps_until_review -= max(result.steps, result.most_generated)
+        self._steps_until_reschedule -= max(result.steps, result.most_generated)
         self._stats.add_steps(result.steps)
         for id, output in result.requests.items():
             request = self.requests.get(id)
@@ -105,12 +113,12 @@ class Scheduler:
     def handle(
         self, command: replica_messages.Command, now: float, prompt: Prompt | None = None
     ) -> None:
-        """Carries out one of the dispatcher's commands, or ignore it if it no longer applies.
+        """Carries out one of the dispatcher's commands, or ignores it if it no longer applies.
 
-        Where prefixes are reused, an `AddRequest` comes with its `prompt` and any answer so far.
+        With prefix caching, an `AddRequest` comes with the `prompt`'s tokens and any answer so far.
         """
         self._set_clock(now)
-        self._steps_until_review = 0
+        self._steps_until_reschedule = 0
         match command:
             case replica_messages.AddRequest():
                 self._add(command, prompt)
@@ -134,7 +142,7 @@ class Scheduler:
                 self._set_fair_shares(command)
 
     def take_stats(self) -> replica_messages.SchedulerStats:
-        """Returns the report of all that has happened since the previous call."""
+        """Returns the report for the dispatcher, of all that has happened since the last one."""
         return self._stats.take(free_cells=self.kv_cache.available)
 
     def take_ops(self) -> list[CacheOp]:
@@ -171,43 +179,38 @@ class Scheduler:
 
     @property
     def has_updates(self) -> bool:
-        """Whether the next stats hold more than progress, and so should be sent without delay."""
+        """Whether the next report has more than token counts, and so should be sent at once."""
         return self._stats.has_updates
 
     @property
     def has_pending_cache_work(self) -> bool:
-        """Whether `schedule` has something to do even if no request runs."""
+        """Whether KV copies or prefix lookups are pending, so `schedule` is due even if idle."""
         return self._copy is not None or self.kv_cache.has_pending_work
 
     # Choosing who runs.
 
     def _allocate_decode_cells(self) -> None:
-        """Gives each running request a cell for its next token, preempting if the cache is full."""
-        while victim := preemption.victim_for_memory(self.view):
-            self._preempt(victim, "memory")
+        """Allocates KV cache for each running request's next token, and leaves some for drafts."""
         for request in self.running.values():
             self.kv_cache.grow(request, request.tokens)
         draft_rows = self.view.settings.draft_rows
         if self.running and draft_rows:
             self.kv_cache.keep_free(min(draft_rows, self.kv_cache.capacity // 16))
 
-    def _review_running_set(self) -> None:
-        """Decides which requests run, by preempting and starting some, and when to decide next."""
-        view = self.view
+    def _rerank_running(self) -> None:
+        """Updates the running requests' ranks, if they compete for slots or for prefill time."""
         for request in self.running.values():
             if self.waiting or request.prefilling:
-                view.update_rank(request)
-        for victim in preemption.victims_of_oversized_batch(view):
-            if preempted_time_limit.allows_preempting([victim], victim, view):
+                self.view.update_rank(request)
+
+    def _preempt_over_batch_size(self) -> None:
+        """Preempts the worst-ranked requests if the batch size has fallen far below their count."""
+        for victim in preemption.victims_of_oversized_batch(self.view):
+            if preempted_time_limit.allows_preempting([victim], victim, self.view):
                 self._preempt(victim, "batch")
-        self._resume_stalled()
-        self._start_waiting()
-        self._stats.obstacle = "" if self._copy else start_conditions.obstacle(view)
-        self._steps_until_review = multi_step_decode.steps_until_reschedule(view)
-        self._next_review_s = multi_step_decode.next_reschedule_s(view)
 
     def _resume_stalled(self) -> None:
-        """Gives a time slice to each preempted answer that would otherwise stall for too long."""
+        """Resumes each preempted answer that is near `--max-stall`, preempting others for it."""
         view = self.view
         while self._copy is None:
             due_s, stalled = preempted_time_limit.next_due(view)
@@ -224,7 +227,7 @@ class Scheduler:
                 stalled.slice_ends_s = slice_ends_s
 
     def _start_waiting(self) -> None:
-        """Starts requests from the head of the queue, until one neither fits nor may preempt."""
+        """Starts requests from the head of the queue, preempting worse ones where that pays."""
         view = self.view
         just_started: set[int] = set()
         while not view.held and self._copy is None:
@@ -265,14 +268,14 @@ class Scheduler:
         return batching.build_batch(self.view, self.cost)
 
     def _allow_drafts_and_repeats(self, plan: StepPlan) -> None:
-        """Gives a decode-only plan its draft budget, and the number of steps it may run for."""
+        """Sets a decode-only plan's budget for speculative drafts, and how many steps it lasts."""
         view = self.view
         step_s = self.cost.step_s(plan.work)
         if view.settings.draft_rows:
             plan.draft_budget = batching.draft_budget(plan.batch, view, step_s)
-        steps_in_time = (self._next_review_s - view.now) / max(step_s, 1e-9)
+        steps_in_time = (self._next_reschedule_s - view.now) / max(step_s, 1e-9)
         plan.steps = multi_step_decode.repeats(
-            view, plan.batch, self._steps_until_review, steps_in_time
+            view, plan.batch, self._steps_until_reschedule, steps_in_time
         )
 
     def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
@@ -281,7 +284,7 @@ class Scheduler:
         ops = copy.take_for_step(plan, self.view, self.cost)
         if copy.is_done:
             self._copy = None
-            self._steps_until_review = 0
+            self._steps_until_reschedule = 0
         if not plan.batch:
             plan = self._build_batch()
         plan.ops = ops
@@ -308,7 +311,7 @@ class Scheduler:
         self._refresh_cache_hits()
 
     def _advance(self, request: ReplicaRequest, output: RequestOutput) -> None:
-        """Records a request's new cells and tokens, and charges the work to its fair share."""
+        """Records a request's new tokens after a step, and charges the work to its fair share."""
         now = self.view.now
         token_s = self.view.estimates.token_s
         saved_tokens = output.accepted - output.drafts_s / token_s
@@ -322,7 +325,7 @@ class Scheduler:
         if output.generated or output.stopped:
             if request.prefilling:
                 request.prefilling = False
-                self._steps_until_review = 0
+                self._steps_until_reschedule = 0
                 self._stats.prefilled(request, now)
             if not request.generated:
                 request.first_token_s = now
@@ -342,7 +345,7 @@ class Scheduler:
     def _preempt(
         self, request: ReplicaRequest, reason: str, in_favor_of: ReplicaRequest | None = None
     ) -> None:
-        """Moves a running request back to the queue. Its cells stay cached if they can."""
+        """Moves a running request back to the queue. Its KV cache is kept if there is space."""
         view = self.view
         cost_s = preemption.preemption_cost_s(request, view)
         fate: KVFate = "recompute"
@@ -376,7 +379,7 @@ class Scheduler:
             self._stop_waiting(request)
         request.set_state(State.ENDED, self.view.now)
         self.kv_cache.release(request, turn_kind(request.spec.pace, called_tool))
-        self._steps_until_review = 0
+        self._steps_until_reschedule = 0
         self._stats.ended(request, self.view.now, outcome, reason, called_tool)
 
     def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
@@ -393,21 +396,21 @@ class Scheduler:
     # The waiting queue.
 
     def _wait(self, request: ReplicaRequest) -> None:
-        """Looks a request up in the prefix cache, and queues it at the rank that its hit gives it."""
+        """Looks a request up in the prefix cache, and queues it at the rank that its hit gives."""
         if request.generated:
             self.view.stalled[request.id] = request
         self.kv_cache.claim(request)
         if request.token_ids is not None or request.state is State.PAUSED:
             self._stats.cache_hit_changed(request)
         self.view.enqueue(request)
-        self._steps_until_review = 0
+        self._steps_until_reschedule = 0
 
     def _stop_waiting(self, request: ReplicaRequest) -> None:
         self.waiting.remove(request)
         self.view.stalled.pop(request.id, None)
 
     def _refresh_cache_hits(self) -> None:
-        """Queues again each waiting request whose cache hit may have changed."""
+        """Looks up and ranks again each waiting request whose prefix cache hit may have changed."""
         for request in list(self.kv_cache.stale_claims):
             self.waiting.remove(request)
             self._wait(request)
@@ -421,7 +424,7 @@ class Scheduler:
             self.view.enqueue(request)
 
     def _set_controls(self, controls: replica_messages.SetControls) -> None:
-        """Adopts the dispatcher's policy, estimates and holds, and sorts the queue by them."""
+        """Adopts the dispatcher's policy, estimates and operator's holds, and sorts the queue."""
         view = self.view
         queued = self.waiting.clear()
         policy = self._policies[controls.policy]
