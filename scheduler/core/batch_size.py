@@ -1,9 +1,9 @@
 """Chooses the batch size, which is how many requests run at once, under `--slots auto`.
 
-A step has a fixed cost, which all its rows share, and a cost for each row. One more row gives its
-request a token without a step of its own, so the requests behind it start that much sooner. The row
-also lengthens the step for shorter requests, which would otherwise have finished first. The batch
-size is the one that maximizes that gain less that delay.
+A step has a fixed cost, which the whole batch shares, and a cost for each row (one request's
+token). One more row gives its request a token without a step of its own, so the requests behind it
+start that much sooner. The row also lengthens the step for shorter requests, which would otherwise
+have finished first. The batch size is the one that maximizes that gain less that delay.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class BatchCandidate(NamedTuple):
 
 
 class KeyLoad(NamedTuple):
-    """The weight of one API key, and the requests that it has near the head of the queue."""
+    """One API key's weight, and the requests and KV cache tokens that it wants in the batch."""
 
     weight: float
     rows: int
@@ -50,11 +50,12 @@ def choose_batch_size(
     cap: int,
     fair_s: float = math.inf,
 ) -> BatchSize:
-    """Grows the batch one request at a time, and returns the size at which it gained most.
+    """Returns the batch size that should give the lowest mean latency, up to `cap`.
 
-    `order` is the first of the `in_flight` requests, in the order in which they would run. If all
-    of them should run, the result is `cap`, so that newcomers can join. The batch includes each API
-    key's first stream, unless its steps would then be unreadably slow or longer than `fair_s`.
+    It adds the requests of `order`, the first of the `in_flight` to run, one at a time. If all of
+    them should run, the result is `cap`, so that newcomers can join. The batch includes each API
+    key's first streamed request, unless its steps would then be too slow to read or longer than
+    `fair_s`.
     """
     rows = 0
     context = 0
@@ -92,7 +93,7 @@ def choose_batch_size(
 
 
 def _readable_step_s(cost: CostModel, cells: float) -> float:
-    """Returns the longest step that lets a stream keep up with a reader.
+    """Returns the longest step at which a streamed answer keeps up with a person reading it.
 
     There is no limit for a stream that could not keep up even if it ran alone.
     """
@@ -101,10 +102,10 @@ def _readable_step_s(cost: CostModel, cells: float) -> float:
 
 
 def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
-    """Returns the longest step that is fair to every API key in the batch.
+    """Returns the longest step time that is fair to every API key in the batch.
 
-    Other keys' rows may slow a key's steps as much as time-sharing by weight would, or by half of
-    the inter-token budget `gap_s` if that is more.
+    Other keys' requests may slow a key's steps as much as time-sharing the GPU by weight would, or
+    by half of `--token-gap` (`gap_s`) if that is more.
     """
     if len(keys) <= 1:
         return math.inf
@@ -117,7 +118,7 @@ def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> flo
 
 
 def max_throughput_batch_size(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
-    """Returns the batch size with the most tokens a second, for requests of `cells` cells each."""
+    """Returns the batch size with the most tokens a second, for contexts of `cells` tokens each."""
     largest = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
     sizes = (largest, *(rows for rows in reversed(BATCH_SIZES) if rows < largest))
     return min(sizes, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)

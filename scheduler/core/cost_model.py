@@ -24,9 +24,10 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class StepWork(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """The amounts of work in one step, each of which the cost model has a price for.
+    """The amounts of each kind of work in one step, from which the cost model predicts its time.
 
-    A row is one token that the step feeds to the model. A pass is one call of `llama_decode`.
+    A row is one token that the step feeds to the model, and a cell is the KV cache of one token. A
+    pass is one call of `llama_decode`.
     """
 
     decodes: Count = 0  # Rows that generate a token, drafts included.
@@ -41,9 +42,9 @@ class StepWork(Struct, frozen=True, array_like=True, omit_defaults=True):
 
 
 class MeasuredSteps(Struct, frozen=True, array_like=True):
-    """The total time of some steps that had the same number of decodes.
+    """The measured time of some steps with one decode batch size, to fit the cost model to.
 
-    `work.decodes` is that number, and the other fields of `work` are summed over the steps.
+    `work.decodes` is that size, and the other fields of `work` are summed over the steps.
     """
 
     work: StepWork
@@ -52,7 +53,7 @@ class MeasuredSteps(Struct, frozen=True, array_like=True):
 
 
 def table_index(decodes: int) -> int:
-    """Returns the index of the smallest of `BATCH_SIZES` that holds a batch, or the last index."""
+    """Returns which entry of the table of step times covers a batch of this many decodes."""
     return min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
 
 
@@ -74,7 +75,7 @@ class CostModel(Struct, frozen=True):
     dense: bool = False  # Every row attends over all the cells in use, and masks other sequences'.
 
     def batch_s(self, decodes: int) -> float:
-        """Returns the time of a decode step with no context, interpolated from the table."""
+        """Returns the time to decode a batch of this size, without the cost of attention."""
         i = table_index(decodes)
         if i == 0:
             return self.decode_s[0]
@@ -82,7 +83,10 @@ class CostModel(Struct, frozen=True):
         return self.decode_s[i] - share * (self.decode_s[i] - self.decode_s[i - 1])
 
     def decode_step_s(self, decodes: int, context: float) -> float:
-        """Returns the time of a decode step over `context` cells in all, with no idle prefixes."""
+        """Returns the time of a decode step whose requests have `context` tokens between them.
+
+        It assumes that the KV cache holds nothing but those tokens.
+        """
         cell_s = self.context_s + self.pool_s
         if self.dense:
             cell_s += self.masked_s * max(0, decodes - 1)
@@ -99,7 +103,10 @@ class CostModel(Struct, frozen=True):
         return base_s + prompts_s + attention_s + passes_s + self.reshape_s * work.reshapes
 
     def idle_cell_s(self, rows: int) -> float:
-        """Returns the time that each cell of an idle prefix adds to a step of `rows` rows."""
+        """Returns how much each unused token in the KV cache slows a step of `rows` tokens.
+
+        It is zero except on backends that read or convert the whole KV cache in every step.
+        """
         return self.pool_s + self.masked_s * rows if self.dense else self.pool_s
 
     def prompt_s(self, tokens: int, start: int = 0) -> float:
@@ -122,14 +129,17 @@ class CostModel(Struct, frozen=True):
         )
 
     def with_backend_terms_of(self, other: CostModel) -> CostModel:
-        """Returns a copy with the `BACKEND_TERMS` of `other`, scaled to this model's step time."""
+        """Returns a copy with the backend-specific costs of `other`, scaled to this step time."""
         scale = self.batch_s(1) / max(other.batch_s(1), 1e-9)
         terms = {name: scale * getattr(other, name) for name in BACKEND_TERMS}
         return replace(self, dense=other.dense, **terms)
 
 
 def embedding_cost(cost: CostModel) -> CostModel:
-    """Derives the prior for an embedding or reranking model, which is small and keeps no cache."""
+    """Derives a first cost model for an embedding or reranking model from a generating model's.
+
+    Such a model is taken to prefill four times as fast, and it keeps no KV cache.
+    """
     return CostModel(
         cost.decode_s, prefill_base_s=cost.prefill_base_s / 4, prefill_s=cost.prefill_s / 4
     )

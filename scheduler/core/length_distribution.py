@@ -1,4 +1,4 @@
-"""The predicted distribution of an answer's length, and what it implies once the answer has begun.
+"""The predicted distribution of an answer's length, and how much is left once it has started.
 
 A distribution is stored as its survival function: the chance that the answer is longer than each of
 a fixed series of lengths.
@@ -47,7 +47,7 @@ class LengthDistribution:
 
     @classmethod
     def from_survival(cls, survival: Floats) -> LengthDistribution:
-        """Builds a distribution from a raw survival function at every edge.
+        """Builds a distribution from the chance of exceeding each of the lengths in `EDGES`.
 
         The values are made to fall, bounded in the tail, and rounded as a recording stores them.
         """
@@ -99,7 +99,7 @@ class LengthDistribution:
         return round(low), round(median), round(high)
 
     def gittins_index(self, generated: int = 0, upfront: float = 0.0) -> float:
-        """Returns the answer's Gittins index in tokens. Serving the smallest minimizes mean latency.
+        """Returns the answer's Gittins index in tokens: the rank that minimizes mean latency.
 
         For each length at which one might give up on the answer, divide the expected work until
         then by the chance of finishing by then. The index is the least of those ratios. `upfront`
@@ -119,7 +119,7 @@ class LengthDistribution:
 
     @cached_property
     def _curve(self) -> tuple[Floats, Floats, Floats]:
-        """The edges up to the cap, the survival at each, and the area under it up to each."""
+        """The tabulated lengths up to the cap, the survival at each, and its integral to each."""
         edges = GRID[: len(self.survival)].copy()
         survival = np.array(self.survival)
         survival[-1] = np.interp(self.cap, edges, survival)
@@ -129,7 +129,7 @@ class LengthDistribution:
         return edges, survival, area
 
     def _bucket(self, generated: int) -> int:
-        """Returns the index of the last edge at or below `generated`, short of the final edge."""
+        """Returns which interval between the tabulated lengths contains `generated`."""
         return min(bisect_right(EDGES, generated), len(self.survival) - 1) - 1
 
     def _survival_at(self, generated: int) -> float:
@@ -140,7 +140,7 @@ class LengthDistribution:
 
 @lru_cache(4096)
 def interned_distribution(survival: tuple[float, ...], cap: int) -> LengthDistribution:
-    """Returns one shared object for equal distributions, so that they share their cached results."""
+    """Returns one shared object for equal distributions, so that they share cached results."""
     return LengthDistribution(survival, cap)
 
 

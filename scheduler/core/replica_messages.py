@@ -22,7 +22,7 @@ from scheduler.core.step_plan import KVLayout
 
 
 class UpdateRequest(Struct, frozen=True, tag=True):
-    """Tells a replica the current prediction and priority of a request that it holds."""
+    """Tells a replica the current predicted length and priority of a request that it has."""
 
     id: int
     # These two are the predicted `LengthDistribution`.
@@ -55,7 +55,7 @@ class UpdateRequest(Struct, frozen=True, tag=True):
 
 
 class ResumeState(NamedTuple):
-    """How far a paused request got on the replica that it is migrating from."""
+    """How far a preempted request got on the replica that it is migrating from."""
 
     generated: int
     draft_savings: float
@@ -64,7 +64,7 @@ class ResumeState(NamedTuple):
 
 
 class AddRequest(Struct, frozen=True, tag=True):
-    """Gives a replica a request, which the replica starts when the request's turn comes."""
+    """Gives a replica a request, which the replica starts once it ranks first and fits."""
 
     spec: RequestSpec
     update: UpdateRequest
@@ -95,7 +95,7 @@ class RevokeRequest(Struct, frozen=True, tag=True):
 
 
 class MigrateRequest(Struct, frozen=True, tag=True):
-    """Asks a replica to give a paused request back, unless the request has resumed by then."""
+    """Asks a replica to give a preempted request back, unless the request has resumed by then."""
 
     id: int
     with_kv: bool  # The replica exports the request's KV state, for the next one to import.
@@ -110,7 +110,7 @@ class AbortRequest(Struct, frozen=True, tag=True):
 
 
 class SetControls(Struct, frozen=True, tag=True):
-    """Tells a replica the policy, estimates, holds and limits that it should schedule by."""
+    """Tells a replica the policy, traffic estimates, operator's holds and latency limits to use."""
 
     policy: str
     estimates: Estimates
@@ -168,7 +168,7 @@ Command = (
 
 
 class RequestProgress(NamedTuple):
-    """How far a running request has got, and the work done for it since the last stats."""
+    """A running request's token counts, and the GPU time spent on it since the last report."""
 
     id: int
     computed: int
@@ -178,7 +178,7 @@ class RequestProgress(NamedTuple):
 
 
 class SchedulerStats(Struct):
-    """Tells the dispatcher what a replica's scheduler has done since its last stats."""
+    """A replica's report to the dispatcher: its requests' progress and events, and free cache."""
 
     free_cells: int  # The part of the KV cache that no running request uses.
     steps: int = 0

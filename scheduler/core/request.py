@@ -3,9 +3,9 @@
 - `RequestSpec` is what is fixed at admission. It travels to the replica unchanged.
 - `Request` adds what policies rank by: the predicted length, the progress and the cache hit.
 - `DispatcherRequest` and `ReplicaRequest` add what only one side needs. Each side has its own
-  object for the same request, and the two are kept in step by the messages of `messages.py`.
+  object for the same request, and the two are kept in step by `replica_messages.py`.
 
-Which replica holds a request is not stored here, but in `routing/placement.py`.
+Which replica holds a request is not stored here, but in `routing/request_placement.py`.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _USUAL_COST_TOKENS = 32
 
 
 class State(Enum):
-    """Whether a request is waiting, running, paused or over. `_LEGAL_CHANGES` has the changes."""
+    """Whether a request is waiting, running, paused (preempted) or ended."""
 
     WAITING = "waiting"  # It has never started.
     RUNNING = "running"
@@ -47,7 +47,7 @@ _LEGAL_CHANGES = {
 
 
 class PriorityBand(IntEnum):
-    """A priority band. Requests are sorted by tier first, and by the policy's key within one."""
+    """A coarse priority. Requests are sorted by band first, and by the policy's key within one."""
 
     FRONT = 0  # The operator moved the request to the front of the queue.
     PROMOTED = 1  # The policy promoted it, for its long wait or its deadline.
@@ -55,14 +55,14 @@ class PriorityBand(IntEnum):
     NORMAL = 3
 
 
-# A request's tier, its policy's key and its id. The smallest rank is served first.
+# A request's priority band, its policy's key and its id. The smallest rank is served first.
 Rank = tuple[PriorityBand, float, int]
 
 
 class Account(NamedTuple):
-    """One tenant in one class, which is the unit that gets a fair share.
+    """One tenant in one priority class, which is the unit that gets a fair share of GPU time.
 
-    A person behind a trusted API key is a tenant too, named "tenant/person".
+    A person (an end user behind a trusted API key) is a tenant too, named "tenant/person".
     """
 
     tenant: str
@@ -71,12 +71,12 @@ class Account(NamedTuple):
     @property
     @lru_cache(8192)  # noqa: B019  An account is a small value, and the cache is bounded.
     def key_account(self) -> Account:
-        """The account of the whole API key, which all the people behind that key share."""
+        """The fair-share account of the whole API key, which all its end users share."""
         return Account(self.tenant.partition("/")[0], self.service_class)
 
 
 def matches_tenant(tenant: str, names: Collection[str]) -> bool:
-    """Returns whether a tenant is among `names`. An API key's name covers all its people."""
+    """Returns whether a tenant is among `names`. An API key's name covers all its end users."""
     return tenant in names or tenant.partition("/")[0] in names
 
 
@@ -94,7 +94,7 @@ class RequestSpec(Struct, frozen=True):
     streams: bool = True
     cached_tokens: int = 0  # A cache hit that is taken on trust, in simulations without tokens.
     conversation: int = 0  # The id of its conversation's first request.
-    pace: int = 0  # How soon this turn followed the last one, as `reuse_prediction.py` sorts it.
+    pace: int = 0  # Whether it is its conversation's first turn, a quick one or a slow one.
     # If the client asked for a lower class: the key's own account and weight, which pay too.
     key_share: tuple[Account, float] | None = None
     model: str = ""  # This is empty where the settings list no models.
@@ -111,7 +111,7 @@ class RequestSpec(Struct, frozen=True):
         pace: int,
         usual_token_cost: float,
     ) -> RequestSpec:
-        """Builds the spec of a request, with the weight and deadline that its class gives."""
+        """Builds a request's spec, with the weight and TTFT deadline of its priority class."""
         service_class = settings.service_class(arrival.service_class)
         key_share = None
         if arrival.key_class:
@@ -147,7 +147,7 @@ class Prompt(NamedTuple):
 
 
 def is_mid_image(token: int) -> bool:
-    """Returns whether a token stands for a part of an image other than its start.
+    """Returns whether a token id stands for a part of an image other than its start.
 
     An image's tokens are negative: the first is even, and the rest are odd. An image is prefilled,
     offloaded and evicted whole, since its tokens may attend to each other or share a position.
@@ -157,7 +157,10 @@ def is_mid_image(token: int) -> bool:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """The part of a request that both the dispatcher and a replica keep, and policies rank by."""
+    """A request as policies see it: its predicted length, priority, progress and cache hit.
+
+    The dispatcher and the request's replica each keep a copy.
+    """
 
     spec: RequestSpec
     # These are copies of the spec's fields that are read at every step.
@@ -212,7 +215,7 @@ class Request:
 
     @property
     def token_cost(self) -> float:
-        """The expected cost of the next token with speculative decoding, where 1 is without."""
+        """The expected time of the next token, relative to one without speculative decoding."""
         usual_cost = self.spec.usual_token_cost
         if not self.generated:
             return usual_cost
@@ -221,11 +224,11 @@ class Request:
 
     @property
     def steps_left(self) -> float:
-        """The expected number of decode steps until the answer ends, allowing for drafts."""
+        """The expected decode steps until the answer ends, allowing for speculative decoding."""
         return self.token_cost * self.predicted_length.expected_remaining(self.generated)
 
     def set_cached(self, cached_tokens: int, offloaded_tokens: int) -> None:
-        """Records how many tokens of a queued request are cached, and how many are offloaded."""
+        """Records a queued request's prefix cache hit, and how much of it is in host memory."""
         self.cached_tokens = cached_tokens
         self.offloaded_tokens = offloaded_tokens
         if self.state is State.PAUSED:
@@ -256,7 +259,7 @@ class DispatcherRequest(Request):
         Request.set_state(self, state, now)  # A dataclass with slots cannot use a bare super().
 
     def ended_event(self, outcome: Outcome, reason: str, now: float) -> Ended:
-        """Returns the event for a request that the dispatcher ends without a replica's word."""
+        """Builds the `Ended` event for a request that the dispatcher itself rejects or ends."""
         return Ended(
             t=max(now, self.state_since_s),
             id=self.id,
@@ -266,7 +269,7 @@ class DispatcherRequest(Request):
         )
 
     def interrupted_event(self, replica: str, recompute_s: float, now: float) -> Paused:
-        """Returns the event for a running request that is paused because its replica was lost."""
+        """Builds the `Paused` event for a running request whose replica has died."""
         return Paused(
             t=max(now, self.state_since_s),
             id=self.id,
@@ -291,10 +294,10 @@ class ReplicaRequest(Request):
 
     first_token_s: float = 0.0
     last_token_s: float = 0.0
-    slice_ends_s: float | None = None  # This is set while it runs on a slot lent to end its stall.
-    preempted_out_of_order: bool = False  # It was paused in the place of one that ranks worse.
+    slice_ends_s: float | None = None  # Resumed to keep `--max-stall`, it may run until then.
+    preempted_out_of_order: bool = False  # It was preempted instead of one that ranks worse.
     drafts: DraftStats | None = None
 
     def in_time_slice(self, now: float) -> bool:
-        """Returns whether the request runs on a slot lent to end its stall, and may keep it."""
+        """Returns whether the request just resumed to keep `--max-stall`, and keeps its slot."""
         return self.slice_ends_s is not None and (now < self.slice_ends_s or self.prefilling)

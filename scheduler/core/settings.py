@@ -34,7 +34,7 @@ DEFAULT_MAX_STALL_S = 30.0
 
 
 class ServiceClass(Struct, frozen=True, forbid_unknown_fields=True):
-    """A class of requests: a multiplier for their fair share, and a target time to first token."""
+    """A priority class: a multiplier for its requests' fair share, and a target for their TTFT."""
 
     weight: Positive
     first_token_s: Positive
@@ -50,7 +50,7 @@ CLASSES = {
 class OffloadSize(Struct, frozen=True, kw_only=True):
     """How much host memory a model's cached prefix takes once it is offloaded.
 
-    Host memory is counted in cells of `unit_bytes` each, so that it compares with the KV cache.
+    Host memory is counted in units of `unit_bytes`, so that it compares with tokens of KV cache.
     """
 
     unit_bytes: Annotated[int, Meta(ge=1)]
@@ -61,11 +61,11 @@ class OffloadSize(Struct, frozen=True, kw_only=True):
     checkpoints: bool = False  # The model can continue a prefix only from a saved state.
 
     def page_size(self, cells: int) -> int:
-        """Returns the host memory that a page of this many KV cells takes, in units."""
+        """Returns the units of host memory that the KV cache of `cells` tokens takes."""
         return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
 
     def checkpoint_size(self, cells: int) -> int:
-        """Returns the host memory that the state after a prefix of this length takes, in units."""
+        """Returns the units of host memory for a prefix's recurrent or sliding-window state."""
         window_bytes = min(cells, self.window_tokens) * self.window_bytes
         return -(-(self.state_bytes + window_bytes) // self.unit_bytes)
 
@@ -134,5 +134,5 @@ class Settings(Struct, frozen=True, kw_only=True):
         )
 
     def service_class(self, name: str) -> ServiceClass:
-        """Returns the class with this name, or the built-in default class if there is none."""
+        """Returns the priority class with this name, or the default class if there is none."""
         return self.classes.get(name) or CLASSES["default"]

@@ -2,7 +2,8 @@
 
 A plan is a list of cache operations and then one batch. The operations speak of sequences in the KV
 cache, known by `seq_id`, and of pages of host memory, known by `page`. The scheduler chooses both
-kinds of id, and never reuses one. The `size` of a copy is the host memory that it takes, in cells.
+kinds of id, and never reuses one. A cell is the KV cache of one token, and the `size` of a copy is
+the host memory that it takes, in cells.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from scheduler.core.events import DraftStats
 
 
 class ForkSequence(NamedTuple):
-    """Start a new sequence that shares the first `cells` cells of another."""
+    """Starts a new sequence in the KV cache, which shares the first `cells` tokens of another."""
 
     seq_id: int
     source_seq_id: int
@@ -24,27 +25,27 @@ class ForkSequence(NamedTuple):
 
 
 class BindRequest(NamedTuple):
-    """Make request `id` continue from the end of a sequence in the KV cache."""
+    """Makes request `id` continue from the end of a sequence in the KV cache."""
 
     id: int
     seq_id: int
 
 
 class TrimSequence(NamedTuple):
-    """Shorten a sequence in the KV cache to its first `cells` cells."""
+    """Shortens a sequence in the KV cache to its first `cells` tokens."""
 
     seq_id: int
     cells: int
 
 
 class DropSequence(NamedTuple):
-    """Remove a sequence from the KV cache. Cells that it shares with other sequences stay."""
+    """Removes a sequence from the KV cache. Tokens that it shares with other sequences stay."""
 
     seq_id: int
 
 
 class SavePage(NamedTuple):
-    """Copy a sequence's cells from `start` to `end` into a new page of host memory."""
+    """Copies a sequence's KV cache from `start` to `end` into a new page of host memory."""
 
     page: int
     seq_id: int
@@ -54,7 +55,7 @@ class SavePage(NamedTuple):
 
 
 class RestorePage(NamedTuple):
-    """Append a page of host memory to a sequence in the KV cache, and free the page."""
+    """Appends a page of host memory to a sequence in the KV cache, and frees the page."""
 
     page: int
     seq_id: int
@@ -62,13 +63,13 @@ class RestorePage(NamedTuple):
 
 
 class DiscardPage(NamedTuple):
-    """Free a page of host memory."""
+    """Frees a page of offloaded KV cache in host memory."""
 
     page: int
 
 
 class SaveCheckpoint(NamedTuple):
-    """Copy a sequence's recurrent state, or its sliding window, into a new page of host memory."""
+    """Copies a sequence's recurrent state or sliding window into a new page of host memory."""
 
     page: int
     seq_id: int
@@ -76,7 +77,7 @@ class SaveCheckpoint(NamedTuple):
 
 
 class LoadCheckpoint(NamedTuple):
-    """Give a sequence the state that `SaveCheckpoint` saved in a page. The page is kept."""
+    """Gives a sequence the recurrent state that `SaveCheckpoint` saved. The page is kept."""
 
     page: int
     seq_id: int
@@ -84,15 +85,15 @@ class LoadCheckpoint(NamedTuple):
 
 
 class ClearState(NamedTuple):
-    """Free an idle sequence's recurrent state or sliding window, and keep its other cells."""
+    """Frees an unused sequence's recurrent state or sliding window, and keeps its other cache."""
 
     seq_id: int
 
 
 class ExportKV(NamedTuple):
-    """Copy out the KV cache of request `id`, which is migrating to another replica.
+    """Copies out the KV cache of request `id`, which is migrating to another replica.
 
-    The payload is the first `cells` cells of a sequence, if any, and then the contents of `pages`.
+    The payload is the first `cells` tokens of a sequence, if any, and then the contents of `pages`.
     """
 
     id: int
@@ -103,7 +104,7 @@ class ExportKV(NamedTuple):
 
 
 class ImportKV(NamedTuple):
-    """Store the payload that the migrated request `id` brought with it as these new pages."""
+    """Stores the KV cache that the migrated request `id` brought, as these pages of host memory."""
 
     id: int
     pages: tuple[int, ...]
@@ -123,7 +124,7 @@ CacheOp = (
 
 
 class KVLayout(NamedTuple):
-    """Describes a migrating request's `KVPayload` to the schedulers, which never see its bytes."""
+    """The page sizes of a migrating request's KV cache. Schedulers never see its bytes."""
 
     pages: tuple[tuple[int, int], ...]  # The position at which each page ends, and its size.
     checkpoint_size: int | None  # None if the model needs no checkpoint after the pages.
@@ -135,7 +136,7 @@ class KVLayout(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The host memory that the whole payload takes, in cells."""
+        """The host memory that the whole migrating KV cache takes, in tokens."""
         return sum(size for _, size in self.pages) + (self.checkpoint_size or 0)
 
 
@@ -157,7 +158,7 @@ class BatchItem(NamedTuple):
 
 
 class DraftBudget(NamedTuple):
-    """The limits on speculative decoding in each step of a plan."""
+    """The limits on the tokens, time and KV cache that speculative decoding may add to a step."""
 
     rows: int  # The most draft tokens in one step.
     added_s: float  # The most time that drafts may add to one step.
@@ -202,7 +203,7 @@ class Logprob(NamedTuple):
 
 @dataclass(slots=True)
 class RequestOutput:
-    """What an engine did for one request in a plan.
+    """What an engine computed and generated for one request while it executed a plan.
 
     An engine may defer a batch item, for instance while an image is being encoded. It then reports
     the request's cells unchanged, with nothing generated, and the next plan repeats the item.

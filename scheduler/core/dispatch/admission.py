@@ -18,13 +18,16 @@ from scheduler.core.schedule.start_conditions import headroom
 
 
 def excess_work_s(view: QueueView) -> float:
-    """Returns by how much the queued work for each replica exceeds `max_queued_work_s`."""
+    """Returns by how many seconds the queued work per replica is over its limit, or else 0."""
     limit_s = view.settings.max_queued_work_s or math.inf
     return max(0.0, view.queue.work_s / view.replicas - limit_s)
 
 
 def is_at_a_limit(view: QueueView) -> bool:
-    """Returns whether the queue is at a limit, counting even requests that could start at once."""
+    """Returns whether the queue has reached its limit on length or on seconds of work.
+
+    This is the quick check: unlike `exceeded_limit`, it counts requests that could start at once.
+    """
     max_queue = view.settings.max_queue
     return (max_queue is not None and len(view.queue) >= max_queue) or excess_work_s(view) > 0
 
@@ -32,7 +35,7 @@ def is_at_a_limit(view: QueueView) -> bool:
 def exceeded_limit(
     newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]
 ) -> str | None:
-    """Returns the limit that a new request would exceed, as a rejection's reason, or None."""
+    """Returns which queue limit a new request would exceed, as a rejection reason, or None."""
     queue = view.queue
     max_queue = math.inf if view.settings.max_queue is None else view.settings.max_queue
     # Held requests have a limit of their own, so that holding one tenant shuts no other out.
@@ -49,7 +52,10 @@ def exceeded_limit(
 
 
 def _count_startable(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> int:
-    """Counts one model's requests, the newcomer last, that have a slot and KV cache to start on."""
+    """Counts one model's queued requests that could start now, and so use no place in the queue.
+
+    The new request counts as the last in the queue.
+    """
     if view.held:
         return 0
     model = instances[0].model
@@ -74,10 +80,11 @@ def _count_startable(newcomer: Request, view: QueueView, instances: Sequence[Mod
 
 
 def request_to_reject_instead(newcomer: Request, view: QueueView, limit: str) -> Request | None:
-    """Returns the newest request of whoever is furthest over their share of an exhausted limit.
+    """Picks a queued request to reject in place of a new one, when the queue is at a limit.
 
-    API keys are compared first, and then the people behind the newcomer's own key. None means that
-    nobody has a larger share than the newcomer would, so the newcomer itself is rejected.
+    It is the newest request of whoever is furthest over their fair share of that limit. API keys
+    are compared first, and then the end users behind the newcomer's own key. None means that nobody
+    has a larger share than the newcomer would, so the newcomer itself is rejected.
     """
     if limit == "held":
         return None
@@ -93,10 +100,11 @@ def request_to_reject_instead(newcomer: Request, view: QueueView, limit: str) ->
 def _newest_over_share(
     newcomer: Request, rivals: list[Account], view: QueueView, by_work: bool, by_key: bool
 ) -> Request | None:
-    """Returns the newest unstarted request of the rival with the largest share, if it must yield.
+    """Returns the newest unstarted request of the tenant in `rivals` that uses most of the queue.
 
-    A share is the queued work if `by_work`, and otherwise the requests in flight, over the weight.
-    It is summed over whole API keys if `by_key`, and is otherwise each person's own.
+    Returns None if that tenant would be left with less than the newcomer's. Use is seconds of
+    queued work if `by_work`, and otherwise requests in flight, divided by the tenant's weight. It
+    is summed over whole API keys if `by_key`.
     """
     queue = view.queue
     usage: dict[Account, float]

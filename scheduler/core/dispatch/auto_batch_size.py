@@ -50,7 +50,7 @@ class AutoBatchSizer:
     def changes(
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> Iterator[tuple[ModelInstance, BatchSize]]:
-        """Yields each instance whose batch size should change, with its new size."""
+        """Yields each replica's model whose batch size should change, with its new size."""
         sized = (each for each in instances if each.settings.auto_slots and each.accepts_requests)
         for model, group in group_by_model(sized).items():
             queue = view.queue.for_model(model)

@@ -83,8 +83,8 @@ class Dispatcher(DispatcherStatus):
     ) -> ev.Ended | None:
         """Queues a request with its predicted length, or returns the event of its rejection.
 
-        `by` names the predictor. `cached` is the prompt's fingerprint where prefixes are reused.
-        A simulation without tokens gives a number of cached tokens instead, which is believed.
+        `by` names the length predictor. `cached` is the prompt's block hashes where prefix caching
+        is on. A simulation that has no token ids passes the length of the cache hit instead.
         """
         view = self._view
         view.now = max(view.now, arrival.t)
@@ -118,7 +118,10 @@ class Dispatcher(DispatcherStatus):
         return None
 
     def _check_admission(self, request: DispatcherRequest) -> ev.Ended | None:
-        """Returns a new request's rejection, if any. It may reject others to make it a place."""
+        """Applies admission control to a new request, and returns its rejection or None.
+
+        If the queue is full, it may reject the queued requests of a heavier user instead.
+        """
         view = self._view
         if view.draining:
             return request.ended_event("rejected", "draining", view.now)
@@ -128,16 +131,16 @@ class Dispatcher(DispatcherStatus):
             return request.ended_event("rejected", "context", view.now)
         if admission.is_at_a_limit(view):  # In a burst, the batch size was chosen for far fewer.
             self._update_batch_sizes()
-        has_displaced = False
+        has_rejected_another = False
         while limit := admission.exceeded_limit(request, view, self.instances()):
             other = admission.request_to_reject_instead(request, view, limit)
             if other is None:
-                if has_displaced:
+                if has_rejected_another:
                     break
                 rejection = request.ended_event("rejected", limit, view.now)
                 return replace(rejection, retry_after_s=self._retry_after_s(request))
             self.end_request(other.id, "rejected", limit, view.now, self._retry_after_s(other))
-            has_displaced = True
+            has_rejected_another = True
             if limit == "queue_full":  # One place is enough, where work may take several.
                 break
         return None
@@ -157,7 +160,7 @@ class Dispatcher(DispatcherStatus):
         )
 
     def set_prediction(self, id: int, lengths: LengthDistribution, by: str, now: float) -> None:
-        """Ranks a request again by a new predicted length, unless it has ended."""
+        """Takes a new predicted answer length for a request, and re-ranks the request by it."""
         if request := self._requests.get(id):
             self._view.now = now
             self._store_prediction(request, lengths, by)
@@ -175,7 +178,10 @@ class Dispatcher(DispatcherStatus):
     # 2. It is sent to a replica.
 
     def decide(self, now: float) -> dict[str, list[Command]]:
-        """Does all that is due, and returns the commands for each model instance, by its name."""
+        """Runs one round of timeouts, model swaps, batch sizing and routing.
+
+        Returns the commands to deliver, by the name of the model instance that they are for.
+        """
         view = self._view
         view.now = now
         self._end_expired_requests()
@@ -201,7 +207,7 @@ class Dispatcher(DispatcherStatus):
         return self._outbox.take_events()
 
     def _end_expired_requests(self) -> None:
-        """Ends the requests that have timed out, or that fit none of the remaining replicas."""
+        """Ends the requests that have timed out, or that no remaining replica's KV cache fits."""
         view = self._view
         now = view.now
         for request in self._timeouts.take_expired(now):
@@ -217,6 +223,7 @@ class Dispatcher(DispatcherStatus):
             self.end_request(request.id, "failed", why, now)
 
     def _update_promotions(self) -> None:
+        """Lets the policy promote requests that have aged or near a deadline, or demote them."""
         view = self._view
         for request in list(view.policy.review(view)):
             view.queue.remove(request)
@@ -225,7 +232,7 @@ class Dispatcher(DispatcherStatus):
             self._priority_changed(request)
 
     def _swap_models(self) -> None:
-        """Orders the loads and unloads that are due, and fails the requests that none can serve."""
+        """Orders due model loads and unloads, and fails requests whose model cannot be loaded."""
         for model in order_swaps(self._replicas, self._view, self._router.is_placed):
             for id in [id for id, request in self._requests.items() if request.model == model]:
                 self.end_request(id, "failed", "model", self._view.now)
@@ -240,7 +247,7 @@ class Dispatcher(DispatcherStatus):
     # 3. The replica reports on it.
 
     def apply_stats(self, name: str, stats: SchedulerStats) -> None:
-        """Takes in what one model instance's scheduler has done since its last stats."""
+        """Applies a replica's report of its requests' progress, starts, preemptions and ends."""
         instance = self._replicas.find(name)
         if instance is None:
             return
@@ -273,9 +280,9 @@ class Dispatcher(DispatcherStatus):
                 queue.shares.charge(request, work_s)
         instance.note_stats(stats.free_cells, stats.obstacle, advanced)
         self._refresher.note_steps(stats.steps)
-        is_contested = bool(stats.progress) and len(queue.shares.in_flight) > 1
-        self._router.note_progress(instance, is_contested and len(queue.by_account) > 1)
-        if is_contested:
+        is_multi_tenant = bool(stats.progress) and len(queue.shares.in_flight) > 1
+        self._router.note_progress(instance, is_multi_tenant and len(queue.by_account) > 1)
+        if is_multi_tenant:
             self._share_updater.note_multi_tenant_work()
 
     def _apply_event(
@@ -284,7 +291,7 @@ class Dispatcher(DispatcherStatus):
         instance: ModelInstance,
         event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
     ) -> None:
-        """Applies a start, prefill, pause or end on a replica to the dispatcher's own copy."""
+        """Mirrors a replica's start, prefill, preemption or end of a request in the dispatcher."""
         match event:
             case ev.Started():
                 self._start(request, instance, event)
@@ -323,7 +330,7 @@ class Dispatcher(DispatcherStatus):
         self._outbox.publish(event)
 
     def _take_back(self, request: DispatcherRequest, kv_layout: KVLayout | None = None) -> None:
-        """Handles a queued request that its replica has given back, or was lost with."""
+        """Makes a request routable again, after its replica has given it back or has died."""
         view = self._view
         if request.id in self._aborting:  # No replica is left to confirm the abort.
             outcome, reason = self._aborting[request.id]
@@ -342,7 +349,10 @@ class Dispatcher(DispatcherStatus):
     def end_request(
         self, id: int, outcome: ev.Outcome, reason: str, now: float, retry_after_s: float = 0.0
     ) -> None:
-        """Ends a request early. One that has started ends when its replica says how far it got."""
+        """Ends a request early, as when it is cancelled or times out.
+
+        A request that has started on a replica ends only once that replica confirms the abort.
+        """
         request = self._requests.get(id)
         if request is None:
             return
@@ -355,7 +365,7 @@ class Dispatcher(DispatcherStatus):
             self._finish(replace(ended, retry_after_s=retry_after_s))
 
     def _finish(self, ended: ev.Ended) -> None:
-        """Removes a request from every record, learns from it, and publishes its end."""
+        """Removes an ended request, updates the length and traffic statistics, and publishes it."""
         view = self._view
         request = self._requests.pop(ended.id)
         was_running = view.running.pop(request.id, None) is not None
@@ -384,9 +394,10 @@ class Dispatcher(DispatcherStatus):
     def queue_positions(
         self, now: float, limit: int | None, quoted: bool
     ) -> tuple[ev.QueuePosition, ...]:
-        """Returns the first `limit` waiting requests, each with a wait reason and a start range.
+        """Returns the first `limit` waiting requests, each with a wait reason and an ETA range.
 
-        Ranges that are `quoted` are judged when the requests start. Otherwise nothing changes.
+        With `quoted`, the ETAs count as published, and are scored against the real starts to
+        calibrate later ones. Without it, the call changes nothing.
         """
         return self._eta.positions(self._view.at(now), limit, quoted)
 
@@ -396,7 +407,11 @@ class Dispatcher(DispatcherStatus):
             self._priority_changed(request)
 
     def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
-        """Applies the operator's policy, dial, hold and drain, and sorts the queue if needed."""
+        """Applies the operator's controls, and sorts the queue again if the order may change.
+
+        `dial` moves `boost` between shortest-first and FIFO. With `held` no request starts, and
+        with `draining` no new one is admitted.
+        """
         view = self._view
         view.held = held
         view.draining = draining
@@ -411,7 +426,7 @@ class Dispatcher(DispatcherStatus):
         self._replicas.send_controls(view)
 
     def hold_tenants(self, tenants: Iterable[str]) -> None:
-        """Keeps these tenants' requests from starting, and releases any other held tenants."""
+        """Keeps these tenants' waiting requests from starting, and lets all others start again."""
         queue = self._view.queue
         tenants = frozenset(tenants)
         if tenants == queue.held_tenants:
@@ -476,8 +491,9 @@ class Dispatcher(DispatcherStatus):
     ) -> None:
         """Removes a replica that has died, and puts its waiting requests back in the queue.
 
-        Its started requests fail, or if it `resumes` they count as paused since it fell silent.
-        `generated` gives a request's output tokens by id, where the caller knows of later ones.
+        Its started requests fail, unless `resumes`: they then count as preempted since `silent_s`
+        ago, and resume elsewhere. `generated` gives a request's output tokens by id, for a caller
+        that knows of later tokens than the dispatcher does.
         """
         self._view.now = max(self._view.now, now)
         for instance in self.instances_on(name):
@@ -501,36 +517,36 @@ class Dispatcher(DispatcherStatus):
         self._replicas.remove_replica(name)
 
     def set_replica_draining(self, name: str, draining: bool) -> None:
-        """Starts or stops draining a replica: it starts nothing, and its paused requests leave."""
+        """Starts or stops draining a replica, which then gives back its queued requests."""
         self._replicas.set_draining(name, draining)
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
-        """Takes the newly measured speed of one model on one replica."""
+        """Stores the newly fitted cost model (the measured speed) of one model on one replica."""
         self._replicas.set_cost(replica, model, cost)
         self._refresher.note_capacity_changed()
 
     def load_model(self, model: str, now: float) -> None:
-        """Has a model loaded on every replica, though no request may be waiting for it."""
+        """Asks every replica to load a model, whether or not any request is waiting for it."""
         self._replicas.request_load(model, now)
 
     def unload_model(self, model: str) -> None:
-        """Has a model unloaded from every replica, once it has no work left."""
+        """Asks every replica to unload a model, once that model has no requests left."""
         self._replicas.request_unload(model)
 
     def model_loaded(self, name: str, info: LoadedModelInfo, took_s: float, now: float) -> None:
-        """Records that the named instance has finished loading, and can take requests."""
+        """Records that a replica has finished loading a model, which can now take requests."""
         self._initialize([self._replicas.model_loaded(name, info, took_s, now)])
 
     def load_failed(self, name: str, cause: str, now: float) -> None:
-        """Records that the named instance could not be loaded. It is retried after a backoff."""
+        """Records that a replica failed to load a model. The load is retried after a backoff."""
         self._replicas.load_failed(name, cause, now)
 
     def block_load(self, name: str, why: str, now: float) -> None:
-        """Forbids loading the named instance, for this reason. An empty reason allows it again."""
+        """Forbids a replica to load a model, for this reason. An empty reason allows it again."""
         self._replicas.block_load(name, why, now)
 
     def _initialize(self, instances: list[ModelInstance]) -> None:
-        """Sends new or newly loaded instances all that they need to schedule as the others do."""
+        """Sends the current policy, estimates and fair shares to new or newly loaded models."""
         self._replicas.send_controls(self._view, instances)
         forecast = SetReuseForecast(self._conversations.reuse_forecast)
         self._replicas.send_if_loaded(instances, forecast)

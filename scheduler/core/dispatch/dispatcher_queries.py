@@ -35,12 +35,12 @@ class DispatcherStatus:
 
     @property
     def queue_length(self) -> int:
-        """How many requests are waiting or paused, not counting those of held tenants."""
+        """How many requests are queued or preempted, without those of tenants that are on hold."""
         return len(self._view.queue)
 
     @property
     def waiting_count(self) -> int:
-        """How many requests are waiting or paused, counting those of held tenants."""
+        """How many admitted requests are not running: queued, preempted or held by the operator."""
         return len(self._requests) - len(self._view.running)
 
     def waiting_in_order(self) -> Iterator[Request]:
@@ -48,20 +48,20 @@ class DispatcherStatus:
         return self._view.queue.in_order()
 
     def held_request_ids(self) -> list[int]:
-        """Returns the requests that cannot start because the operator holds their tenant."""
+        """Returns the requests that cannot start because the operator put their tenant on hold."""
         return list(self._view.queue.held)
 
     def in_flight_by_account(self) -> Counter[Account]:
-        """Returns how many requests each tenant has, whether waiting, running or paused."""
+        """Returns how many unfinished requests each tenant has, in each priority class."""
         return self._view.queue.shares.in_flight.copy()
 
     def has_work(self, model: str) -> bool:
-        """Returns whether any request is queued or running for a model. Held ones do not count."""
+        """Returns whether a model has running or queued requests, apart from tenants on hold."""
         is_running = any(instance.running for instance in self.instances_of(model))
         return is_running or bool(self._view.queue.for_model(model))
 
     def has_backlog(self) -> bool:
-        """Returns whether more requests are queued than could start generating at once."""
+        """Returns whether more requests are queued than the loaded models have free slots for."""
         usable_slots = sum(
             instance.free_slots
             for instance in self.instances()
@@ -81,7 +81,7 @@ class DispatcherStatus:
 
     @property
     def held(self) -> bool:
-        """Whether the operator lets no request start."""
+        """Whether the operator has put the whole queue on hold, so that no request starts."""
         return self._view.held
 
     @property
@@ -91,7 +91,7 @@ class DispatcherStatus:
 
     @property
     def estimates(self) -> Estimates:
-        """The traffic estimates that the first model's requests are ranked by."""
+        """The first model's statistics of speed and recent traffic, which rank its requests."""
         return self._view.estimates
 
     # Models and replicas.
@@ -102,7 +102,7 @@ class DispatcherStatus:
         return self._replicas.models
 
     def cost_of(self, model: str) -> CostModel:
-        """Returns the cost model that a model's requests are ranked and charged by."""
+        """Returns the model of step times that estimates the work of this model's requests."""
         return self._replicas.cost_of(model)
 
     @property
@@ -120,12 +120,12 @@ class DispatcherStatus:
         return self._replicas.instances_on(replica)
 
     def find_instance(self, name: str) -> ModelInstance | None:
-        """Returns the instance with this `instance_name`, if its replica and model still exist."""
+        """Returns the model instance named "replica/model", or None if either has been removed."""
         return self._replicas.find(name)
 
     def is_replica_draining(self, name: str) -> bool:
         return any(instance.draining for instance in self.instances_on(name))
 
     def is_replica_idle(self, name: str) -> bool:
-        """Returns whether a replica holds no request and loads no model, so that it can stop."""
+        """Returns whether a replica has no request and loads no model, so that it can stop."""
         return all(instance.is_idle for instance in self.instances_on(name))

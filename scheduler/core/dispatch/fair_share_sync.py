@@ -28,16 +28,19 @@ class ShareUpdater:
         self._all_updated_s = -math.inf
 
     def note_changed(self) -> None:
-        """Records that the fair shares have changed in a way that the replicas cannot see."""
+        """Marks every replica's copy of the fair-share counters as out of date."""
         self._has_changed = True
 
     def note_multi_tenant_work(self) -> None:
-        """Records that one replica served one of several tenants, which the others cannot see."""
+        """Marks the replicas' fair-share counters as out of date, if there are several copies.
+
+        It is called when one replica has done work while several tenants were active.
+        """
         if self._replicas.instance_count > 1:
             self._has_changed = True
 
     def send_updates(self, shares: FairShares, now: float) -> None:
-        """Sends the fair shares' counters to each model instance that is due an update."""
+        """Sends the fair-share counters to each replica whose copy is due for an update."""
         if self._has_changed:
             self._outdated = {instance.name for instance in self._replicas.instances()}
             self._has_changed = False

@@ -1,4 +1,7 @@
-"""Finds the requests that have waited too long: past the queue timeout, or for a larger replica."""
+"""Finds the requests that must leave the queue because they have waited too long.
+
+They are either past `--queue-timeout`, or too large for every replica that is left.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ class QueueTimeouts:
 
 
 class OversizedRequests:
-    """Tracks the models whose remaining replicas all have a smaller KV cache than configured."""
+    """Finds the requests that no longer fit anywhere, once only small replicas are left."""
 
     def __init__(self) -> None:
         # For each such model: its largest instance, and since when it has had no full-sized one.
@@ -63,7 +66,7 @@ class OversizedRequests:
     def expired(
         self, requests: Collection[Request], is_placed: Callable[[Request], bool], now: float
     ) -> list[tuple[Request, str]]:
-        """Returns the requests that fit no replica and have waited enough, each with the reason."""
+        """Returns the requests that waited in vain for a larger replica, each with its error."""
         expired = []
         for model, (largest, since_s) in self._undersized.items():
             if now < since_s + OVERSIZED_WAIT_S:

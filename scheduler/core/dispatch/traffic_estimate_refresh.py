@@ -1,4 +1,7 @@
-"""Decides when to recompute the traffic estimates, since new ones mean sorting the whole queue."""
+"""Decides when to recompute the statistics of recent traffic by which requests are ranked.
+
+New statistics mean sorting the whole queue again, so a long queue gets them less often.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +29,13 @@ class EstimateRefresher:
         self._steps_since_sort = 0
 
     def compute(self, dial: float) -> dict[str, Estimates]:
-        """Returns fresh estimates for each model."""
+        """Computes each model's statistics of speed and recent traffic, by the model's name."""
         replicas = self._replicas
         models = [(settings, replicas.cost_of(name)) for name, settings in replicas.models.items()]
         return self._history.estimates(models, dial, max(1, replicas.serving_count))
 
     def refresh_if_due(self, view: QueueView, dial: float) -> dict[str, Estimates] | None:
-        """Returns new estimates if they are due and differ enough to sort by, or else None."""
+        """Returns new traffic estimates if they are due and would change the ranks, else None."""
         if not self._is_stale:
             return None
         queued = len(view.queue)
@@ -46,7 +49,10 @@ class EstimateRefresher:
         return estimates
 
     def usual_token_cost(self, arrival: Arrived, model: str) -> float:
-        """Returns what a token has lately cost an arrival's tenant, where 1 is without drafts."""
+        """Returns a new request's expected time per token, relative to no speculative decoding.
+
+        It goes by how much speculative decoding has sped up the same tenant's recent answers.
+        """
         return self._history.draft_savings.expected_token_cost(arrival, model)
 
     def note_completed(self, request: DispatcherRequest) -> None:

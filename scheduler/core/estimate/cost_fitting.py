@@ -35,7 +35,7 @@ _RATE_DECAY = 0.9
 
 
 class CostFitter:
-    """Maintains one model's cost model from the steps, copies and images that it is shown.
+    """Keeps one model's cost model fitted to its timed steps, KV copies and image encodings.
 
     The model is the product of two parts. The usual costs are refitted every few seconds, to
     minutes of steps. Two slowdown factors, for decode and for prefill, follow the last seconds.
@@ -63,9 +63,9 @@ class CostFitter:
         return replace(model, copy_s=self._copy_rate.cell_s, image_s=self._image_rate.cell_s)
 
     def observe(self, work: StepWork, seconds: float, steps: int = 1) -> None:
-        """Takes in `steps` equal steps that took `seconds` together.
+        """Records the measured time of `steps` equal steps, which took `seconds` together.
 
-        `work` is that of each step, except for `work.reshapes`, which is the total of them all.
+        `work` is that of each step, except that `work.reshapes` (graph rebuilds) is their total.
         """
         _, *per_step, reshapes = astuple(work)
         amounts = (*(count * steps for count in per_step), reshapes, steps, seconds)
@@ -79,15 +79,15 @@ class CostFitter:
             self._update_slowdowns(work, seconds, steps)
 
     def observe_copy(self, cells: int, seconds: float) -> None:
-        """Takes in the time of copying some cells to or from host memory."""
+        """Records how long it took to copy `cells` tokens of KV cache to or from host memory."""
         self._copy_rate.add(cells, seconds)
 
     def observe_image(self, cells: int, seconds: float) -> None:
-        """Takes in the time of encoding some cells of an image."""
+        """Records how long it took to encode `cells` tokens of an image."""
         self._image_rate.add(cells, seconds)
 
     def close_period(self) -> tuple[MeasuredSteps, ...]:
-        """Returns the steps observed since the previous call, and refit the model if that is due."""
+        """Returns the steps timed since the last call, and refits the cost model if that is due."""
         period = tuple(
             MeasuredSteps(StepWork(decodes, *map(int, counts)), int(steps), seconds)
             for (decodes, _), (*counts, steps, seconds) in self._period_totals.items()
@@ -110,7 +110,7 @@ class CostFitter:
         return period
 
     def end_warm_up(self) -> None:
-        """Makes the table that the warm-up measured most of the prior, so later fits keep it."""
+        """Blends the step times measured at warm-up into the prior, so later fits keep them."""
         self.close_period()
         scale = self._usual.batch_s(8) / self._prior.batch_s(8)
         scaled_prior = self._prior.scaled(scale, scale)
@@ -147,7 +147,7 @@ class CostFitter:
 
 
 class _MovingRate:
-    """The seconds that some operation takes for each cell, weighted towards its latest runs."""
+    """A moving average of the seconds that an operation takes for each token."""
 
     def __init__(self, prior_cell_s: float, prior_cells: float) -> None:
         self._cells = prior_cells
@@ -195,9 +195,10 @@ def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostMod
 
 
 def _design_row(measured: MeasuredSteps) -> list[float]:
-    """Returns how much some steps use of each rise in the table, and of each of `_LINEAR_TERMS`.
+    """Returns the row of the least-squares design matrix for one group of measured steps.
 
-    The table is fitted as its rises, so that non-negative coefficients keep it from ever falling.
+    The table of step times is fitted as the rises between batch sizes, so that non-negative
+    coefficients keep it from ever falling. The `_LINEAR_TERMS` follow the rises.
     """
     work = measured.work
     rises = [
@@ -210,7 +211,7 @@ def _design_row(measured: MeasuredSteps) -> list[float]:
 
 
 def _well_measured_indexes(measurements: Collection[MeasuredSteps]) -> set[int]:
-    """Returns the indexes of the table whose batch sizes ran long enough to outweigh the prior."""
+    """Returns which of `BATCH_SIZES` have run for long enough to trust their fitted times."""
     seconds = defaultdict[int, float](float)
     for measured in measurements:
         if measured.work.decodes:

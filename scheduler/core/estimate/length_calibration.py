@@ -33,7 +33,7 @@ _SMOOTHING = np.exp(-0.5 * (np.arange(-_SMOOTHING_RADIUS, _SMOOTHING_RADIUS + 1)
 
 
 class LengthCalibration:
-    """Corrects each prediction by the past errors of the same predictor for the same model."""
+    """Corrects each predicted length by the same predictor's past errors for the same model."""
 
     def __init__(self) -> None:
         self._errors: defaultdict[tuple[str, str], _PredictorErrors] = defaultdict(_PredictorErrors)
@@ -43,7 +43,7 @@ class LengthCalibration:
     def correct(
         self, id: int, predicted: LengthDistribution, by: str, model: str = ""
     ) -> LengthDistribution:
-        """Returns the calibrated form of a request's prediction, which the predictor `by` made."""
+        """Returns a request's predicted length, corrected by the past errors of predictor `by`."""
         if by in _UNCORRECTED_SOURCES or len(predicted.survival) < len(GRID):
             return predicted
         errors = self._errors[model, by]
@@ -77,7 +77,7 @@ class _PredictorErrors:
         self._seen += 1
 
     def correct(self, predicted: LengthDistribution, log_median: float) -> LengthDistribution:
-        """Blends a prediction with the fitted errors around its median, by how many were seen."""
+        """Replaces a prediction's spread by the predictor's real errors, more as more are seen."""
         if self._seen - self._seen_at_fit > min(64, self._seen_at_fit // 8):
             self._fit()
         if not self._seen_at_fit:

@@ -1,7 +1,7 @@
 """Estimates each request's remaining work in seconds, from the cost model and recent traffic.
 
-A request's size is the time that it takes of the whole machine, so the requests in a full batch
-share each step's time among them. `TrafficHistory` learns from completed requests, and produces the
+A request's *size* is the GPU time that it needs, where the requests in a full batch share each
+step's time among them. `TrafficHistory` learns from completed requests, and produces the
 `Estimates` that policies rank by.
 """
 
@@ -50,7 +50,7 @@ _RUNAWAY_FACTOR = 8.0
 
 @dataclass(frozen=True, slots=True)
 class Estimates:
-    """What policies know about one model's speed and about recent traffic."""
+    """The statistics of one model's speed and recent traffic, by which policies rank requests."""
 
     cost: CostModel
     token_s: float  # The machine's time for one output token in a full batch.
@@ -72,16 +72,16 @@ class Estimates:
 
     @property
     def window_s(self) -> float:
-        """The largest head start under `boost`. Nothing that arrives this much later overtakes."""
+        """The largest head start under `boost`. No request is passed by one this much newer."""
         return self.boost_s(self.token_s * _MIN_INDEX_TOKENS)
 
     @property
     def slack_s(self) -> float:
-        """How much more work than a waiting tenant another tenant may get, under fair shares."""
+        """The seconds of work by which a tenant may lead another, under fair shares."""
         return _SLACK_SIZES * self.mean_size_s
 
     def prefill_s(self, request: Request) -> float:
-        """Returns the time to restore a request's offloaded tokens and prefill its uncached ones."""
+        """Returns the time to restore a request's offloaded tokens and prefill the rest."""
         if not request.prefilling:
             return 0.0
         cost = self.cost
@@ -96,9 +96,10 @@ class Estimates:
         return self.prefill_s(request) + self.token_s * request.token_cost * tokens
 
     def gittins_index_s(self, request: Request) -> float:
-        """Returns a request's Gittins index in seconds: its work for each chance of finishing soon.
+        """Returns a request's Gittins index: its seconds of work per chance of finishing soon.
 
-        In a crowded prefix cache, a cache miss counts as extra work. Its cells evict other
+        This takes the place of remaining time when an answer's length is uncertain. While the
+        prefix cache is thrashing, a cache miss counts as extra work, since it evicts other
         conversations, whose recomputation evicts more.
         """
         upfront_s = self.prefill_s(request)
@@ -115,7 +116,10 @@ class Estimates:
         return self.token_s * max(token_cost * index, _MIN_INDEX_TOKENS)
 
     def boost_s(self, index_s: float) -> float:
-        """Returns the head start that `boost` gives to a request with this Gittins index."""
+        """Returns how many seconds earlier `boost` treats a request as having arrived.
+
+        The smaller the request's Gittins index (its expected work), the larger the head start.
+        """
         return -math.log(-math.expm1(-self.gamma * index_s)) / (self.gamma * self.replicas)
 
     def is_close_to(self, other: Estimates) -> bool:
@@ -134,10 +138,10 @@ class Estimates:
 
 
 def decay_rate(sizes: Floats) -> float:
-    """Returns Boost's gamma for a sample of sizes (Yu and Scully, arXiv 2404.08826).
+    """Returns gamma, the rate at which `boost`'s head start falls with a request's work.
 
-    It is the positive root of gamma = rate * (E[exp(gamma * size)] - 1), where `rate` is the
-    arrival rate that gives the assumed load.
+    It is the positive root of gamma = rate * (E[exp(gamma * size)] - 1), over a sample of requests'
+    work, where `rate` is the arrival rate at the assumed load (Yu and Scully, arXiv 2404.08826).
     """
     load = _ASSUMED_LOAD
     mean = float(sizes.mean())
@@ -151,7 +155,7 @@ def decay_rate(sizes: Floats) -> float:
 
 
 class _Completed(NamedTuple):
-    """What the history keeps of one completed request."""
+    """The token counts and running time of one completed request, for the traffic statistics."""
 
     uncached_tokens: float
     output_tokens: float
@@ -183,7 +187,7 @@ class TrafficHistory:
         )
 
     def add(self, request: DispatcherRequest) -> None:
-        """Counts a request that has completed."""
+        """Adds a completed request's token counts and running time to the traffic statistics."""
         self.completed += 1
         self.draft_savings.add(request)
         row = _Completed(
@@ -198,11 +202,11 @@ class TrafficHistory:
     def estimates(
         self, models: Sequence[tuple[ModelSettings, CostModel]], dial: float, replicas: int = 1
     ) -> dict[str, Estimates]:
-        """Returns the current estimates of each model, by name.
+        """Returns each model's current statistics of speed and traffic, by the model's name.
 
-        All the models get the same mean size and gamma, so that ranks and fair shares compare
-        across them. Those two come only from the models that generate text, if there are any, since
-        an embedding model's many small requests would shrink every boost to nothing.
+        All the models get the same mean request size and `boost` decay rate, so that ranks and fair
+        shares compare across them. Those two come only from the models that generate text, if there
+        are any, since an embedding model's many small requests would shrink every boost to nothing.
         """
         traffic = {model.name: self._traffic(model, cost) for model, cost in models}
         generating = [model.name for model, _ in models if model.kind == "generates"]
@@ -235,6 +239,7 @@ class TrafficHistory:
         }
 
     def _traffic(self, model: ModelSettings, cost: CostModel) -> _ModelTraffic:
+        """Summarizes one model's completed requests, plus assumed ones while they are few."""
         rows = np.array(self._by_model[model.name], np.float64).reshape(-1, len(_Completed._fields))
         if len(rows) < _PRIOR_UNTIL_REQUESTS:
             step_s = cost.batch_s(1 if model.auto_slots else model.slots)
@@ -261,15 +266,16 @@ class TrafficHistory:
 
 
 def _cell_s(cost: CostModel, model: ModelSettings) -> float:
-    """Returns what each cell of a request's context adds to the cost of its tokens.
+    """Returns the time that each token of a request's context adds to each of its output tokens.
 
-    A full KV cache takes no more requests, so a step's fixed cost is shared out over its cells.
+    That is its attention, plus a share of the step's fixed cost, since a full KV cache takes no
+    more requests.
     """
     return cost.context_s + cost.batch_s(1) / model.kv_tokens
 
 
 def _runaway_discounts(outputs: Floats) -> Floats:
-    """Returns the share of each answer that counts in the statistics, which is 1 for most.
+    """Returns a factor for each answer that shrinks runaway ones in the statistics, 1 for most.
 
     An answer that looped until its context was full would otherwise decide the boosts, the slack of
     the fair shares and the typical context for the next few thousand requests.

@@ -1,4 +1,4 @@
-"""Merges every model's estimated starts into the one queue that users see."""
+"""Merges the estimated start times of every model's requests into the queue that users see."""
 
 from __future__ import annotations
 
@@ -31,15 +31,15 @@ class QueueEta:
         self._estimators[request.model].note_arrival(request)
 
     def forget_eta(self, request: Request) -> None:
-        """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
+        """Leaves a request's published ETA unscored: it ended, or its length or policy changed."""
         self._estimators[request.model].forget_eta(request)
 
     def score_eta(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its first published ETA, or None with none."""
+        """Returns whether a request started within its first ETA, or None if it was given none."""
         return self._estimators[request.model].score_eta(request, now)
 
     def can_estimate(self, request: Request, view: QueueView) -> bool:
-        """Returns whether a request's start can be estimated, with no hold or fault in its way."""
+        """Returns whether a request can get an ETA, which holds, drains and bad loads prevent."""
         instances = predictable_instances(self._replicas.instances_of(request.model), view)
         return bool(instances) and not view.queue.is_held(request)
 
@@ -50,9 +50,9 @@ class QueueEta:
     def positions(
         self, view: QueueView, limit: int | None, quoted: bool
     ) -> tuple[QueuePosition, ...]:
-        """Returns the first `limit` waiting requests by estimated start.
+        """Returns the first `limit` waiting requests, in order of their estimated start times.
 
-        Requests with no estimate come after the others, and those of held tenants come last.
+        Requests with no estimate come after the others, and those of tenants on hold come last.
         """
         running = view.running.values()
         running_s = sum(view.estimates_of(request.model).size_s(request) for request in running)
@@ -77,7 +77,7 @@ class QueueEta:
         return tuple(islice(chain(heapq.merge(*by_model, key=start_order), held), limit))
 
     def _soonest_unload_range_s(self, view: QueueView) -> tuple[float, float]:
-        """Returns the range of the time until some loaded model can be swapped out.
+        """Returns the 80% range of the time until some loaded model can be swapped out.
 
         Under a policy that never preempts, that is only once its running answers have ended.
         """

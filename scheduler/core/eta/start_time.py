@@ -51,14 +51,14 @@ _SOLVED_PLACES = 128
 _OVERTAKING_ROUNDS = 8
 # The two ends of the range lie this many standard deviations from the mean overtaking work.
 _RANGE_ENDS = np.array([[-_Z / 2], [_Z / 2]])
-# Each judged start moves the logarithm of a correction factor by up to this much.
+# Each scored ETA moves the logarithm of a correction factor by up to this much.
 _LEARNING_RATE = 0.1
 # No range is narrower than this, since starting a request takes some time even on a free slot.
 _MIN_RANGE_S = 0.05
 
 
 class SwapDelay(NamedTuple):
-    """What a model's requests may have to wait for, if another model has the memory first."""
+    """The further wait of a model's requests if another model must be swapped out first."""
 
     other_work_s: float  # The expected work of the other models' queues, and of all that runs.
     drain_range_s: tuple[float, float]  # The range of the time until a model can be unloaded.
@@ -67,10 +67,10 @@ class SwapDelay(NamedTuple):
 def predictable_instances(
     instances: Iterable[ModelInstance], view: QueueView
 ) -> list[ModelInstance]:
-    """Returns the instances on which a request's start can be estimated.
+    """Returns the replicas of a model on which a request's start time can be estimated.
 
-    There are none while the operator holds admission, or the server drains and may stop first. Nor
-    does an instance count if its last load failed, or its load has taken twice the expected time.
+    There are none while the queue is on hold, or the server drains and may stop first. Nor does a
+    replica count if its last load of the model failed, or has taken twice the expected time.
     """
     if view.held or view.draining:
         return []
@@ -86,7 +86,7 @@ def _is_predictable(instance: ModelInstance, now: float) -> bool:
 
 
 class StartTimeEstimator:
-    """Estimates the starts of one model's requests, and learns from how its estimates turn out."""
+    """Estimates when one model's requests will start, and calibrates itself on the real starts."""
 
     def __init__(self) -> None:
         self._recent: deque[Request] = deque(maxlen=_RECENT_ARRIVALS)
@@ -99,15 +99,18 @@ class StartTimeEstimator:
         self._recent.append(request)
 
     def forget_eta(self, request: Request) -> None:
-        """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
+        """Leaves a request's published ETA unscored: it ended, or its length or policy changed."""
         self._quoted.pop(request.id, None)
 
     def score_eta(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its first published ETA, or None with none."""
-        quote = self._quoted.pop(request.id, None)
-        if quote is None:
+        """Returns whether a request started within its first published ETA, and learns from that.
+
+        Returns None if the request was never given an ETA.
+        """
+        eta = self._quoted.pop(request.id, None)
+        if eta is None:
             return None
-        earliest_s, latest_s = quote
+        earliest_s, latest_s = eta
         was_early = now < earliest_s
         was_late = now > latest_s
         early_step = _MISS_RATE - 1 if was_early else _MISS_RATE
@@ -124,9 +127,9 @@ class StartTimeEstimator:
         quoted: bool,
         swap_delay: SwapDelay,
     ) -> list[QueuePosition]:
-        """Returns the first `limit` queued requests in order, each with its reason and its range.
+        """Returns the first `limit` queued requests, each with a wait reason and an ETA range.
 
-        If the ranges are `quoted`, each request's first is kept, to be judged when it starts.
+        With `quoted`, each request's first ETA is kept, to be scored when the request starts.
         """
         order = list(islice(view.queue.in_order(), limit))
         if not order:
@@ -155,7 +158,7 @@ class StartTimeEstimator:
     def _add_overtaking(
         self, low: Floats, high: Floats, order: list[Request], view: QueueView
     ) -> tuple[Floats, Floats]:
-        """Adds to each wait the work that will overtake it, if arrivals go on as they have."""
+        """Adds to each estimated wait the work of future arrivals that will be served first."""
         estimates = view.estimates
         span_s = view.now - self._recent[0].arrival_s
         if span_s < 4 * estimates.mean_size_s / view.replicas:  # That is too short to give a rate.
@@ -181,7 +184,7 @@ class StartTimeEstimator:
         stride = 1 + len(order) // _SOLVED_PLACES
         solved = np.concatenate([places[:_SIMULATED_PLACES], places[_SIMULATED_PLACES::stride]])
         ranks = [order[place].rank for place in solved.tolist()]
-        keys = np.array([key if tier is PriorityBand.NORMAL else -np.inf for tier, key, _ in ranks])
+        keys = np.array([key if band is PriorityBand.NORMAL else -np.inf for band, key, _ in ranks])
         # For each place and each flow, find for how much longer a new arrival would get ahead.
         margins = keys[:, None] - arrival_keys
         if view.policy.ages:
@@ -198,7 +201,7 @@ class StartTimeEstimator:
 
 
 def next_free_slot_s(view: QueueView) -> float:
-    """Returns the median time until a slot is free, past any that is about to be taken."""
+    """Returns the median time until a slot is free, leaving out one that is about to be taken."""
     head = None if view.running else view.queue.head()
     if head is not None:
         return float(np.median(_draw_service_s(head, view, _step_s(view))))
@@ -212,7 +215,7 @@ def drain_range_s(view: QueueView) -> tuple[float, float]:
 
 
 def _waits_without_arrivals(order: list[Request], view: QueueView) -> tuple[Floats, Floats]:
-    """Returns the two ends of each request's wait, if nothing else were to arrive."""
+    """Returns a low and a high estimate of each request's wait, if no other request arrived."""
     free_in_s = _draw_slots_free_s(view)
     step_s = _step_s(view)
     draws = np.arange(_DRAWS)
@@ -262,9 +265,9 @@ def _add_swaps(
 
 
 def _draw_slots_free_s(view: QueueView) -> Floats:
-    """Returns when each slot becomes free: a row for each draw, and a column for each slot.
+    """Samples when each slot becomes free: a row for each Monte Carlo draw, a column for a slot.
 
-    Only running requests' slots count. Whatever holds the queue back, it moves when one ends.
+    Only running requests' slots count, because whatever blocks the queue, it moves when one ends.
     """
     if not view.running:
         return np.zeros((_DRAWS, view.settings.slots * view.replicas))
@@ -273,7 +276,7 @@ def _draw_slots_free_s(view: QueueView) -> Floats:
 
 
 def _draw_service_s(request: Request, view: QueueView, step_s: float) -> Floats:
-    """Returns, for each draw, how much longer a request would occupy a slot."""
+    """Samples how much longer a request will run, once for each Monte Carlo draw."""
     row = request.id % len(_SHUFFLED_QUANTILES)
     tokens = _draw_remaining_tokens(request.predicted_length, request.generated, row)
     prefill_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
@@ -294,7 +297,7 @@ def _size_and_key(
     policy: Policy,
     estimates: Estimates,
 ) -> tuple[float, float]:
-    """Returns the expected work and the policy's key of such a request, arriving at time 0."""
+    """Returns the expected work and sort key of a hypothetical request arriving at time 0."""
     spec = RequestSpec(
         id=0,
         arrival_s=0.0,

@@ -1,4 +1,4 @@
-"""Gives each waiting request a one-word reason for its place in the queue, such as "share"."""
+"""Gives each waiting request a one-word reason why it waits, such as "memory" or "share"."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from scheduler.core.request import Account, Request, State
 def wait_reasons(
     order: Sequence[Request], view: QueueView, instances: Sequence[ModelInstance]
 ) -> Iterator[str]:
-    """Yields a reason for each request in `order`, which is the head of one model's queue.
+    """Yields a word for why each request in `order`, the head of one model's queue, is waiting.
 
-    Holds, models, memory and fair shares come first. Only where none applies is the reason the
-    policy's own, or the request's size.
+    An operator's hold, an unloaded model, a full KV cache and the fair shares come first. Only
+    where none applies is the reason the policy's own, or the request's expected work.
     """
     # For each slot that is free, one request at the head waits for something other than a slot.
     obstacles = [
@@ -55,10 +55,10 @@ def wait_reasons(
 
 
 def _size_reasons(order: Sequence[Request], view: QueueView) -> Iterator[str]:
-    """Yields for each request how its expected work has moved it from the order of arrival.
+    """Yields whether each request overtakes older ones, is overtaken, or keeps its arrival order.
 
-    A reason compares the request with others, and never calls it short or long by itself: the same
-    size overtakes in one part of the queue, and is overtaken in another.
+    "prompt" means overtaken mainly because of a long prefill. The words compare a request with its
+    neighbors, because the same length is short in one part of the queue and long in another.
     """
     estimates = view.estimates
     # These are pairs of an id and a size. Ids rise with arrival, so the largest pair is the newest.

@@ -1,8 +1,9 @@
 """The frozen events that describe everything that happens. Their JSON is the recording format.
 
 `base` has the class that they all extend. `requests` has the events in a request's life, `server`
-those about the server as a whole, `samples` the periodic gauges, and `snapshot` the state that the
-others add up to. Recordings store each field under its name, so no field may be renamed.
+those about the server as a whole, `periodic_gauges` the samples of load and memory, and `snapshot`
+the state that the others add up to. Recordings store each field under its name, so no field may be
+renamed.
 """
 
 from scheduler.core.events.base import (

@@ -10,7 +10,7 @@ from scheduler.core.events.base import Event, PositiveCount
 
 
 class ConversationCells(Struct, frozen=True, array_like=True):
-    """The cached cells that one conversation shares with no other."""
+    """How many cached tokens belong to one conversation alone, on the device and on the host."""
 
     conversation: Count
     pool: Count  # In the KV cache.
@@ -19,7 +19,7 @@ class ConversationCells(Struct, frozen=True, array_like=True):
 
 
 class CacheUsage(Struct, frozen=True):
-    """How the prefix cache's cells are divided among conversations."""
+    """How the prefix cache's tokens are divided among conversations."""
 
     largest: tuple[ConversationCells, ...]
     conversations: Count  # How many have cells cached, whether or not they are among the largest.
@@ -47,7 +47,7 @@ class ReplicaGauges(Struct, frozen=True, array_like=True):
 
 
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):
-    """The current gauges, and totals for the steps that ran since the previous sample."""
+    """A periodic report of the queue's length, memory use, and the steps since the last report."""
 
     waiting: Count = 0
     running: Count = 0

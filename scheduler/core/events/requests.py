@@ -55,7 +55,7 @@ class HttpRequestRefused(Event, frozen=True, kw_only=True, tag="declined"):
 
 
 class Predicted(Event, frozen=True, kw_only=True, tag="predicted"):
-    """A request got a predicted length. `survival` and `cap` are a `LengthDistribution`'s."""
+    """A request got a predicted answer length, as a distribution (see `LengthDistribution`)."""
 
     id: Count
     survival: Annotated[
@@ -112,7 +112,7 @@ class DraftStats(Struct, frozen=True, omit_defaults=True):
 
 
 class Ended(Event, frozen=True, kw_only=True, tag="ended"):
-    """A request ended, in one of the five outcomes."""
+    """A request was completed, rejected, cancelled, timed out or failed."""
 
     id: Count
     outcome: Outcome
@@ -125,7 +125,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
 
 
 class ProgressRow(Struct, frozen=True, array_like=True):
-    """How far one running request has got."""
+    """How many tokens one running request has prefilled and generated, with its new text."""
 
     id: Count
     computed: Count  # Its tokens that are in the KV cache.
@@ -142,7 +142,7 @@ class Progress(Event, frozen=True, kw_only=True, tag="progress"):
 
 
 class QueuePosition(Struct, frozen=True, array_like=True):
-    """A waiting request, the reason why it waits, and an 80% range for the `t` of its start.
+    """A waiting request, the reason why it waits, and an 80% range for the time of its start.
 
     The range is empty if no start can be estimated, as when the operator holds the request.
     """
@@ -153,7 +153,7 @@ class QueuePosition(Struct, frozen=True, array_like=True):
     latest_s: Seconds
 
     def starts_in_s(self, now: float) -> tuple[float, float] | None:
-        """Returns the range of the start in seconds from `now`, or None if it is empty or past."""
+        """Returns the ETA as a range of seconds from `now`, or None if it is unknown or past."""
         if self.reason == "held" or self.latest_s <= max(now, self.earliest_s):
             return None
         return max(0.0, self.earliest_s - now), self.latest_s - now

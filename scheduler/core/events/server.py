@@ -61,7 +61,7 @@ class RunEnded(Event, frozen=True, kw_only=True, tag="run_ended"):
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):
-    """The state of all the operator's controls, published whenever one of them changes."""
+    """The operator's current policy, holds, drain and test traffic, published on each change."""
 
     policy: str
     dial: Annotated[float, Meta(gt=0)]

@@ -1,4 +1,4 @@
-"""The `Snapshot` event, which lets a reader join a run without its earlier events."""
+"""The `Snapshot` event, which lets a console attach to a run without its earlier events."""
 
 from __future__ import annotations
 

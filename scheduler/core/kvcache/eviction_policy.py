@@ -1,8 +1,8 @@
-"""Decides the order of eviction from the prefix cache, and which evicted cells to offload.
+"""Decides the order of eviction from the prefix cache, and what is offloaded to host memory.
 
-Idle prefixes go first, by the time to recompute a cell times the chance that it is soon reused
-(after Continuum, arXiv 2511.02230). Then go the prefixes that waiting requests want, from the
-worst-ranked request's on. The cells of preempted requests that have a reservation go last.
+Unused prefixes go first, by the time to recompute a token times the chance that it is soon reused
+(after Continuum, arXiv 2511.02230). Then go the prefixes that waiting requests would hit, from the
+worst-ranked request's on. Preempted requests that were promised host memory lose their cache last.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ _SHARED_REUSE_S = 10.0
 
 
 class EvictionPolicy:
-    """Puts a value on cached cells, which is what evicting them would lose.
+    """Scores cached prefixes by what evicting them would lose. The lowest is evicted first.
 
-    `host_reservations` is the manager's record of which preempted requests have a reservation.
+    `host_reservations` has the preempted requests that were promised host memory for their cache.
     """
 
     def __init__(
@@ -72,9 +72,10 @@ class EvictionPolicy:
         return IDLE, density * (self.cost.prompt_s(1, node.end) or 1.0)
 
     def should_offload(self, node: PrefixNode, start: int, value: CacheValue, size: int) -> bool:
-        """Returns whether copying evicted cells to host memory is likely to save time overall.
+        """Returns whether to copy evicted tokens to host memory, or else to drop them.
 
-        The cells are a node's resident ones from `start` on, and would take `size` of host memory.
+        It weighs the copy's time against the recomputing that it is likely to save. The tokens are
+        the node's from `start` on, and would take `size` of host memory.
         """
         if self._is_unusable(node, start):
             return False
@@ -90,7 +91,7 @@ class EvictionPolicy:
         return copy_s <= reuse_chance * (recompute_s - copy_s)
 
     def _is_unusable(self, node: PrefixNode, start: int) -> bool:
-        """Returns whether cached cells are useless, as no saved recurrent state follows them."""
+        """Returns whether a recurrent model has no saved state from which to reuse these tokens."""
         if not self._needs_checkpoints or node.children:
             return False
         return max(node.checkpoints, default=0) <= start

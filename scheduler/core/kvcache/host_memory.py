@@ -1,4 +1,4 @@
-"""Accounts for the cache pages in host memory, and chooses which to evict when that is full."""
+"""Tracks the KV cache pages offloaded to host memory, and picks which to evict when it is full."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _Heap = list[tuple[CacheValue, int, PrefixNode]]
 
 
 class _Priority(NamedTuple):
-    """A page's right to stay in host memory. The page with the lowest is evicted first."""
+    """The sort key for eviction from host memory. The page with the lowest is evicted first."""
 
     is_reserved: bool
     protection: Protection
@@ -44,7 +44,7 @@ def can_drop_last_page(node: PrefixNode) -> bool:
 
 
 class HostMemory:
-    """The cache's second tier. It counts and ranks pages, and `TieredStore` evicts them.
+    """The bookkeeping of offloaded KV cache. It ranks the pages, and `TieredStore` evicts them.
 
     Each tenant has a heap of its evictable nodes by value. Entries are never removed when a node
     changes, but are checked and corrected when they reach the top.
@@ -67,7 +67,7 @@ class HostMemory:
 
     @property
     def idle_limit(self) -> int:
-        """The limit on cells that applies to all but the reservations of preempted requests."""
+        """How many tokens of unused prefixes host memory may hold, even with no limit set."""
         return self._default_limit if self.limit is None else self.limit
 
     def set_limit(self, cells: int) -> None:
@@ -81,7 +81,7 @@ class HostMemory:
         self._count(page.tenant, -page.size)
 
     def update_node(self, node: PrefixNode) -> None:
-        """Notes whether a prefix-tree node still has pages or checkpoints in host memory."""
+        """Tracks a prefix-tree node if it has anything in host memory, and otherwise forgets it."""
         if node.pages or node.checkpoints:
             self.nodes[node] = None
         else:
@@ -106,9 +106,10 @@ class HostMemory:
         return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
 
     def victim_for(self, size: int, value: CacheValue, tenant: str) -> PrefixNode | None:
-        """Returns the node to evict from host memory for a new page, or None if none yields.
+        """Picks the cached prefix to evict from host memory for a new page, or None if none should.
 
-        A node yields if its tenant is less protected by its quota, or if it is worth no more.
+        A prefix goes only if its tenant is less protected by its quota than the new page's, or is
+        equally protected and the prefix is worth no more.
         """
         protections = {}
         if self._quotas.has_several_tenants:
@@ -127,7 +128,7 @@ class HostMemory:
         return None if priority.is_reserved or priority > new_priority else node
 
     def victim_over_limit(self) -> PrefixNode | None:
-        """Returns a node to evict if host memory is over its limit, even a reserved node."""
+        """Picks a prefix to evict if host memory is over its limit, even a preempted request's."""
         if self.cells <= self.idle_limit:
             return None
         lowest = self._lowest_priority(self._quotas.protections(self.cells_by_tenant))
@@ -150,7 +151,7 @@ class HostMemory:
         return min(candidates, key=itemgetter(0), default=None)
 
     def _top_of(self, heap: _Heap) -> tuple[CacheValue, PrefixNode] | None:
-        """Returns a tenant's least valuable offloaded node, mending old heap entries on the way."""
+        """Returns a heap's least valuable offloaded prefix, fixing stale entries on the way."""
         while heap:
             pushed_value, serial, node = heap[0]
             if node not in self.nodes or not (node.checkpoints or can_drop_last_page(node)):
@@ -163,7 +164,7 @@ class HostMemory:
         return None
 
     def _value_of(self, node: PrefixNode) -> CacheValue:
-        """Returns the eviction value of a node's last offloaded page, or else first checkpoint."""
+        """Returns the value of what a prefix would lose next: its last page, or a saved state."""
         start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
         return self._eviction.value(node, start)
 

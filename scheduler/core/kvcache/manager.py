@@ -1,8 +1,9 @@
-"""Allocates KV cache cells to requests, reusing cached prefixes. This is the scheduler's interface.
+"""Allocates the KV cache to requests, reusing cached prefixes. This is the scheduler's interface.
 
-A waiting request has a claim on its cache hit. A running request pins its whole path in the prefix
-tree, and writes to a leaf of its own. When it ends or is preempted, its cells stay as an idle
-prefix until they are evicted. A cell that several requests share is counted once.
+A cell is the KV cache of one token, and one that several requests share is counted once. A waiting
+request *claims* its cache hit, which makes the hit late to be evicted. A running request pins its
+whole path in the prefix tree, and writes to a leaf of its own. When it ends or is preempted, its
+cells stay as an *idle* prefix until they are evicted.
 """
 
 from __future__ import annotations
@@ -40,8 +41,8 @@ class _Allocation:
 class KVCacheManager:
     """The KV cache of one model on one replica, as its scheduler sees it.
 
-    Any change may invalidate the cache hits of waiting requests. Those are listed in
-    `stale_claims`, and each must `claim` again before any request is allocated.
+    Any change may invalidate the prefix cache hits of waiting requests. Those requests are listed
+    in `stale_claims`, and each must be looked up again by `claim` before any request is allocated.
     """
 
     def __init__(self, settings: Settings, cost: CostModel) -> None:
@@ -64,7 +65,7 @@ class KVCacheManager:
             self._max_window_cells = self.store.sizes.window_tokens + step_tokens
 
     def set_conditions(self, now: float, cost: CostModel, lru: bool) -> None:
-        """Tells eviction the time, the current costs, and whether it is to be plain LRU."""
+        """Gives the eviction policy the time, the cost model, and whether to use plain LRU."""
         self.eviction.now = now
         self.eviction.cost = cost
         self.eviction.lru = lru
@@ -77,7 +78,7 @@ class KVCacheManager:
 
     @property
     def has_pending_work(self) -> bool:
-        """Whether operations wait for the engine, or waiting requests must be looked up again."""
+        """Whether the engine has cache operations to run, or some cache hits need a new lookup."""
         return self.store.has_ops or bool(self.stale_claims)
 
     def take_ops(self) -> list[CacheOp]:
@@ -92,12 +93,12 @@ class KVCacheManager:
 
     @property
     def available(self) -> int:
-        """The KV cells that no running request uses, which are either free or evictable."""
+        """The tokens of KV cache that no running request uses, being either free or evictable."""
         return self.capacity - max(self._paths.cells, self._window_cells())
 
     @property
     def free(self) -> int:
-        """The KV cells that can be allocated without evicting any."""
+        """The tokens of KV cache that can be allocated without evicting anything."""
         return min(self.store.free, self.available)
 
     @property
@@ -106,7 +107,7 @@ class KVCacheManager:
 
     @property
     def idle_cells(self) -> int:
-        """The KV cells that hold cached prefixes which no running request uses."""
+        """The tokens of KV cache that hold cached prefixes which no running request uses."""
         return self.capacity - self._paths.cells - self.store.free
 
     @property
@@ -115,13 +116,13 @@ class KVCacheManager:
 
     @property
     def reserved_host_cells(self) -> int:
-        """The host memory promised to preempted requests, whether or not they use it yet."""
+        """The host memory promised to preempted requests, in tokens, whether or not it is used."""
         return sum(self.host_reservations.values())
 
     def cells_left_after(
         self, request: ReplicaRequest, without: Sequence[ReplicaRequest] = ()
     ) -> int:
-        """Returns the KV cells available once `request` starts and `without` are preempted."""
+        """Returns the KV cache tokens left if `request` starts and `without` are preempted."""
         running_cells = self._paths.cells
         leaving = None
         if without:
@@ -135,7 +136,7 @@ class KVCacheManager:
         return self.capacity - max(running_cells, window_cells)
 
     def protected_cells(self, takers: Collection[ReplicaRequest]) -> dict[str, int]:
-        """Returns, by tenant, the idle cells that quotas keep out of these requests' reach."""
+        """Returns how many of each tenant's cached tokens its quota shields from these requests."""
         return protected_idle_cells(self.store, self.capacity, takers)
 
     def _window_cells(self, without: Sequence[ReplicaRequest] = ()) -> int:
@@ -150,11 +151,11 @@ class KVCacheManager:
     # Waiting requests.
 
     def claim(self, request: ReplicaRequest) -> None:
-        """Looks up a waiting request in the prefix cache, and marks its cache hit as wanted."""
+        """Looks up a waiting request in the prefix cache, and delays the eviction of its hit."""
         self.claims.claim(request, self.eviction.cost)
 
     def awaits_prefix(self, request: ReplicaRequest) -> bool:
-        """Returns whether a request should wait for another that is prefilling their prefix."""
+        """Returns whether a request should wait for another to prefill a prefix that they share."""
         match = self.claims.match_of(request)
         return match is not None and match.pending_node is not None
 
@@ -166,9 +167,9 @@ class KVCacheManager:
     def shared_with_running(
         self, request: ReplicaRequest, leaving: Counter[PrefixNode] | None = None
     ) -> int:
-        """Returns how many cells of a waiting request's cache hit running requests use already.
+        """Returns how many tokens of a waiting request's cache hit running requests already use.
 
-        `leaving` counts, for each node, the running requests that should be ignored.
+        `leaving` counts, for each prefix-tree node, the running requests that would be preempted.
         """
         match = self.claims.match_of(request)
         if match is None:
@@ -184,10 +185,11 @@ class KVCacheManager:
     def allocate(
         self, request: ReplicaRequest, offload_idle: bool = False, spare_cells: int = 0
     ) -> list[CacheOp]:
-        """Pins and restore a request's cache hit, and takes cells for the rest of its tokens.
+        """Allocates a starting request's KV cache: pins and restores its hit, and adds the rest.
 
-        `offload_idle` also moves idle prefixes to host memory. `spare_cells` are freed first, and
-        are left free. The operations that free those are returned, and the rest stay queued.
+        `offload_idle` also moves unused prefixes to host memory. `spare_cells` are freed first, for
+        the running requests to grow into. The operations that free those are returned, and the rest
+        stay queued.
         """
         assert request not in self.stale_claims
         store = self.store
@@ -224,13 +226,13 @@ class KVCacheManager:
     # Running requests.
 
     def grow(self, request: ReplicaRequest, cells: int) -> None:
-        """Makes sure that a running request has this many cells in all, evicting if need be."""
+        """Extends a running request's KV cache to `cells` tokens, evicting prefixes if need be."""
         leaf = self._allocations[request].leaf
         if cells > leaf.end:
             self._paths.grow(leaf, cells)
 
     def keep_free(self, cells: int) -> None:
-        """Evicts unprotected idle prefixes until this many cells are free, or none is left."""
+        """Evicts unused prefixes until `cells` tokens are free, as far as tenants' quotas allow."""
         if self.store.free < cells:
             protected = sum(self.protected_cells(self._allocations).values())
             cells = max(0, min(cells, self.available - protected))
@@ -238,7 +240,10 @@ class KVCacheManager:
             self.store.return_cells(cells)
 
     def advance(self, request: ReplicaRequest, cells: int, new_tokens: Sequence[int]) -> None:
-        """Records that a step filled a request's cells this far, before `request.computed` moves."""
+        """Records that a step has filled a running request's KV cache up to position `cells`.
+
+        Call it before updating `request.computed`.
+        """
         leaf = self._allocations[request].leaf
         if cells > leaf.end:
             self._paths.grow(leaf, cells)
@@ -252,9 +257,10 @@ class KVCacheManager:
             self.store.save_checkpoint(leaf, IN_USE_VALUE)
 
     def next_checkpoint(self, request: ReplicaRequest) -> int:
-        """Returns the position of a request's next checkpoint, or one beyond the cache if none.
+        """Returns the next position at which to save a recurrent or sliding-window model's state.
 
-        A prefill chunk must end there, since a state can be saved only between steps.
+        A prefill chunk must end there, since a state can be saved only between steps. If none is to
+        be saved, the position is beyond the cache's end.
         """
         if not self.needs_checkpoints:
             return self.capacity + 1
@@ -263,7 +269,7 @@ class KVCacheManager:
         return min((at for at in positions if at > request.computed), default=self.capacity + 1)
 
     def prefill_rank(self, request: ReplicaRequest) -> Rank:
-        """Returns the best rank among a running request and those that wait for its prefill."""
+        """Returns a prefill's priority: the best rank of its request and any that wait for it."""
         leaf = self._allocations[request].leaf
         waiting = (other.rank for other, wanted in leaf.claims.items() if wanted > leaf.resident)
         return min((request.rank, *waiting))
@@ -271,7 +277,7 @@ class KVCacheManager:
     # Preempting and ending a request.
 
     def offload_size(self, request: ReplicaRequest) -> int:
-        """Returns the host memory that a request's unshared cells would take once offloaded."""
+        """Returns the host memory that a request's unshared KV cache would take if offloaded."""
         sizes = self.store.sizes
         cells = request.computed
         if request in self._allocations:
@@ -282,7 +288,7 @@ class KVCacheManager:
         return sizes.page_size(cells)
 
     def can_offload(self, request: ReplicaRequest) -> bool:
-        """Returns whether a request's cells would survive its preemption, and not be recomputed."""
+        """Returns whether a request's KV cache would fit in host memory if it were preempted."""
         if not request.computed:
             return False
         return self.store.host.limit is None or self.can_reserve_host_memory(
@@ -290,7 +296,7 @@ class KVCacheManager:
         )
 
     def can_reserve_host_memory(self, request: ReplicaRequest, cells: int) -> bool:
-        """Returns whether this much host memory can be reserved for a request.
+        """Returns whether `cells` tokens of host memory can be reserved for a preempted request.
 
         It must fit beside the other reservations, and beside other tenants' cache within quota.
         """
@@ -306,10 +312,10 @@ class KVCacheManager:
         return left >= protected_host_cells(self.store, host.limit, tenant, self.host_reservations)
 
     def preempt(self, request: ReplicaRequest) -> None:
-        """Unpins a running request's cells, and reserve host memory for them if there is enough.
+        """Unpins a preempted request's KV cache, and reserves host memory for it if possible.
 
-        Nothing is copied yet: the cells stay in the KV cache until another request needs the space.
-        The caller must `claim` them for the request next.
+        Nothing is copied yet: the tokens stay in the KV cache until another request needs the
+        space. The caller must call `claim` for the request next.
         """
         if self.can_offload(request):
             self.host_reservations[request] = self.offload_size(request)
@@ -318,7 +324,7 @@ class KVCacheManager:
             self._unpin(request, IN_USE_VALUE)
 
     def release(self, request: ReplicaRequest, turn_kind: int = 0) -> None:
-        """Forgets a request that has ended or left. Cells that others could reuse stay cached."""
+        """Frees an ended or migrated request. Its tokens stay cached if others can reuse them."""
         self.host_reservations.pop(request, None)
         self.claims.unclaim(request)
         if request in self._allocations:
@@ -328,7 +334,7 @@ class KVCacheManager:
         self.claims.forget_root_if_empty(request)
 
     def discard(self, request: ReplicaRequest, all_idle: bool) -> None:
-        """Drops a running request's own KV cells, and with `all_idle` every idle prefix too."""
+        """Drops a running request's own KV cache, and with `all_idle` every unused prefix too."""
         leaf = self._allocations[request].leaf
         self._unpin(request, None)
         if all_idle:
@@ -338,15 +344,16 @@ class KVCacheManager:
             self.store.truncate(leaf, leaf.start)
 
     def evict_all(self) -> None:
-        """Empties the KV cache for a model's unloading. What is worth its copy is offloaded."""
+        """Empties the KV cache before a model is unloaded, offloading what may be reused."""
         self.store.evict_all()
 
     def _unpin(
         self, request: ReplicaRequest, value: CacheValue | None, turn_kind: int | None = None
     ) -> None:
-        """Turns a running request's cells into an idle prefix, which eviction may take.
+        """Turns a running request's KV cache into an unused prefix, which eviction may take.
 
-        `value` is what a checkpoint at its end is worth, or None if the cells will not be reused.
+        `value` is the eviction value of a recurrent state saved at its end, or None if the prefix
+        will not be reused.
         """
         store = self.store
         leaf = self._allocations.pop(request).leaf
@@ -362,7 +369,7 @@ class KVCacheManager:
 
 
 def _checkpoint_positions(request: ReplicaRequest, match: PrefixMatch) -> list[int]:
-    """Returns the positions in a request's prompt from which a later prompt may well continue."""
+    """Returns where to save a recurrent model's state, so that later prompts can reuse this one."""
     positions = [request.last_message_end, request.prompt_tokens - 1]
     if match.common - match.cells >= MIN_SHARED_TOKENS:
         positions.append(match.common)  # Here the prompt parts from another that is cached.

@@ -9,9 +9,9 @@ from scheduler.core.step_plan import ExportKV, KVLayout
 
 
 def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
-    """Queues a copy of a preempted request's cached cells, and returns the layout of the copy.
+    """Queues a copy of a preempted request's KV cache for migration, and returns its layout.
 
-    This replica's cache keeps the cells too. Returns None if they cannot be copied out.
+    This replica keeps the tokens cached too. Returns None if they cannot be copied out.
     """
     cache.claim(request)
     match = cache.claims.match_of(request)
@@ -47,9 +47,9 @@ def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None
 
 
 def import_kv(cache: KVCacheManager, request: ReplicaRequest, layout: KVLayout) -> None:
-    """Puts a migrated request's cells into host memory, before the request's first `claim`.
+    """Puts the KV cache that a migrated request brought into host memory, before its first lookup.
 
-    If host memory has no space, nothing is imported, and the request will recompute its cells.
+    If host memory has no space, nothing is imported, and the request will recompute its tokens.
     """
     if not cache.can_reserve_host_memory(request, layout.size):
         return

@@ -1,7 +1,7 @@
-"""Looks up waiting requests in the prefix cache, and marks their cache hits as wanted.
+"""Looks up waiting requests in the prefix cache, and keeps their cache hits up to date.
 
-A claim pins nothing. It only makes its cells among the last to be evicted, and gets its request
-looked up again when those cells change.
+A waiting request has a *claim* on its hit. A claim pins nothing. It only puts the hit among the
+last to be evicted, and gets the request looked up again when the hit may have changed.
 """
 
 from __future__ import annotations
@@ -21,14 +21,17 @@ _MAX_ROOTS = 16384
 
 @dataclass(slots=True)
 class _Claim:
+    """A waiting request's prefix cache hit, and the tree nodes that know the request wants it."""
+
     match: PrefixMatch
     nodes: list[PrefixNode]  # Every node that lists the request in its `claims`.
 
 
 class PrefixClaims:
-    """Owns the roots of the prefix trees, and each waiting request's claim on a path in one.
+    """Owns the roots of the prefix trees, and each waiting request's cache hit in them.
 
-    There is one tree for each cache scope, and a private one for each request without token ids.
+    There is one tree for each cache scope (a group of requests that may share prefixes), and a
+    private one for each request without token ids.
     """
 
     def __init__(self, store: TieredStore, needs_checkpoints: bool) -> None:
@@ -38,7 +41,7 @@ class PrefixClaims:
         self._claims: dict[ReplicaRequest, _Claim] = {}
 
     def claim(self, request: ReplicaRequest, cost: CostModel) -> None:
-        """Finds a waiting request's cache hit, record its size on the request, and claim it."""
+        """Finds a waiting request's cache hit, notes it on the request, and delays its eviction."""
         self.unclaim(request)
         if request.token_ids is None and request.state is State.WAITING:
             return
@@ -63,17 +66,17 @@ class PrefixClaims:
                 node.claims.pop(request, None)
 
     def match_of(self, request: ReplicaRequest) -> PrefixMatch | None:
-        """Returns the cache hit that a request has claimed, or None if it has no claim."""
+        """Returns the cache hit last found for a waiting request, or None before any lookup."""
         claim = self._claims.get(request)
         return claim.match if claim else None
 
     def track_inherited(self, node: PrefixNode) -> None:
-        """Records the waiting requests' claims that a tree node inherited in a split or merge."""
+        """Updates the waiting requests' cache hits after a tree node was split or merged."""
         for request in node.claims:
             self._claims[request].nodes.append(node)
 
     def note_new_prefill(self, parent: PrefixNode, leaf: PrefixNode) -> None:
-        """Flags the waiting requests that share a prefix with one that has begun its prefill."""
+        """Flags for a new lookup the waiting requests that share a prefix with a new prefill."""
         for request in parent.claims:
             match = self._claims[request].match
             worthwhile = _shortest_hit_to_wait_for(request, match)
@@ -84,13 +87,13 @@ class PrefixClaims:
                 self._store.stale_claims[request] = None
 
     def note_prefill_progress(self, leaf: PrefixNode, cells: int) -> None:
-        """Flags the waiting requests whose shared prefix a prefill completes at `cells`."""
+        """Flags for a new lookup the waiting requests whose shared prefix is now prefilled."""
         for request, wanted in leaf.claims.items():
             if leaf.resident < wanted <= cells:
                 self._store.stale_claims[request] = None
 
     def root_of(self, request: ReplicaRequest) -> PrefixNode:
-        """Returns the root of the prefix tree for a request's cache scope, creating it if new."""
+        """Returns the root of the prefix tree that a request may share, creating it if new."""
         scope = _scope_of(request)
         if scope not in self.roots:
             if len(self.roots) >= _MAX_ROOTS:
@@ -107,7 +110,7 @@ class PrefixClaims:
     def _match(
         self, root: PrefixNode, request: ReplicaRequest, use_host: bool
     ) -> tuple[PrefixMatch, int]:
-        """Returns a request's longest cache hit, and how many cells must be restored to use it."""
+        """Returns a request's longest cache hit, and how many of its tokens are in host memory."""
         # The last token is always computed again, for its logits.
         limit = request.tokens - 1
         match = match_prefix(root, request.token_ids, limit, self._needs_checkpoints, use_host)
@@ -122,7 +125,7 @@ class PrefixClaims:
 
 
 def _shortest_hit_to_wait_for(request: ReplicaRequest, match: PrefixMatch) -> int:
-    """Returns how much of a request's prompt another must be prefilling, to be worth waiting for."""
+    """Returns the shortest shared prefix for which a request would wait on another's prefill."""
     return min(match.cells + MIN_SHARED_TOKENS, request.tokens - 1)
 
 

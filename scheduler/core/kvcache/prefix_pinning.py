@@ -1,7 +1,7 @@
 """Pins each running request's path in the prefix tree, and unpins it when the request stops.
 
-A running request pins every node of its cache hit by a reference count, and writes its new cells to
-a leaf of its own. A pinned node is never evicted.
+A running request pins every node of its cache hit by a reference count, and writes its new tokens
+to a leaf of its own. A pinned node is never evicted.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _ABANDONED_BRANCH_SHARE = 0.25
 
 
 class PinnedPrefixes:
-    """Owns the reference counts of the prefix tree, and so the count of cells that are in use."""
+    """Owns the prefix tree's reference counts, and counts the tokens that running requests use."""
 
     def __init__(self, store: TieredStore, claims: PrefixClaims) -> None:
         self.cells = 0  # The cells of all pinned nodes. A shared cell counts once.
@@ -39,9 +39,9 @@ class PinnedPrefixes:
         return node
 
     def restore(self, last: PrefixNode, cells: int) -> PrefixNode:
-        """Restores a pinned cache hit from host memory, and returns the node ending at `cells`.
+        """Restores a pinned cache hit from host memory, and returns the node that ends the hit.
 
-        The rest of the path's last page is unpinned again.
+        Pages are restored whole, so the part of the last page beyond position `cells` is unpinned.
         """
         for node in reversed(last.path()):
             if node.pages:
@@ -55,7 +55,8 @@ class PinnedPrefixes:
     def add_leaf(self, request: ReplicaRequest, parent: PrefixNode, spare_cells: int) -> PrefixNode:
         """Gives a request a new leaf of the prefix tree, for the tokens after its cache hit.
 
-        The caller has set `spare_cells` aside. They are freed once the request has its own cells.
+        The caller has set `spare_cells` of KV cache aside. They are freed once the leaf has its
+        own.
         """
         _mark_abandoned_branches(parent, request.spec.conversation)
         start = parent.end
@@ -75,7 +76,7 @@ class PinnedPrefixes:
         return leaf
 
     def grow(self, leaf: PrefixNode, end: int) -> None:
-        """Gives a running request KV cells up to position `end`, evicting idle ones if need be."""
+        """Extends a running request's KV cache to position `end`, evicting prefixes if need be."""
         self._store.take_cells(end - leaf.end, leaf.tenant)
         self.cells += end - leaf.end
         leaf.end = end
@@ -83,7 +84,7 @@ class PinnedPrefixes:
     def unpin(
         self, leaf: PrefixNode, conversation: int, now: float, turn_kind: int | None, compact: bool
     ) -> None:
-        """Turns a running request's cells into an idle prefix, and frees those it never filled.
+        """Makes a stopped request's prefix evictable, and frees the KV cache that it never filled.
 
         The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
         """
@@ -104,7 +105,7 @@ class PinnedPrefixes:
             self._compact([node for node in path if node.end > node.start])
 
     def _compact(self, path: list[PrefixNode]) -> None:
-        """Merges a cached prefix's nodes where it no longer branches, and drops old checkpoints."""
+        """Merges tree nodes that no longer branch, and drops older saved recurrent states."""
         kept = path[:1]
         for parent in path[1:]:
             child = kept[-1]
@@ -134,7 +135,7 @@ class PinnedPrefixes:
 
 
 def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
-    """Marks the short cached branches that a conversation leaves as it continues from `parent`."""
+    """Marks for early eviction the short branches that a conversation left by an edit or retry."""
     for child in parent.resident_children:
         if child.conversation == conversation and not child.ref_count:
             branch = list(child.subtree())

@@ -16,7 +16,7 @@ SHARED = -1
 
 
 class HostPage(NamedTuple):
-    """A piece of host memory, with the cells from `start` to `end` or a checkpoint at `end`."""
+    """A block of offloaded KV cache from position `start` to `end`, or a saved recurrent state."""
 
     id: int
     start: int
@@ -27,11 +27,11 @@ class HostPage(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class PrefixNode:
-    """The tokens from position `start` to `end` of every prompt that passes through this node.
+    """A radix-tree node: the tokens from `start` to `end` of every prompt that passes through it.
 
-    The node's cells are in the KV cache up to `resident`. The rest are either offloaded in `pages`,
-    or have yet to be computed by the node's `writer`. Unlike in a plain radix tree, two siblings
-    may begin with the same tokens, where one request could not start from the other's cells.
+    Its tokens are in the KV cache up to position `resident`. The rest are either offloaded in
+    `pages`, or have yet to be computed by the node's `writer`. Unlike in a plain radix tree, two
+    siblings may begin with the same tokens, where one request could not reuse the other's cache.
     """
 
     parent: PrefixNode | None
@@ -90,14 +90,14 @@ class PrefixNode:
             yield node
 
     def sequence_leaf(self) -> PrefixNode:
-        """Returns the node, at or below this one, whose engine sequence holds these cells."""
+        """Returns this node or a descendant whose llama.cpp sequence holds this node's KV cache."""
         node = self
         while not node.seq_id:
             node = node.resident_children[0]
         return node
 
     def match_end(self, token_ids: array[int] | None, limit: int) -> int:
-        """Returns the position, at most `limit`, where this node's tokens and a prompt's part."""
+        """Returns the first position at which this node and a prompt differ, at most `limit`."""
         end = min(self.end, limit)
         if self.tokens is None or token_ids is None or end <= self.start:
             return end
@@ -121,7 +121,7 @@ class PrefixNode:
     def split(self, at: int) -> PrefixNode:
         """Moves the tokens before position `at` into a new parent, and returns that parent.
 
-        `at` must not be inside a page.
+        `at` must not be inside an offloaded page.
         """
         upper = PrefixNode(self.parent, self.start, min(self.resident, at), at, tenant=self.tenant)
         self._replace_with(upper)
@@ -151,7 +151,7 @@ class PrefixNode:
     def absorb_parent(self) -> PrefixNode:
         """Merges the parent into this node, and returns the parent, which has left the tree.
 
-        This node must be the parent's only child, and all the parent's cells must be resident.
+        This node must be the parent's only child, and none of the parent may be offloaded.
         """
         upper = self.parent
         assert upper is not None
@@ -193,8 +193,8 @@ def match_prefix(
 ) -> PrefixMatch:
     """Finds the longest cached prefix of a prompt, of at most `limit` tokens.
 
-    With `needs_checkpoint`, the hit must end at a saved state. Offloaded cells count only with
-    `use_host`.
+    With `needs_checkpoint`, as for a recurrent model, the hit must end at a saved state. Offloaded
+    tokens count only with `use_host`.
     """
     best_node = root
     cells = 0

@@ -1,4 +1,4 @@
-"""Counts the cached cells that other tenants' quotas protect, and that a request may not take."""
+"""Counts the cached tokens that a request may not evict, as they are within others' quotas."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from scheduler.core.request import ReplicaRequest, State
 def protected_idle_cells(
     store: TieredStore, capacity: int, takers: Iterable[ReplicaRequest]
 ) -> dict[str, int]:
-    """Returns, by tenant, the idle cells of the KV cache that the `takers` should not evict.
+    """Returns, by tenant, the unused cached tokens that the requests in `takers` should not evict.
 
-    Cells are protected if they are within their tenant's quota of the KV cache, and eviction would
+    Tokens are protected if they are within their tenant's quota of the KV cache, and eviction would
     lose them because that tenant's quota of host memory cannot hold them.
     """
     host_limit = store.host.limit

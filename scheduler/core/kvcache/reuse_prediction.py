@@ -34,17 +34,20 @@ _QUICK_GAP_S = 15.0
 
 
 def pace_of(gap_s: float) -> int:
-    """Returns the pace of a turn that arrived `gap_s` after its conversation's previous turn."""
+    """Classifies a conversation's turn as `QUICK` or `SLOW`, by how soon it followed the last."""
     return QUICK if gap_s < _QUICK_GAP_S else SLOW
 
 
 def turn_kind(pace: int, called_tool: bool) -> int:
-    """Numbers the six kinds of turn, which are the three paces without and with a tool call."""
+    """Returns the group, from 0 to 5, whose history predicts when a conversation will continue.
+
+    Turns are grouped by whether they were first, quick or slow, and whether they called a tool.
+    """
     return 2 * pace + 1 if called_tool else 2 * pace
 
 
 def _prior_survival(median_s: float, return_chance: float) -> Floats:
-    """Returns the share of conversations that have not returned by each of `_EDGES_S`."""
+    """Returns the assumed share of conversations with no next turn yet, at each tabulated time."""
     return 1 - return_chance + return_chance / (1 + (_EDGES_S / median_s) ** 1.2)
 
 
@@ -64,7 +67,7 @@ _PRIOR_SURVIVALS = [
 
 
 class ReuseForecast(Struct, frozen=True):
-    """How likely an idle prefix is to be reused, by the kind of turn that last used it."""
+    """How likely a cached prefix is to be reused, by the kind of conversation turn that left it."""
 
     # For each kind and each bucket of idle time, the chance of reuse for each second of keeping.
     densities: tuple[tuple[float, ...], ...]
@@ -72,7 +75,7 @@ class ReuseForecast(Struct, frozen=True):
 
     @classmethod
     def from_survivals(cls, survivals: list[Floats]) -> ReuseForecast:
-        """Builds a forecast from each kind's share of conversations still away at each edge."""
+        """Builds a forecast from survival curves of the time until a conversation's next turn."""
         densities = []
         for away in survivals:
             kept_s = np.append(0.0, np.cumsum(np.diff(_EDGES_S) * (away[1:] + away[:-1]) / 2))
@@ -84,7 +87,10 @@ class ReuseForecast(Struct, frozen=True):
         return cls(tuple(densities), tuple(1 - float(away[-1]) for away in survivals))
 
     def hit_density(self, kind: int, idle_s: float) -> float:
-        """Returns the chance of reuse for each further second that an idle prefix is kept."""
+        """Returns the expected cache hits per second of keeping a prefix unused for `idle_s`.
+
+        Eviction ranks prefixes by this. `kind` is the `turn_kind` of the prefix's last use.
+        """
         idle_s = max(0.0, idle_s)
         bucket = bisect_right(_BUCKET_STARTS_S, idle_s) - 1
         # The divisor breaks ties within a bucket against the prefix that has been idle longer.
@@ -108,7 +114,7 @@ class TurnGap:
 
 
 class ReusePredictor:
-    """Fits a `ReuseForecast` to the gaps between recent turns. The dispatcher owns the only one."""
+    """Learns how soon conversations continue, from the gaps between their recent turns."""
 
     def __init__(self) -> None:
         self.forecast = PRIOR_REUSE_FORECAST
@@ -117,14 +123,14 @@ class ReusePredictor:
         self._seen_at_fit = 0
 
     def turn_ended(self, kind: int, now: float) -> TurnGap:
-        """Opens a gap, on which the caller calls `note_return` if the conversation returns."""
+        """Starts timing the wait for a conversation's next turn. `note_return` stops the timer."""
         gap = TurnGap(kind, now)
         self._gaps.append(gap)
         self._seen += 1
         return gap
 
     def refit_if_due(self, now: float) -> ReuseForecast | None:
-        """Returns a new forecast if enough turns have ended since the last fit, and else None."""
+        """Refits the forecast of prefix reuse if enough turns have ended, else returns None."""
         if self._seen - self._seen_at_fit < min(256, 16 + self._seen_at_fit // 8):
             return None
         self._seen_at_fit = self._seen
@@ -143,9 +149,9 @@ class ReusePredictor:
 
 
 def _fit_survival(closed_s: Floats, open_s: Floats, prior: Floats) -> Floats:
-    """Estimates the share of conversations still away at each edge, from gaps of one kind.
+    """Estimates the survival curve of the time until a conversation's next turn.
 
-    A gap that is still open counts as away for as long as it has lasted, and as nothing after.
+    `closed_s` are the gaps that ended in a next turn. `open_s` are still running, and so censored.
     """
     returns, _ = np.histogram(closed_s, _EDGES_S)
     open_at_risk = np.clip((open_s[:, None] - _EDGES_S[:-1]) / np.diff(_EDGES_S), 0, 1).sum(axis=0)

@@ -23,20 +23,22 @@ UNPROTECTED: Protection = (False, False)
 
 
 class CacheQuota(NamedTuple):
-    """One tenant's fair share of a part of the cache."""
+    """One tenant's fair share of the KV cache, of host memory, or of the cached sequences."""
 
     amount: float
     key_is_under: bool  # The tenant's API key as a whole uses less than its own quota.
 
 
 class _ActiveTenant(NamedTuple):
+    """The weight of a tenant that has lately run a request, and so has a cache quota."""
+
     weight: float
     max_people: float
     last_seen_s: float
 
 
 def key_of(tenant: str) -> str:
-    """Returns the name of a tenant's API key. A person behind a trusted key is "key/person"."""
+    """Returns the API key's part of a tenant's name, which for an end user is "key/user"."""
     return tenant.partition("/")[0]
 
 
@@ -52,7 +54,7 @@ class CacheQuotas:
         return len(self._active) > 1
 
     def mark_active(self, request: Request, now: float) -> None:
-        """Counts a request's tenant as active, and forgets the tenants that have gone quiet."""
+        """Gives a request's tenant a cache quota, and ends those of tenants that went quiet."""
         weight = request.weight
         if request.spec.key_share:
             _, weight = request.spec.key_share  # Asking for a lower class does not lower the quota.
@@ -63,7 +65,7 @@ class CacheQuotas:
             self._active.popitem(last=False)
 
     def divide(self, total: float, used: Mapping[str, int]) -> dict[str, CacheQuota]:
-        """Returns the quota of `total` for each active tenant that has `used` some of it."""
+        """Divides `total` among the active tenants that use any of it, and returns their quotas."""
         people_of_key = defaultdict[str, dict[str, float]](dict)  # Each person has a weight of 1.
         key_used = Counter[str]()
         key_weights: dict[str, float] = {}
@@ -84,7 +86,7 @@ class CacheQuotas:
         return quotas
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:
-        """Returns how well each active tenant is protected from eviction.
+        """Returns whether each tenant and its API key are under quota, and so are evicted later.
 
         `used` is each tenant's use of whatever has run out, including the amount being asked for.
         """

@@ -1,8 +1,9 @@
 """Evicts cached prefixes from the KV cache, offloads them to host memory, and restores them.
 
-A cell of the prefix tree is in the KV cache or in host memory, and never in both. Cells are evicted
-from the end of a prefix, a page at a time. Each leaf of the resident part of the tree is one
-sequence of the engine. Every change here also queues the operation that the engine must carry out.
+A cell (one token's KV state) is in the KV cache or in host memory, and never in both. Cells are
+evicted from the end of a prefix, a page at a time. Each leaf of the tree's part that is in the KV
+cache is one llama.cpp sequence. Every change here also queues the operation that the engine must
+carry out.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ _MIN_PAGES_IN_CACHE = 32
 
 
 class TieredStore:
-    """Owns the location of every cell in the prefix tree, and the queue of cache operations."""
+    """Moves cached tokens between the KV cache and host memory, and queues the engine's copies."""
 
     def __init__(self, settings: Settings, eviction: EvictionPolicy) -> None:
         self.free = settings.kv_tokens  # Cells of the KV cache that hold nothing.
@@ -87,7 +88,7 @@ class TieredStore:
     # The shape of the tree.
 
     def split(self, node: PrefixNode, at: int) -> PrefixNode:
-        """Splits a prefix-tree node at a position, and returns the new parent with its start."""
+        """Splits a prefix-tree node at a position, and returns the new node for its first part."""
         upper = node.split(at)
         self._update_indexes(node)
         self._update_indexes(upper)
@@ -99,12 +100,12 @@ class TieredStore:
         self._mark_claims_stale(node)
 
     def truncate(self, node: PrefixNode, end: int) -> None:
-        """Drops an idle cached prefix from position `end` on, with all that continues it."""
+        """Drops an unused cached prefix from position `end` on, with all that continues it."""
         for descendant in reversed(list(node.subtree())):
             self._truncate_leaf(descendant, end if descendant is node else descendant.start)
 
     def drop_idle(self, root: PrefixNode) -> None:
-        """Drops every idle cell of a prefix tree, and every checkpoint in that tree."""
+        """Drops every prefix that no running request uses, and all saved states, from one tree."""
         nodes = root.all_children()
         for node in nodes:
             if node.ref_count:
@@ -115,7 +116,7 @@ class TieredStore:
                 self.truncate(node, node.start)
 
     def resident_nodes(self) -> dict[PrefixNode, None]:
-        """Returns every node that has cells in the KV cache, as an ordered set."""
+        """Returns the prefix-tree nodes that have tokens in the KV cache, as an ordered set."""
         nodes: dict[PrefixNode, None] = {}
         for node in self._sequence_leaves:
             while node.parent is not None and node not in nodes:
@@ -124,7 +125,7 @@ class TieredStore:
         return nodes
 
     def resident_cells_by_tenant(self) -> Counter[str]:
-        """Returns each tenant's cells in the KV cache, both running and idle."""
+        """Returns how many tokens each tenant has in the KV cache, in use or only cached."""
         used = Counter[str]()
         for node in self.resident_nodes():
             used[node.tenant] += (node.end if node.writer else node.resident) - node.start
@@ -133,7 +134,7 @@ class TieredStore:
     # Taking cells and sequences of the KV cache.
 
     def take_cells(self, cells: int, tenant: str = "") -> None:
-        """Takes free cells for one of a tenant's requests, evicting idle prefixes as needed."""
+        """Allocates `cells` tokens of KV cache for a tenant, evicting unused prefixes as needed."""
         while self.free < cells:
             if self.quotas.has_several_tenants:
                 # One page goes at a time, since after each another tenant may be over its quota.
@@ -144,11 +145,11 @@ class TieredStore:
         self.free -= cells
 
     def return_cells(self, cells: int) -> None:
-        """Frees KV cells that a request took and never filled."""
+        """Frees KV cache that was allocated and never filled."""
         self.free += cells
 
     def open_sequence(self, node: PrefixNode) -> None:
-        """Gives an engine sequence to a prefix-tree node that has no cells in the KV cache yet.
+        """Gives a llama.cpp sequence id to a prefix-tree node that is entering the KV cache.
 
         The node takes over its parent's sequence if there is one, and otherwise forks another.
         """
@@ -171,7 +172,7 @@ class TieredStore:
         parent.resident_children.append(node)
 
     def restore(self, node: PrefixNode) -> None:
-        """Brings a node's offloaded cells back into the KV cache.
+        """Copies a prefix-tree node's offloaded tokens from host memory back into the KV cache.
 
         It goes page by page, so that what it evicts can take its place in host memory.
         """
@@ -190,12 +191,12 @@ class TieredStore:
     # Eviction from the KV cache.
 
     def evict_all(self) -> None:
-        """Empties the KV cache, offloading what is worth its copy. No request may be running."""
+        """Empties the KV cache, offloading what may be reused. No request may be running."""
         while self._sequence_leaves:
             self._evict(math.inf)
 
     def offload_idle(self) -> None:
-        """Evicts the idle prefixes that no request waits for, as far as host memory has space."""
+        """Evicts the prefixes that no running or waiting request needs, while host memory lasts."""
 
         def can_offload(node: PrefixNode) -> bool:
             size = self.sizes.page_size(node.resident - node.start)
@@ -206,7 +207,7 @@ class TieredStore:
             self._evict(math.inf, [node])
 
     def _least_protected(self, used: Mapping[str, int]) -> list[PrefixNode]:
-        """Returns the idle prefixes of the tenants that are least protected by their quotas."""
+        """Returns the prefixes to evict first: the unused ones of tenants that are over quota."""
         protections = self.quotas.protections(used)
         idle_leaves = defaultdict(list)
         for node in self._sequence_leaves:
@@ -215,10 +216,10 @@ class TieredStore:
         return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
 
     def _evict(self, wanted_free: float, candidates: Iterable[PrefixNode] | None = None) -> None:
-        """Evicts pages from the end of the least valuable idle prefix among `candidates`.
+        """Evicts pages from the end of the least valuable unused prefix among `candidates`.
 
-        By default, every prefix is a candidate. Eviction stops when `wanted_free` cells are free,
-        or when the next page is at another level of value, since another prefix may be cheaper.
+        By default, every prefix is a candidate. Eviction stops when `wanted_free` tokens are free,
+        or when the next page is one that a request wants more, since another prefix may be cheaper.
         """
         idle_leaves = [
             (self._eviction.value(node, self._last_page_start(node)), node)
@@ -243,7 +244,7 @@ class TieredStore:
         return start
 
     def _offload_or_drop(self, node: PrefixNode, start: int, value: CacheValue) -> None:
-        """Evicts a prefix's cells from `start` on, copying them to host memory if that pays."""
+        """Evicts a prefix's tokens from `start` on, copying them to host memory if that pays."""
         size = self.sizes.page_size(node.resident - start)
         # The later pages that are already offloaded would be useless without this one.
         is_worth_saving = node.pages or self._eviction.should_offload(node, start, value, size)
@@ -276,9 +277,10 @@ class TieredStore:
             self.host.mark_evictable(parent)
 
     def _trim_sequence(self, node: PrefixNode, end: int) -> None:
-        """Frees the KV cells of a leaf of the prefix tree, from position `end` on.
+        """Frees the KV cache of a leaf of the prefix tree, from position `end` on.
 
-        If none remain, the leaf's sequence passes to its parent, unless another covers the parent.
+        If nothing remains, the leaf's llama.cpp sequence passes to its parent, unless a sibling's
+        sequence already covers the parent.
         """
         seq_id = node.seq_id
         parent = node.parent
@@ -302,7 +304,7 @@ class TieredStore:
     # Host memory.
 
     def save_checkpoint(self, node: PrefixNode, value: CacheValue) -> None:
-        """Saves a sequence's recurrent state to host memory, if that has space at this value."""
+        """Saves a sequence's recurrent state to host memory, unless all there is more valuable."""
         position = node.resident
         size = self.sizes.checkpoint_size(position)
         if position not in node.checkpoints and self._make_host_space(size, value, node.tenant):
@@ -311,7 +313,7 @@ class TieredStore:
             self._queue_save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
     def load_checkpoint(self, node: PrefixNode, checkpoint: HostPage, seq_id: int) -> None:
-        """Loads a saved recurrent state into a sequence, and returns the checkpoint to its node."""
+        """Loads a saved recurrent state into a sequence, and keeps the saved copy in the tree."""
         self._ops.append(LoadCheckpoint(checkpoint.id, seq_id, checkpoint.size))
         self.confirm_save(checkpoint)
         node.checkpoints[checkpoint.end] = checkpoint
@@ -323,7 +325,7 @@ class TieredStore:
         self._mark_claims_stale(node)
 
     def import_node(self, request_id: int, node: PrefixNode, layout: KVLayout) -> bool:
-        """Adds a node whose cells a migrating request brought, as pages of host memory.
+        """Adds a migrated request's KV cache to the prefix tree, as pages in host memory.
 
         Returns False, and leaves the node out of the tree, if host memory has no space.
         """
@@ -346,13 +348,16 @@ class TieredStore:
         return True
 
     def set_host_limit(self, cells: int) -> None:
-        """Sets the limit on host memory, and evicts what is over it. Reserved pages go last."""
+        """Sets the limit on host memory and evicts down to it, preempted requests' pages last."""
         self.host.set_limit(cells)
         while victim := self.host.victim_over_limit():
             self._evict_from_host(victim)
 
     def _make_host_space(self, size: int, value: CacheValue, tenant: str) -> bool:
-        """Evicts from host memory until a new page fits. Returns False if the page cannot stay."""
+        """Evicts from host memory until a new page fits.
+
+        Returns False if the page is too large, or if nothing less valuable is left to evict.
+        """
         if self.host.limit is None and value[0] == RESERVED:
             return True
         if size > self.host.idle_limit:

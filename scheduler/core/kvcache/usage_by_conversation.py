@@ -1,4 +1,4 @@
-"""Counts the cached cells by conversation for the console, and checks that the books add up."""
+"""Counts the cached tokens of each conversation for the console, and checks the cache's totals."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_LISTED_CONVERSATIONS = 24
 
 @dataclass(slots=True)
 class _Cells:
-    """The totals of one conversation, while they are being counted."""
+    """One conversation's tokens in the KV cache and in host memory, while they are counted."""
 
     resident: int = 0
     host: int = 0
@@ -24,9 +24,9 @@ class _Cells:
 
 
 def cache_usage(cache: KVCacheManager) -> CacheUsage:
-    """Walks the prefix tree, and returns its cells by conversation.
+    """Returns how many tokens each conversation has in the KV cache and in host memory.
 
-    Raises AssertionError if the walk disagrees with the manager's running totals.
+    Raises AssertionError if the prefix tree disagrees with the manager's running totals.
     """
     by_conversation: defaultdict[int, _Cells] = defaultdict(_Cells)
     running_cells = 0

@@ -1,4 +1,4 @@
-"""Keeps fair shares of the work: between API keys, and between the people behind one key.
+"""Keeps fair shares of GPU time: between API keys, and between the end users behind one key.
 
 This follows the Virtual Token Counter (VTC, arXiv 2401.00588). Each tenant has a counter of the
 work that it has been served, divided by its weight. A tenant whose counter is too far ahead of
@@ -19,7 +19,7 @@ _MAX_ACCOUNTS = 4096
 
 
 class ShareUsage(NamedTuple):
-    """One tenant's counters, which are all that a replica needs to judge as the dispatcher does."""
+    """One tenant's fair-share counters, in the form in which they are sent to the replicas."""
 
     account: Account
     account_s: float  # The weighted work that this tenant or person has had.
@@ -30,9 +30,9 @@ class ShareUsage(NamedTuple):
 class FairShares:
     """Counts each tenant's weighted work, and says which tenants are over their fair share.
 
-    Work is charged twice: to the person who asked, and to that person's API key. Keys are compared
-    by the second counter, so inventing new people gains a key nothing. A key weighs as much as its
-    people with requests in flight, up to its `max_people`.
+    Work is charged twice: to the person (end user) who asked, and to that person's API key. Keys
+    are compared by the second counter, so inventing new people gains a key nothing. A key's weight
+    is multiplied by its people with requests in flight, up to its `max_people`.
     """
 
     def __init__(self) -> None:
@@ -65,11 +65,11 @@ class FairShares:
         return usage
 
     def set_slack(self, slack_s: float) -> None:
-        """Sets how far ahead of the least served waiting tenant another may get."""
+        """Sets by how many seconds of work a tenant may lead the least served waiting tenant."""
         self.slack_s = slack_s
 
     def people_counted(self, account: Account) -> float:
-        """Returns the multiplier on an API key's weight: its active people, up to their limit."""
+        """Returns the multiplier on an API key's weight: its active end users, up to a limit."""
         return self._people_counted.get(account.key_account, 1.0)
 
     def add_request(self, request: Request, waiting: Collection[Account]) -> None:
@@ -141,7 +141,10 @@ class FairShares:
         return lead_s * self.people_counted(account if lead_s > 0 else over)
 
     def over_share(self, waiting: Collection[Account]) -> set[Account]:
-        """Returns the `waiting` tenants that must yield to the others. It never returns all."""
+        """Returns the `waiting` tenants that have had too much work, and must let others go first.
+
+        At least one of the tenants is always left out.
+        """
         if len(waiting) < 2:
             return set()
         by_key: defaultdict[Account, list[Account]] = defaultdict(list)

@@ -24,9 +24,10 @@ FOREVER = 1 << 30  # A number of steps or tokens that stands for no limit.
 
 
 class Policy:
-    """Ranks requests. Memory safety, limits and fair shares hold whatever a policy decides.
+    """A scheduling policy, which decides the order in which requests are served.
 
-    A subclass needs only `name`, `promise` and `key`.
+    A subclass needs only `name`, `promise` and `key`. The KV cache's size, the queue limits and the
+    fair shares hold whatever a policy decides.
     """
 
     name: ClassVar[str]
@@ -37,23 +38,26 @@ class Policy:
     evicts_by_age: ClassVar[bool] = False  # The prefix cache evicts the least recently used.
 
     def key(self, request: Request, estimates: Estimates) -> float:
-        """Returns a request's sort key within its tier. The smallest key is served first."""
+        """Returns a request's sort key within its priority band. The smallest is served first."""
         raise NotImplementedError
 
     def priority_band(self, request: Request) -> PriorityBand:
-        """Returns a request's priority band, which is compared before its key."""
+        """Returns a request's priority band (normal or promoted), which outranks its sort key."""
         return PriorityBand.PROMOTED if request.promoted else PriorityBand.NORMAL
 
     def admits(self, request: ReplicaRequest, view: ReplicaView) -> bool:
-        """Returns whether the head of a replica's queue may start now, given that it fits."""
+        """Returns whether the first waiting request, which fits in the KV cache, may start now."""
         return True
 
     def review(self, view: QueueView) -> Iterable[Request]:
-        """Returns the queued requests to promote, and the promoted ones to demote."""
+        """Returns the queued requests to promote ahead of the rest, and those to demote again."""
         return ()
 
     def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
-        """Returns the last arrival time that may overtake a request, even to save a model swap."""
+        """Returns the time after which new arrivals may not go ahead of a waiting request.
+
+        It bounds how long a loaded model may keep serving while the request waits for another.
+        """
         return request.arrival_s if request.promoted else math.inf
 
     def steady_steps(self, view: ReplicaView) -> int:
@@ -61,7 +65,7 @@ class Policy:
         return FOREVER
 
     def wait_reason(self, request: Request, view: QueueView) -> str:
-        """Returns a word for why a request has its place in the queue, or "" if its size is why."""
+        """Returns a word for why a request waits, or "" to explain it by its expected work."""
         return ""
 
 
@@ -82,18 +86,18 @@ class _View(Generic[RequestT]):
         return self.estimates
 
     def rank_of(self, request: Request) -> Rank:
-        """Returns the rank that a request would get now, without storing it."""
-        tier = PriorityBand.FRONT if request.at_front else self.policy.priority_band(request)
-        return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
+        """Returns the sort key by which a request would be queued now, without storing it."""
+        band = PriorityBand.FRONT if request.at_front else self.policy.priority_band(request)
+        return band, self.policy.key(request, self.estimates_of(request.model)), request.id
 
     def update_rank(self, request: Request) -> None:
-        """Stores a fresh rank on a request, which must not be in the queue."""
+        """Recomputes and stores a request's sort key. The request must not be in the queue."""
         request.rank = self.rank_of(request)
 
 
 @dataclass(slots=True)
 class QueueView(_View[Request]):
-    """The dispatcher's view: every request, for every model and on every replica."""
+    """What a policy sees at the dispatcher: every request, for every model and replica."""
 
     # The field `estimates` holds those of the first model.
     estimates_by_model: dict[str, Estimates] = field(default_factory=dict)
@@ -103,7 +107,7 @@ class QueueView(_View[Request]):
         return self.estimates_by_model.get(model, self.estimates)
 
     def at(self, now: float) -> QueueView:
-        """Returns a view of the same requests with another clock, and leaves this one as it is."""
+        """Returns a copy of this view with its clock set to `now`."""
         return replace(self, now=now)
 
     def for_model(self, model: str, slots: int) -> QueueView:
@@ -124,7 +128,7 @@ class QueueView(_View[Request]):
         self.queue.add(request, self.estimates_of(request.model).size_s(request))
 
     def rerank(self, estimates_by_model: dict[str, Estimates]) -> None:
-        """Adopts these estimates, and sorts the whole queue again by the current policy."""
+        """Adopts new traffic estimates, and sorts the whole queue again by the current policy."""
         waiting = self.queue.clear()
         self.estimates_by_model = estimates_by_model
         self.estimates = next(iter(estimates_by_model.values()))
@@ -137,10 +141,10 @@ class QueueView(_View[Request]):
 
 @dataclass(slots=True, kw_only=True)
 class ReplicaView(_View[ReplicaRequest]):
-    """A scheduler's view: the requests that one model holds on one replica, and its KV cache."""
+    """What a policy sees on a replica: one model's waiting and running requests, and KV cache."""
 
     kv_cache: KVCacheManager
-    # The requests that were paused after their first token.
+    # The requests that were preempted after their first token.
     stalled: dict[int, ReplicaRequest] = field(default_factory=dict)
     shares_device: bool = False  # Another model has work on the same device.
     batch_size: BatchSize | None = None  # The dispatcher's last choice, under `--slots auto`.
@@ -152,11 +156,15 @@ class ReplicaView(_View[ReplicaRequest]):
 
     @property
     def batch_rows(self) -> int:
-        """How many requests share each step at times when others are waiting."""
+        """How many requests share each step when the batch is full."""
         return max(1, len(self.running)) if self.settings.auto_slots else self.settings.slots
 
     def enqueue(self, request: ReplicaRequest) -> None:
-        """Ranks a request, and adds it to the queue. Standby holds it only until it has started."""
+        """Ranks a request, and adds it to the queue.
+
+        A request on standby (sent here only to keep its prefix cached) is queued but may not start.
+        That does not apply once it has run and been preempted.
+        """
         self.update_rank(request)
         standby = request.standby and request.state is State.WAITING
         self.queue.add(request, self.estimates.size_s(request), standby)

@@ -1,4 +1,4 @@
-"""Keeps waiting and paused requests in service order: by rank, as far as the fair shares allow."""
+"""Keeps waiting and preempted requests in service order: by rank, as far as fair shares allow."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ACCOUNTS_PER_EXTRA_REQUEST = 16
 
 
 class AccountQueue:
-    """The queued requests of one tenant in one class."""
+    """The queued requests of one tenant in one priority class, sorted by rank and by arrival."""
 
     def __init__(self) -> None:
         self.by_rank = SortedKeyList(key=_RANK)
@@ -42,7 +42,7 @@ class AccountQueue:
         self.work_s -= size_s
 
     def unpromoted_since(self, arrival_s: float) -> Iterator[Request]:
-        """Yields the requests that arrived from `arrival_s` on and are not promoted, by age."""
+        """Yields the requests of normal priority that arrived from `arrival_s` on, oldest first."""
         found: Iterator[Request] = self.unpromoted.irange_key(min_key=(arrival_s, -1))
         return found
 
@@ -53,7 +53,8 @@ class WaitingQueue(Generic[RequestT]):
     The next request is the best ranked one among the tenants that are within their fair share. A
     request's rank and promotion must not change while it is queued: remove it, and add it again.
 
-    A request that may not start is kept apart in `held`, and counts in no length, work or order.
+    A request that may not start yet, as when its tenant is on hold, is kept apart in `held`. It
+    counts in neither the queue's length, its work nor its order.
     """
 
     def __init__(self, shares: FairShares | None = None) -> None:
@@ -70,7 +71,10 @@ class WaitingQueue(Generic[RequestT]):
         return len(self._sizes_s)
 
     def add(self, request: RequestT, size_s: float, standby: bool = False) -> None:
-        """Queues a ranked request of this much expected work. One on `standby` is held."""
+        """Queues a ranked request that is expected to take `size_s` seconds of work.
+
+        It is kept apart if it is on `standby` (not yet allowed to start) or its tenant is on hold.
+        """
         if standby or self.is_held(request):
             self.held[request.id] = request
             return
@@ -84,7 +88,7 @@ class WaitingQueue(Generic[RequestT]):
             self.for_model(request.model).add(request, size_s)
 
     def remove(self, request: RequestT) -> None:
-        """Takes a queued or held request out of the queue."""
+        """Takes a request out of the queue, whether or not it was allowed to start."""
         if self.held.pop(request.id, None):
             return
         size_s = self._sizes_s.pop(request.id)
@@ -97,7 +101,7 @@ class WaitingQueue(Generic[RequestT]):
             self._by_model[request.model].remove(request)
 
     def clear(self) -> list[RequestT]:
-        """Removes and returns every request, held ones too. The fair shares stay as they are."""
+        """Removes and returns every request, even those on hold. The fair shares are kept."""
         requests = [request for queue in self.by_account.values() for request in queue.by_rank]
         requests += self.held.values()
         self.held.clear()
@@ -139,7 +143,7 @@ class WaitingQueue(Generic[RequestT]):
                     heads[request.account] = following
 
     def over_share(self) -> set[Account]:
-        """Returns the tenants in the queue that must yield, because they are over their share."""
+        """Returns the queued tenants that are over their fair share, and so must go last."""
         return self.shares.over_share(self.by_account)
 
     def size_s(self, request: Request) -> float:
@@ -147,13 +151,13 @@ class WaitingQueue(Generic[RequestT]):
         return self._sizes_s[request.id]
 
     def is_held(self, request: Request) -> bool:
-        """Returns whether the operator's hold on a tenant keeps this request from starting."""
+        """Returns whether a request may not start because the operator put its tenant on hold."""
         if not self.held_tenants or request.state is not State.WAITING or request.at_front:
             return False
         return matches_tenant(request.account.tenant, self.held_tenants)
 
     def set_held_tenants(self, tenants: frozenset[str]) -> None:
-        """Sets whose requests are held. It applies to the requests that are added from now on."""
+        """Sets which tenants are on hold. It applies only to requests that are added afterwards."""
         self.held_tenants = tenants
 
     def replace_shares(self, usage: Iterable[ShareUsage], slack_s: float) -> None:

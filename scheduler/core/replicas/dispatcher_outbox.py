@@ -1,4 +1,4 @@
-"""Collects the dispatcher's commands and events until its caller takes them, as it does no I/O."""
+"""Buffers the dispatcher's commands and events for its caller, since the dispatcher does no I/O."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class Outbox:
         ]
 
     def discard_commands(self, instance: ModelInstance) -> None:
-        """Removes every command for an instance whose replica was lost."""
+        """Drops the unsent commands for a model whose replica has died."""
         self._commands.pop(instance.name, None)
 
     def take_commands(self) -> dict[str, list[Command]]:
-        """Removes and returns the commands, by the name of the instance that they are for."""
+        """Removes and returns the unsent commands, by the "replica/model" that they are for."""
         commands = dict(self._commands)
         self._commands.clear()
         return commands

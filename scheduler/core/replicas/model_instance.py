@@ -29,19 +29,19 @@ class LoadedModelInfo(NamedTuple):
 
 
 def instance_name(replica: str, model: str) -> str:
-    """Returns the address of one model on one replica, by which commands and stats travel."""
+    """Returns "replica/model", the name by which commands reach one model on one replica."""
     return f"{replica}/{model}" if model else replica
 
 
 def split_instance_name(name: str) -> tuple[str, str]:
-    """Returns the replica and the model that an instance's name is made of."""
+    """Splits a name of the form "replica/model" into the replica and the model."""
     replica, _, model = name.partition("/")
     return replica, model
 
 
 @dataclass(eq=False)
 class ModelInstance:
-    """One model on one replica: its load state, its capacity and the requests that it holds.
+    """One model on one replica: its load state, its capacity and the requests sent to it.
 
     `ReplicaTable` owns the instances. All others read the fields, and write only through methods.
     """
@@ -64,7 +64,7 @@ class ModelInstance:
 
     # Capacity. The first two are from the replica's last stats.
     free_cells: int = 0
-    obstacle: str = ""
+    obstacle: str = ""  # What keeps the next request from a free slot: "memory" or "prefix".
     batch_size: BatchSize | None = None  # This is set only under `--slots auto`.
 
     # The requests that it holds, by id. `PlacementTable` keeps these up to date.
@@ -75,7 +75,7 @@ class ModelInstance:
     last_used_s: float = 0.0
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_ARRIVALS_KEPT))
     has_served: bool = True  # Since its last load, it has taken some request further than before.
-    restore_s: float = 0.0  # The time to restore the requests that its last unload paused.
+    restore_s: float = 0.0  # The time to restore the requests that its last unload preempted.
 
     # What the swap policy sets, to prepare a swap.
     arrival_cutoff_s: float = math.inf  # Later arrivals must wait until another model has run.
@@ -122,22 +122,22 @@ class ModelInstance:
 
     @property
     def is_idle(self) -> bool:
-        """Whether the instance holds no request, and is not loading."""
+        """Whether the model has no request on this replica, and is not loading."""
         return not (self.running or self.waiting or self.state == "loading")
 
     def paused_requests(self) -> list[Request]:
         return [request for request in self.waiting.values() if request.state is State.PAUSED]
 
     def kv_bytes(self, cells: int) -> int:
-        """Returns the size of the KV state of so many tokens, once it is copied off the device."""
+        """Returns the bytes that the KV cache of `cells` tokens takes once it is offloaded."""
         size = self.loaded_info.offload_size or _ASSUMED_OFFLOAD_SIZE
         return size.unit_bytes * (size.page_size(cells) + size.checkpoint_size(cells))
 
     def can_fit(self, request: Request) -> bool:
-        """Returns whether the instance's KV cache is large enough for a request.
+        """Returns whether this replica's KV cache is large enough for a request.
 
-        A cache of the configured size fits whatever was admitted. A smaller one, on a smaller GPU,
-        must hold the request's expected answer too.
+        Admission has already checked the request against the configured size. So only a smaller
+        cache, on a smaller GPU, is checked here: against the request's tokens and expected output.
         """
         if self.kv_tokens >= self.settings.kv_tokens:
             return True
@@ -145,7 +145,10 @@ class ModelInstance:
         return request.tokens + remaining <= self.kv_tokens
 
     def is_eligible(self, request: Request) -> bool:
-        """Returns whether a request fits the KV cache here, and no coming model swap bars it."""
+        """Returns whether a request fits this KV cache, and arrived in time to be served here.
+
+        Before a model is swapped out, it takes no request that arrived after a cutoff time.
+        """
         ignores_cutoff = request.at_front or request.state is State.PAUSED
         in_time = ignores_cutoff or request.arrival_s <= self.arrival_cutoff_s
         return in_time and self.can_fit(request)
@@ -155,12 +158,12 @@ class ModelInstance:
         return self.accepts_requests and self.is_eligible(request)
 
     def add_waiting(self, request: Request) -> None:
-        """Lists a request that was sent to this instance, or was paused here, as waiting."""
+        """Records that a request waits on this replica, having been sent or preempted here."""
         self.running.pop(request.id, None)
         self.waiting[request.id] = request
 
     def add_running(self, request: Request) -> None:
-        """Lists a request that was waiting on this instance as running."""
+        """Records that a request which was waiting on this replica has started."""
         self.running[request.id] = self.waiting.pop(request.id)
 
     def remove_request(self, request: Request) -> None:
@@ -171,7 +174,10 @@ class ModelInstance:
         self.batch_size = batch_size
 
     def note_stats(self, free_cells: int, obstacle: str, advanced: bool) -> None:
-        """Records a replica's stats. If a request has `advanced`, the last load was not in vain."""
+        """Records a replica's free KV cache, and what keeps its next request from starting.
+
+        `advanced` says that some request got further than ever, so the model may be swapped out.
+        """
         self.free_cells = free_cells
         self.obstacle = obstacle
         if advanced:
@@ -186,7 +192,7 @@ class ModelInstance:
         self.last_used_s = now
 
     def note_swap_preemption(self, cost_s: float) -> None:
-        """Adds the cost of a pause for a model swap to the cost of bringing this model back."""
+        """Adds the time to restore a request that a swap preempted to the model's reload time."""
         self.restore_s += cost_s
 
 

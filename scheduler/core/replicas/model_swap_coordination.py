@@ -1,4 +1,4 @@
-"""Applies the swap policy to every replica, so that only one makes way for a missing model.
+"""Applies the model swap policy to every replica, so that only one swaps in a missing model.
 
 A model that is loaded on one replica is not loaded on another for its waiting requests, unless
 that other replica is idle and the model's queue is long enough to repay the load.
@@ -16,16 +16,16 @@ from scheduler.core.replicas.model_swap_policy import decide_swap
 from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Request
 
-# While requests wait for a model that is not loaded, swaps are reviewed at least this often.
+# While requests wait for a model that is not loaded, swaps are considered at least this often.
 SWAP_CHECK_S = 0.25
 
 
 def order_swaps(
     replicas: ReplicaTable, view: QueueView, is_placed: Callable[[Request], bool]
 ) -> list[str]:
-    """Orders the model loads and unloads that are due. Returns the models that no replica can load.
+    """Orders the model loads and unloads that are due, and returns the models that none can load.
 
-    `is_placed` says whether any replica holds a request.
+    `is_placed` says whether a request has been sent to any replica.
     """
     replicas.remove_retired_models(view)
     every_replica = map(replicas.instances_on, replicas.replica_names)
@@ -33,7 +33,7 @@ def order_swaps(
     if not unsettled:
         return []
     present = Counter(_present_models(replicas.instances()))  # On how many replicas each model is.
-    promised: set[str] = set()  # A replica is already making way for each of these models.
+    promised: set[str] = set()  # A replica is already draining to load each of these models.
     failures: Counter[str] = Counter()
     for instances in sorted(unsettled, key=_reluctance_to_swap):
         present.subtract(_present_models(instances))
@@ -54,7 +54,7 @@ def order_swaps(
 
 
 def next_swap_check_s(replicas: ReplicaTable, view: QueueView) -> float:
-    """Returns when swaps must next be reviewed, since waiting alone can make a swap due."""
+    """Returns when to check for model swaps again, since waiting alone can make a swap due."""
     if not view.held:
         for instance in replicas.instances():
             if instance.state != "loaded" and view.queue.for_model(instance.model):
@@ -81,7 +81,7 @@ def _present_models(instances: list[ModelInstance]) -> list[str]:
 
 
 def _reluctance_to_swap(instances: list[ModelInstance]) -> tuple[bool, int]:
-    """Sorts first the replica that has begun to make way for a model, and then the least busy."""
+    """Returns a sort key for replicas: one already preparing a swap first, then the least busy."""
     has_not_begun = all(instance.arrival_cutoff_s == math.inf for instance in instances)
     return has_not_begun, sum(instance.running_count for instance in instances)
 
@@ -89,7 +89,7 @@ def _reluctance_to_swap(instances: list[ModelInstance]) -> tuple[bool, int]:
 def _needs_help(
     model: str, idle: list[ModelInstance], replicas: ReplicaTable, view: QueueView
 ) -> bool:
-    """Returns whether a model's queue would outlast a swap and a swap back on an idle replica."""
+    """Returns whether a model's queue is long enough to repay loading it on an idle replica too."""
     serving = [instance for instance in replicas.instances_of(model) if _is_present(instance)]
     if not serving or any(instance.state == "loading" for instance in serving):
         return False

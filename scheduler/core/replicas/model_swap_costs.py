@@ -1,4 +1,4 @@
-"""Estimates what swapping one model for another would cost and gain, for `swap_policy.py`.
+"""Estimates what swapping one model for another would cost and gain, for the swap policy.
 
 Throughout, the *incoming* model is one that requests wait for and that is not loaded, and the
 *outgoing* models are those that would be unloaded to make it fit.
@@ -46,7 +46,10 @@ class ModelDemand(NamedTuple):
 def demand_for(
     instance: ModelInstance, view: QueueView, is_placed: Callable[[Request], bool]
 ) -> ModelDemand:
-    """Sums up the requests for one model instance. `is_placed` says if any replica holds one."""
+    """Summarizes the waiting and running requests of one model on one replica.
+
+    `is_placed` says whether a request has been sent to any replica.
+    """
     queue = view.queue.for_model(instance.model)
     waiting: list[Request] = []
     if not view.held:
@@ -77,17 +80,17 @@ def demand_for(
 
 
 def reload_s(instance: ModelInstance) -> float:
-    """Returns the time to load a model, and to restore the answers that its unload paused."""
+    """Returns the time to load a model, and to restore the requests that its unload preempted."""
     return instance.load_s + instance.restore_s
 
 
 def round_trip_s(incoming: ModelDemand, outgoing: Sequence[ModelDemand]) -> float:
-    """Returns the time that a swap and the swap back take, in which no request is served."""
+    """Returns the time to swap a model in and the others back, during which nothing is served."""
     return reload_s(incoming.instance) + max(reload_s(demand.instance) for demand in outgoing)
 
 
 def serving_s(loaded: Sequence[ModelDemand], view: QueueView) -> float:
-    """Returns for how long all these models have been loaded, with their answers restored."""
+    """Returns for how long all these models have been serving since the last of them was loaded."""
     return view.now - max(each.instance.state_since_s + each.instance.restore_s for each in loaded)
 
 
@@ -100,7 +103,7 @@ def drain_s(demand: ModelDemand) -> float:
 
 
 def time_to_resume_s(demand: ModelDemand, view: QueueView) -> float:
-    """Returns the time from ordering a model's load until each started answer has had a token."""
+    """Returns the time to reload a model and give each of its preempted answers another token."""
     instance = demand.instance
     largest = max((request.tokens for request in demand.started), default=1)
     at_once = max(1, min(instance.slots, instance.kv_tokens // largest))
@@ -110,7 +113,10 @@ def time_to_resume_s(demand: ModelDemand, view: QueueView) -> float:
 
 
 def reload_deadline_s(unloaded: Iterable[ModelDemand], view: QueueView) -> float:
-    """Returns when loading these models in turn must begin, to keep their stalls in the limit."""
+    """Returns the last time to start reloading these models without breaking `--max-stall`.
+
+    That limit bounds how long their preempted answers may go without a token.
+    """
     limit_s = view.settings.max_stall_s or math.inf
     deadline_s = math.inf
     ahead_s = 0.0
@@ -123,10 +129,10 @@ def reload_deadline_s(unloaded: Iterable[ModelDemand], view: QueueView) -> float
 def waiting_outweighs_swap(
     incoming: ModelDemand, outgoing: Sequence[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether the incoming model's requests have lost more than a swap would cost others.
+    """Returns whether requests have waited longer for an unloaded model than a swap would cost.
 
     Both sides are seconds of waiting, times the weights of the requests that wait. Only waiting
-    since the outgoing models were loaded counts, so each load starts the comparison afresh.
+    since the models to be unloaded were loaded counts, so each load starts the comparison afresh.
     """
     now = view.now
     counted_s = max(0.0, serving_s(outgoing, view))
@@ -151,10 +157,11 @@ def waiting_outweighs_swap(
 def swap_is_within_fair_share(
     incoming: ModelDemand, outgoing: Sequence[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether a swap, a turn and the swap back are within the waiting tenants' fair share.
+    """Returns whether the tenants that wait for an unloaded model are owed a swap by fair shares.
 
-    Each API key counts by its weight, however many requests it has. It divides that weight among
-    its people, and each person among their requests for the incoming and the outgoing models.
+    Their share must cover the swap, a spell of serving and the swap back. Each API key counts by
+    its weight, however many requests it has. It divides that weight among its end users, and each
+    user among their requests for the models involved.
     """
     present = [request for demand in outgoing for request in demand.waiting + demand.running]
     requests_of = Counter(request.account for request in present + incoming.waiting)

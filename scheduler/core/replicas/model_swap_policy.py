@@ -5,11 +5,11 @@ before it is unloaded. It is swapped out sooner in three cases:
 
 - The requests for another model have lost more by waiting than a swap would cost.
 - The time of the swap is within the fair share of the tenants that wait for another model.
-- Answers that an earlier swap paused would otherwise stall for longer than `--max-stall`.
+- Answers that an earlier swap preempted would otherwise stall for longer than `--max-stall`.
 
 Whatever else is due, a model that was loaded for some requests stays until it has advanced one of
-them, so no load is wasted. `swap_costs.py` has the estimates, and defines *incoming* and
-*outgoing*.
+them, so no load is wasted. The *incoming* model is the one to be loaded, and the *outgoing* models
+are those that must be unloaded for it. `model_swap_costs.py` has the estimates.
 """
 
 from __future__ import annotations
@@ -51,7 +51,10 @@ def decide_swap(
     view: QueueView,
     is_placed: Callable[[Request], bool],
 ) -> SwapDecision:
-    """Decides the next change among one replica's models. Others serve the models `elsewhere`."""
+    """Decides which model one replica should load or unload next, if any.
+
+    `elsewhere` names the models that other replicas serve, whose queues call for no load here.
+    """
     for instance in instances:
         if why := _reason_to_unload_idle(instance, view):
             return SwapDecision(unload=[instance], why=why)
@@ -100,7 +103,7 @@ def _reason_to_unload_idle(instance: ModelInstance, view: QueueView) -> str:
 
 
 def _needs_loading(instance: ModelInstance, elsewhere: set[str], view: QueueView) -> bool:
-    """Returns whether the operator, a stalled answer or the queue calls for a model's load."""
+    """Returns whether the operator, a preempted answer or the queue needs an unloaded model."""
     if instance.state not in ("unloaded", "failed"):
         return False
     if instance.wanted_loaded or instance.settings.pinned:
@@ -122,7 +125,7 @@ def _can_load(instance: ModelInstance, loaded: Sequence[ModelDemand], view: Queu
 
 
 def _load_order(demand: ModelDemand) -> tuple[bool, float]:
-    """Sorts first a model that the operator asked for, and then the one awaited the longest."""
+    """Returns a sort key for loading: the operator's choice first, then the longest awaited."""
     awaited_since_s = max(demand.oldest_arrival_s, demand.instance.state_since_s)
     return not demand.instance.wanted_loaded, awaited_since_s
 
@@ -132,8 +135,8 @@ def _outgoing_for(
 ) -> list[ModelDemand] | None:
     """Returns the models to unload so that another fits, or None if a pinned one is in the way.
 
-    Idle models go before busy ones, and no more go than is needed. A pinned model gives way only
-    to a model with paused answers, which could otherwise never end.
+    Idle models go before busy ones, and no more go than is needed. A pinned model is unloaded only
+    for a model with preempted answers, which could otherwise never end.
     """
 
     def claim_to_stay(demand: ModelDemand) -> tuple[bool, float, float]:
@@ -163,7 +166,7 @@ def _fit_together(instances: Sequence[ModelInstance], view: QueueView) -> bool:
 def _choose_within_stall_limit(
     wanted: Sequence[ModelDemand], loaded: Sequence[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Chooses the next load, but none that would keep a paused answer stalled for too long."""
+    """Chooses the next model to load, so that no preempted answer waits beyond `--max-stall`."""
     is_overdue = view.now >= costs.reload_deadline_s(wanted, view)
     if not is_overdue:
         decision = _choose(wanted, loaded, view)
@@ -188,7 +191,7 @@ def _choose_within_stall_limit(
 def _choose(
     wanted: Sequence[ModelDemand], loaded: Sequence[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Loads a wanted model that fits beside the others, or else swaps in one whose turn it is."""
+    """Picks a needed model that fits beside the loaded ones, or else one whose swap is due."""
     for incoming in wanted:
         if not _outgoing_for(incoming.instance, loaded, view):
             return SwapDecision(load=incoming.instance)
@@ -203,7 +206,10 @@ def _choose(
 def _keep_loaded(
     wanted: Sequence[ModelDemand], loaded: Sequence[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Swaps nothing, but holds back the requests that may not overtake those of a wanted model."""
+    """Swaps no model, but stops the loaded ones from starting requests that arrived too late.
+
+    Those are the requests that the policy forbids to overtake one waiting for an unloaded model.
+    """
     cutoffs_s: dict[ModelInstance, float] = {}
     over_share = view.queue.over_share()
     for incoming in wanted:
@@ -222,7 +228,10 @@ def _keep_loaded(
 def _swap_is_due(
     incoming: ModelDemand, outgoing: list[ModelDemand], others: list[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether it is the incoming model's turn. `others` are wanted, and not loaded."""
+    """Returns whether to unload `outgoing` now for `incoming`, a model that requests wait for.
+
+    `others` are the further unloaded models that requests wait for.
+    """
     over_share = view.queue.over_share()
     cutoff_s = _overtaking_cutoff_s(incoming, over_share, view)
     incoming = _without_blocked_requests(incoming, outgoing + others, over_share, view)
@@ -244,10 +253,10 @@ def _swap_is_due(
 def _preempt_or_drain(
     incoming: ModelDemand, outgoing: list[ModelDemand], others: list[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Decides whether a swap that is due preempts the started answers, or lets them finish.
+    """Decides whether a model swap preempts the running answers, or first lets them finish.
 
     Preempting is chosen if the wait that it saves exceeds the time of the further swaps, and if the
-    incoming model can do useful work before the paused answers' stall limit forces a swap back.
+    new model can do useful work before `--max-stall` forces a swap back for the preempted answers.
     """
     now = view.now
     swap_now = _swap(incoming.instance, outgoing, "crowded")
@@ -255,12 +264,12 @@ def _preempt_or_drain(
     busy = [demand for demand in outgoing if demand.started]
     if not busy:
         return swap_now
-    # A pinned model would never be unloaded again, so the paused answers could not come back.
+    # A pinned model would never be unloaded again, so preempted answers could not come back.
     if not view.policy.pauses or incoming.instance.settings.pinned or not _can_reload(busy):
         return drain
 
     def turn_s(stalled: Iterable[ModelDemand]) -> float:
-        """Returns how long the incoming model could run before these must be loaded again."""
+        """Returns how long the new model could run before these models must be reloaded."""
         deadline_s = costs.reload_deadline_s([*stalled, *others], view)
         return deadline_s - now - LOAD_MARGIN * costs.reload_s(incoming.instance)
 
@@ -281,7 +290,7 @@ def _preempt_or_drain(
 
     stalled = (each._replace(stalled_since_s=min(now, each.stalled_since_s)) for each in busy)
     if turn_s(stalled) <= shortest_useful_turn_s:
-        # Answers that are paused already need a token first, to last until their model is back.
+        # Answers that are already preempted need a token first, to last until their model is back.
         limit_s = max(RESUME_S, math.floor(longest_turn_s - shortest_useful_turn_s))
         drain.max_stall_s = {demand.instance: limit_s for demand in busy}
         return drain
@@ -294,7 +303,7 @@ def _swap(incoming: ModelInstance, outgoing: Sequence[ModelDemand], why: str) ->
 
 
 def _drain(outgoing: Sequence[ModelDemand]) -> SwapDecision:
-    """Lets the outgoing models finish the answers that they have started, and start no other."""
+    """Drains the models about to be unloaded: started requests finish, and no new one starts."""
     return SwapDecision(arrival_cutoff_s={demand.instance: -math.inf for demand in outgoing})
 
 
@@ -303,7 +312,7 @@ def _can_reload(demands: Sequence[ModelDemand]) -> bool:
 
 
 def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[float, Request]]:
-    """Yields each unstarted request, paired with the last arrival time that may overtake it."""
+    """Yields each unstarted request, with the time after which arrivals may not go ahead of it."""
     for demand in demands:
         estimates = view.estimates_of(demand.instance.model)
         for request in demand.waiting:
@@ -312,7 +321,7 @@ def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[
 
 
 def _overtaking_cutoff_s(demand: ModelDemand, over_share: set[Account], view: QueueView) -> float:
-    """Returns the last arrival time that may overtake all the waiting requests of one model.
+    """Returns the time after which arrivals may not go ahead of this model's waiting requests.
 
     Tenants that are over their fair share may be overtaken by anyone.
     """
@@ -324,10 +333,11 @@ def _overtaking_cutoff_s(demand: ModelDemand, over_share: set[Account], view: Qu
 def _without_blocked_requests(
     incoming: ModelDemand, others: list[ModelDemand], over_share: set[Account], view: QueueView
 ) -> ModelDemand:
-    """Leaves out the incoming model's requests that may not overtake those of the other models.
+    """Leaves out an unloaded model's requests that must wait behind older ones for other models.
 
-    Within a tenant, the policy's cutoff always holds. Between tenants it holds only under a policy
-    that never preempts, and only in favour of a tenant that is within its fair share.
+    Those requests cannot justify a swap. Within a tenant, the policy's limit on overtaking always
+    holds. Between tenants it holds only under a policy that never preempts, and only in favor of a
+    tenant that is within its fair share.
     """
     never = (math.inf, 0)
     own_cutoffs: dict[Account, tuple[float, int]] = {}  # A request's id breaks a tie of times.

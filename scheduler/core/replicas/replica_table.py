@@ -1,7 +1,7 @@
 """Tracks the replicas, the configured models, and the load state of each model on each replica.
 
-Every replica has an instance of every model. An instance goes from "unloaded" to "loading", and
-on to "loaded" or "failed". Each such change is published as a `ModelStateChanged` event.
+Every replica has a `ModelInstance` for every model. It goes from "unloaded" to "loading", and on to
+"loaded" or "failed". Each such change is published as a `ModelStateChanged` event.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class ReplicaTable:
 
     @property
     def changed(self) -> bool:
-        """Whether it has changed which requests may start where, since `clear_changed`."""
+        """Whether replicas or their models changed since `clear_changed`, so routing is due."""
         return self._changed
 
     def clear_changed(self) -> None:
@@ -74,7 +74,7 @@ class ReplicaTable:
         return list(self._by_replica.get(replica, {}).values())
 
     def cost_of(self, model: str) -> CostModel:
-        """Returns the cost model that a model's requests are ranked and charged by."""
+        """Returns the model of step times that estimates the work of this model's requests."""
         return self._costs[model]
 
     # Replicas.
@@ -100,13 +100,13 @@ class ReplicaTable:
         self._changed = True
 
     def set_draining(self, replica: str, draining: bool) -> None:
-        """Starts or stops draining a replica: it starts nothing, and its paused requests leave."""
+        """Starts or stops draining a replica, which then gives back its queued requests."""
         for instance in self.instances_on(replica):
             instance.draining = draining
         self._changed = True
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
-        """Stores one instance's measured speed. Ranks and shares go by the median replica's."""
+        """Stores one model's measured speed on one replica. The queue uses the median replica's."""
         instance = self._by_replica.get(replica, {}).get(model)
         if instance is None:
             return
@@ -120,7 +120,7 @@ class ReplicaTable:
     # The configured models.
 
     def set_models(self, settings: Settings, now: float) -> None:
-        """Follows a new list of models. A model that is no longer listed is marked as retired."""
+        """Applies a new config's list of models. One that it drops stays until its requests end."""
         configured = settings.models
         if not configured and not any(self._models):  # No model has ever had a name.
             configured = (settings.single_model,)
@@ -179,7 +179,7 @@ class ReplicaTable:
     def model_loaded(
         self, name: str, info: LoadedModelInfo, took_s: float, now: float
     ) -> ModelInstance:
-        """Records that an instance's load has succeeded, and returns the instance."""
+        """Records that a replica has loaded a model, and returns that model's instance."""
         instance = self._instances[name]
         self._mark_loaded(instance, info, took_s, now)
         return instance
@@ -191,7 +191,7 @@ class ReplicaTable:
         self._set_state(instance, "failed", now, why=cause)
 
     def block_load(self, name: str, why: str, now: float) -> None:
-        """Forbids loading an instance, for this reason. An empty reason allows it again at once."""
+        """Forbids a replica to load a model, for this reason. An empty reason allows it again."""
         instance = self._instances[name]
         if instance.load_blocker and not why and instance.state == "failed":
             instance.failures = 0
@@ -212,7 +212,7 @@ class ReplicaTable:
             instance.wanted_loaded = False if instance.state in ("loaded", "loading") else None
 
     def apply_swap(self, decision: SwapDecision, replica: str, view: QueueView) -> None:
-        """Carries out the swap policy's decision for one replica."""
+        """Sends one replica the model loads and unloads that the swap policy has decided on."""
         now = view.now
         for instance in self.instances_on(replica):
             max_stall_s = decision.max_stall_s.get(instance)
@@ -280,7 +280,10 @@ class ReplicaTable:
     def send_controls(
         self, view: QueueView, instances: Iterable[ModelInstance] | None = None
     ) -> None:
-        """Sends the current policy, estimates, holds and limits to these instances, or to all."""
+        """Sends the current policy, traffic estimates, operator's holds and latency limits.
+
+        They go to these models' schedulers, or by default to every model on every replica.
+        """
         if instances is None:
             instances = self._instances.values()
         for instance in instances:
@@ -296,7 +299,7 @@ class ReplicaTable:
             self._outbox.send(instance, controls)
 
     def send_if_loaded(self, instances: Iterable[ModelInstance], command: Command) -> None:
-        """Sends a command to each of these instances whose model is loaded."""
+        """Sends a command to each of these replicas' models that is loaded at present."""
         for instance in instances:
             if instance.state == "loaded":
                 self._outbox.send(instance, command)

@@ -1,7 +1,7 @@
-"""Decides which replica holds each request, and when the request may start there.
+"""Decides to which replica each request is sent, and when the request may start there.
 
-`router.py` gives the commands, and `placement.py` is the state machine that records their effect.
-With one replica for a model, `single_replica.py` picks the few requests that it should hold. With
+`router.py` gives the commands, and `request_placement.py` is the state machine that records their
+effect. With one replica for a model, `single_replica.py` picks the few requests to send it. With
 several, `earliest_finish.py` picks a replica for each request, from each one's expected work
-(`replica_backlog.py`) and from where the request's conversation is cached (`conversations.py`).
+(`replica_backlog.py`) and from where the request's prefix is cached (`prefix_affinity.py`).
 """

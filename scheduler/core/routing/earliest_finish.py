@@ -1,10 +1,10 @@
 """Routes the head of the queue over several replicas, each request to where it would end first.
 
-This is greedy list scheduling. The requests are taken in queue order. For each, every instance is
+This is greedy list scheduling. The requests are taken in queue order. For each, every replica is
 given a cost: the wait for a slot, the prefill of what is not cached there, the decoding, and the
 harm that any recomputing does to others. The request is planned onto the cheapest, which lengthens
-that instance's backlog for the next one. Only a request that can start about now is really sent.
-The rest are planned afresh at the next change, so a wrong prediction commits nothing.
+that replica's backlog for the next one. Only a request that can start about now is really sent. The
+rest are planned afresh at the next change, so a wrong prediction commits nothing.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _EVICTION_FACTOR = 100
 
 
 class Assignment(NamedTuple):
-    """A request that should start about now, and the instance on which it should."""
+    """A request that should start about now, and the replica on which it should."""
 
     request: Request
     instance: ModelInstance
@@ -51,7 +51,7 @@ class Assignment(NamedTuple):
 
 
 class _Prefill(NamedTuple):
-    """What it takes to have a request's KV state on one instance."""
+    """The time to get a request's KV cache onto a replica, and whether it is sent or computed."""
 
     seconds: float
     with_kv: bool
@@ -72,7 +72,7 @@ class _Option(NamedTuple):
 
 
 def can_send_kv(paused: Request, source: ModelInstance, target: ModelInstance) -> bool:
-    """Returns whether a paused request's KV state can be sent from one instance to another."""
+    """Returns whether a preempted request's KV cache can be sent from one replica to another."""
     if source.kv_format != target.kv_format:
         return False
     return source.kv_bytes(paused.cached_tokens) <= _MAX_MIGRATED_BYTES
@@ -81,7 +81,7 @@ def can_send_kv(paused: Request, source: ModelInstance, target: ModelInstance) -
 class EarliestFinishPlanner:
     """Picks a replica for each request at the head of one model's queue, in a single pass.
 
-    The planner adds the requests to the backlogs that it is given, and changes nothing else.
+    It books the requests on the replicas' `backlogs` that it is given, and changes nothing else.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class EarliestFinishPlanner:
         self._passed_over = 0
 
     def plan(self, unplaced_paused: Iterable[Request]) -> list[Assignment]:
-        """Returns the requests that should start about now, each with its instance."""
+        """Returns the requests that should start about now, each with its replica."""
         owed = [owed_before_swap(self._view.queue, instance) for instance in self._backlogs]
         planned: set[Request] = set()
         assignments = []
@@ -191,7 +191,10 @@ class EarliestFinishPlanner:
         return options
 
     def _shortlist(self, request: Request, holder: Backlog | None) -> list[Backlog]:
-        """Returns the replicas worth scoring: those with the request or its prefix, or idlest."""
+        """Returns the replicas worth scoring for a request, to keep routing fast in a big cluster.
+
+        They are the one that has the request, the one that caches its prefix, and the least busy.
+        """
         eligible = [
             backlog
             for instance, backlog in self._backlogs.items()

@@ -42,7 +42,7 @@ _LookupKey = tuple[str, str | int]
 
 
 class PromptFingerprint(NamedTuple):
-    """What the dispatcher is told of a prompt, to match it with earlier ones without its text."""
+    """A prompt's hashes, by which the dispatcher matches it to earlier ones without its text."""
 
     cache_scope: str
     hashes: Hashes  # These come from `block_hashes`.
@@ -69,7 +69,7 @@ def block_hashes(tokens: ArrayLike) -> Hashes:
 
 
 class _CachedPrefix(NamedTuple):
-    """How many of a prompt's tokens one instance has computed, and for which request."""
+    """How many of a prompt's tokens one replica has computed, and for which request."""
 
     tokens: int
     request: Request
@@ -77,7 +77,7 @@ class _CachedPrefix(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _SeenPrompt:
-    """A remembered prompt. The next turn of its conversation replaces it."""
+    """An earlier prompt's hashes and where it is cached, until its conversation's next prompt."""
 
     hashes: Hashes
     request_id: int
@@ -90,7 +90,7 @@ class _SeenPrompt:
 
 
 class _Turn(NamedTuple):
-    """What is known of how a request in flight relates to earlier prompts."""
+    """The earlier prompts that share a prefix with a request in flight, and its cache hits."""
 
     prompt: _SeenPrompt
     pace: int
@@ -101,7 +101,7 @@ class _Turn(NamedTuple):
 
 
 class ConversationTracker:
-    """Remembers recent prompts: their conversations, and the instances that computed them."""
+    """Remembers recent prompts, to tell each one's conversation and which replica has it cached."""
 
     def __init__(self) -> None:
         self._reuse = ReusePredictor()
@@ -112,17 +112,21 @@ class ConversationTracker:
 
     @property
     def reuse_forecast(self) -> ReuseForecast:
-        """The current estimate of how soon conversations come back."""
+        """The current estimate of how soon conversations continue, which guides cache eviction."""
         return self._reuse.forecast
 
     def refit_reuse_forecast(self, now: float) -> ReuseForecast | None:
-        """Returns a new forecast, if enough turns have ended since the last one."""
+        """Refits the forecast of prefix reuse if enough turns have ended, else returns None."""
         return self._reuse.refit_if_due(now)
 
     def identify(
         self, arrival: ev.Arrived, fingerprint: PromptFingerprint
     ) -> tuple[ev.Arrived, int]:
-        """Remembers a new prompt. Returns its event with its conversation added, and its pace."""
+        """Finds which conversation a new prompt continues, and remembers the prompt.
+
+        Returns the arrival event with the conversation filled in, and whether this turn is the
+        conversation's first, or followed the last one quickly or slowly.
+        """
         relatives = self._find_relatives(fingerprint)
         closest, common_tokens = relatives[0] if relatives else (None, 0)
         previous = self._previous_turn(fingerprint, closest, common_tokens)
@@ -158,10 +162,11 @@ class ConversationTracker:
         return identified, pace
 
     def explain_miss(self, started: ev.Started) -> tuple[ev.Started, int]:
-        """Returns a first start's event with the reason for its cache miss, and the tokens evicted.
+        """Adds to a `Started` event why the prompt missed the cache: new, evicted or changed.
 
-        In the replica's event, `changed_at` is how far the prompt matches anything that the replica
-        still knows. In the returned event it is set only if the conversation's text was changed.
+        It also returns how many tokens of the hit were lost to eviction. In the replica's event,
+        `changed_at` is how far the prompt matches anything that the replica still knows. In the
+        returned event it is set only if the conversation's text was changed.
         """
         turn = self._turns.get(started.id)
         if turn is None:
@@ -179,7 +184,7 @@ class ConversationTracker:
         return replace(started, miss=None if is_hit else "new", changed_at=None), 0
 
     def note_started(self, request: Request, instance: ModelInstance) -> None:
-        """Records that an instance computes a prompt, and that its conversation is now there."""
+        """Records that a request has started on a replica, which now caches its conversation."""
         turn = self._turns.get(request.id)
         if turn is None:
             return
@@ -195,7 +200,7 @@ class ConversationTracker:
                 relative.cached_on[instance] = _CachedPrefix(common_tokens, request)
 
     def note_cache_match(self, request: Request, instance: ModelInstance) -> None:
-        """Records the cache hit that an instance has just reported for a queued request."""
+        """Records the cache hit that a replica has just reported for a queued request."""
         if turn := self._turns.get(request.id):
             turn.reported_hits[instance] = request.cached_tokens
 
@@ -206,9 +211,9 @@ class ConversationTracker:
             turn.prompt.gap = self._reuse.turn_ended(turn_kind(turn.pace, ended.called), ended.t)
 
     def cached_tokens_on(self, request: Request, instance: ModelInstance) -> int:
-        """Returns how much of a request's prompt an instance probably has, or is prefilling.
+        """Returns how many of a request's prompt tokens a replica probably has, or is prefilling.
 
-        The instance's own report is trusted over the history, except for a prefill in progress.
+        The replica's own report is trusted over the history, except for a prefill in progress.
         """
         turn = self._turns.get(request.id)
         if turn is None:
@@ -222,7 +227,7 @@ class ConversationTracker:
         return cached_tokens
 
     def instance_with_prefix(self, request: Request) -> ModelInstance | None:
-        """Returns the instance that has computed the most of a request's prompt, if any has."""
+        """Returns the replica that has computed the most of a request's prompt, if any has."""
         turn = self._turns.get(request.id)
         if turn is None:
             return None
@@ -262,7 +267,7 @@ class ConversationTracker:
     def _previous_turn(
         self, fingerprint: PromptFingerprint, closest: _SeenPrompt | None, common_tokens: int
     ) -> _SeenPrompt | None:
-        """Returns the prompt of the turn that this prompt continues, if it continues any."""
+        """Returns the previous prompt of the same conversation, or None if this one starts it."""
         named = self._by_lookup.get(fingerprint.conversation_lookup)
         if fingerprint.conversation_key:
             if closest and named and closest.conversation == named.conversation:
@@ -275,7 +280,7 @@ class ConversationTracker:
         return named if fingerprint.has_earlier_answer else None
 
     def _replace(self, old: _SeenPrompt, new: _SeenPrompt, common_tokens: int) -> None:
-        """Lets a conversation's new prompt take over the old one's lookups and cached prefixes."""
+        """Replaces a conversation's remembered prompt by its next, keeping where it is cached."""
         for instance, prefix in old.cached_on.items():
             new.cached_on[instance] = prefix._replace(tokens=min(common_tokens, prefix.tokens))
         for lookup in self._forget(old):
@@ -293,7 +298,7 @@ class ConversationTracker:
             self._forget(next(iter(self._prompts)))
 
     def _forget(self, prompt: _SeenPrompt) -> list[_LookupKey]:
-        """Drops a remembered prompt. Returns the lookups that still led to it."""
+        """Drops a remembered prompt from the index, and returns the keys that it was found by."""
         del self._prompts[prompt]
         self._blocks -= len(prompt.hashes)
         lookups = [lookup for lookup in prompt.lookups if self._by_lookup.get(lookup) is prompt]
@@ -303,5 +308,8 @@ class ConversationTracker:
 
 
 def _covers(common_tokens: int, prompt_tokens: int) -> bool:
-    """Returns whether a common prefix is all of an earlier prompt, but for its rewritten end."""
+    """Returns whether a shared prefix spans an earlier prompt, but for an end that may vary.
+
+    A chat template may rewrite a prompt's last few tokens when the next turn is added.
+    """
     return common_tokens >= max(prompt_tokens - _REWRITTEN_TOKENS, prompt_tokens / 2)

@@ -1,4 +1,4 @@
-"""Predicts when a model instance will have a free slot and enough KV cache for one more request."""
+"""Predicts when a replica will have a free slot and enough KV cache for one more request."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class EarliestStart(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Backlog:
-    """One replica's expected work: its running requests, and those routed to it in this round.
+    """A forecast of one replica's work: its running requests, and those being routed to it.
 
     All times are seconds from now.
     """
@@ -44,7 +44,7 @@ class Backlog:
 
     @classmethod
     def from_instance(cls, instance: ModelInstance, view: QueueView) -> Backlog:
-        """Builds a replica's backlog from the requests that one of its models is running now."""
+        """Forecasts a replica's work from the requests that one of its models is running now."""
         running = instance.running.values()
         step_s = instance.cost.decode_step_s(len(running), sum(each.tokens for each in running))
         prefill_s = sum(_prefill_left_s(each, instance) for each in running if each.prefilling)
@@ -62,7 +62,7 @@ class Backlog:
         return backlog
 
     def copy(self) -> Backlog:
-        """Returns a scratch copy of a fresh backlog, which one round of routing may add to."""
+        """Returns a copy on which the router can book requests without changing the original."""
         return Backlog(
             self.instance,
             self.ends.copy(),
@@ -78,7 +78,10 @@ class Backlog:
         return not self.has_queue and len(self.ends) < self.instance.slots
 
     def earliest_start(self, cells: int, must_end: int = 0) -> EarliestStart:
-        """Returns when a request of so many tokens could start, after at least `must_end` end."""
+        """Returns when a request of `cells` tokens would get a slot and KV cache on this replica.
+
+        It waits for at least `must_end` of the earlier requests to end.
+        """
         instance = self.instance
         free_cells = self.free_cells
         wait_s = self.last_start_s
@@ -98,7 +101,7 @@ class Backlog:
         return EarliestStart(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
     def may_preempt_for(self, request: Request, view: QueueView) -> bool:
-        """Returns whether the replica's scheduler has grounds to preempt another for a request."""
+        """Returns whether the replica may preempt one of its running requests for this one."""
         shares = view.queue.shares
         for account, rank in self.worst_ranks:
             if reason_to_preempt(request, account, rank, shares):
@@ -106,11 +109,11 @@ class Backlog:
         return False
 
     def note_paused_planned(self) -> None:
-        """Records that one of the replica's paused requests was routed, here or elsewhere."""
+        """Records that one of the replica's preempted requests was routed, here or elsewhere."""
         self.unplanned_paused -= 1
 
     def add(self, request: Request, opening: EarliestStart, prefill_s: float) -> None:
-        """Books a request on the replica at this opening, so that later ones queue behind it."""
+        """Books a request on the replica at its earliest start, so later ones queue behind it."""
         self.free_cells += sum(cells for _, cells in self.ends[: opening.must_end]) - request.tokens
         del self.ends[: opening.must_end]
         self.last_start_s = opening.wait_s

@@ -1,9 +1,9 @@
-"""The state machine that records where each request is, as far as the dispatcher knows.
+"""The state machine that records which replica has each request, as far as the dispatcher knows.
 
-A request starts out UNPLACED. The router sends it to a model instance, either READY to start or on
-STANDBY, and may revoke it again until it runs. Commands and stats cross on their way, so a replica
-may start a request that the router has just put on standby or revoked. `_LEGAL_CHANGES` has every
-change, and `PlacementTable` alone makes them.
+A request starts out UNPLACED. The router sends it to a replica, either READY to start or on STANDBY
+(there only to keep its prefix cached), and may revoke it until it runs. Commands and reports cross
+on their way, so a replica may start a request that the router has just put on standby or revoked.
+`_LEGAL_CHANGES` has every change, and `PlacementTable` alone makes them.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from scheduler.core.step_plan import KVLayout
 
 
 class PlacementState(IntEnum):
-    """Whether a replica holds a request, and what the replica may do with it."""
+    """Whether a request has been sent to a replica, and whether that replica may start it."""
 
     UNPLACED = auto()  # No replica holds it.
     READY = auto()  # A replica holds it, waiting or paused, and starts it when its turn comes.
@@ -49,7 +49,7 @@ _LEGAL_CHANGES = {
 
 @dataclass(slots=True, eq=False)
 class Placement:
-    """Which replica holds one request, and in what state. Only `PlacementTable` writes it."""
+    """Which replica has one request, and whether it may start there. `PlacementTable` writes it."""
 
     request: Request
     state: PlacementState = UNPLACED
@@ -71,7 +71,7 @@ class Placement:
 
 
 class PlacementTable:
-    """Owns the `Placement` of every request, and keeps each instance's request lists in step."""
+    """Records which replica has each request, and keeps each replica's request lists in step."""
 
     def __init__(self) -> None:
         self._placements: dict[int, Placement] = {}
@@ -84,31 +84,31 @@ class PlacementTable:
         return self._placements[request.id]
 
     def is_placed(self, request: Request) -> bool:
-        """Returns whether any replica holds a request."""
+        """Returns whether a request has been sent to a replica, and not given back."""
         return self._placements[request.id].instance is not None
 
     def ids_in(self, instance: ModelInstance, *states: PlacementState) -> Set[int]:
-        """Returns the ids of the requests that an instance holds in any of these states."""
+        """Returns the ids of a replica's requests that are in any of these placement states."""
         return set[int]().union(*(self._ids.get((instance, state), ()) for state in states))
 
     def count_in(self, instance: ModelInstance, *states: PlacementState) -> int:
-        """Returns how many requests an instance holds in any of these states."""
+        """Returns how many of a replica's requests are in any of these placement states."""
         return sum(len(self._ids.get((instance, state), ())) for state in states)
 
     def with_destination(self) -> Iterable[Placement]:
-        """Returns the placements of the requests that are on their way to another instance."""
+        """Returns the placements of the requests that are moving from one replica to another."""
         return self._with_destination.values()
 
     def unplaced_paused(self) -> Iterable[Request]:
-        """Returns the paused requests that no replica holds, which must be placed to resume."""
+        """Returns the preempted requests that are on no replica, and need one to resume."""
         return self._unplaced_paused.values()
 
     def add(self, request: Request) -> None:
-        """Enters a request that has just been admitted, as UNPLACED."""
+        """Starts tracking a newly admitted request, which is on no replica yet."""
         self._placements[request.id] = Placement(request)
 
     def place(self, request: Request, instance: ModelInstance, standby: bool) -> None:
-        """Records that an unplaced request is being sent to an instance."""
+        """Records that a request is being sent to a replica. On `standby` it may not start yet."""
         placement = self[request]
         placement.instance = instance
         placement.kv_layout = None
@@ -117,7 +117,7 @@ class PlacementTable:
         instance.add_waiting(request)
 
     def set_standby(self, request: Request, standby: bool) -> None:
-        """Records that a placed request is being put on standby, or being allowed to start."""
+        """Records whether a request's replica must keep it waiting (`standby`), or may start it."""
         placement = self[request]
         if standby:
             self._change(placement, STANDBY)
@@ -125,12 +125,12 @@ class PlacementTable:
             self._change(placement, REVOKING if placement.is_revoking else READY)
 
     def note_chosen(self, request: Request, now: float) -> None:
-        """Records that the router wants a request to start. Only the first such time is kept."""
+        """Records when the router first picked a request to start, to notice if it fails to."""
         placement = self[request]
         placement.chosen_s = min(placement.chosen_s, now)
 
     def revoke(self, request: Request, destination: ModelInstance | None) -> None:
-        """Records that a request is being asked back, to go to `destination` if there is one."""
+        """Records that a replica was asked to give a request back, for `destination` if any."""
         placement = self[request]
         self._change(placement, REVOKING_STANDBY if placement.is_standby else REVOKING)
         if destination is not None:
@@ -144,11 +144,11 @@ class PlacementTable:
         self._drop_plans(placement)
 
     def pause(self, request: Request) -> None:
-        """Records that a running request was preempted. It stays on its instance."""
+        """Records that a running request was preempted. It stays on its replica."""
         self._change(self[request], READY).add_waiting(request)
 
     def take_back(self, request: Request, kv_layout: KVLayout | None) -> None:
-        """Records that a replica gave a request back, with its KV state if any, or was lost."""
+        """Records that a request has left its replica, with any KV cache that was exported."""
         placement = self[request]
         source = self._unplace(placement)
         if request.state is State.PAUSED:
@@ -176,7 +176,7 @@ class PlacementTable:
         self._with_destination.pop(placement.request.id, None)
 
     def _change(self, placement: Placement, state: PlacementState) -> ModelInstance:
-        """Changes a placement's state, or raises if that is illegal. Returns its instance."""
+        """Moves a request to another placement state if that is legal, and returns its replica."""
         id = placement.request.id
         instance = placement.instance
         if instance is None or state not in _LEGAL_CHANGES[placement.state]:

@@ -1,8 +1,8 @@
 """Sends queued requests to replicas, and revokes or migrates them when another is a better place.
 
-A replica holds only the few requests that it may soon start. Where several replicas have a model,
+A replica is sent only the few requests that it may soon start. Where several replicas have a model,
 a request is bound to one only when it can start. Until then it may be on *standby* at the replica
-that has its prefix cached, which keeps the prefix from eviction and commits nothing.
+that has its prefix cached: it may not start there, but it keeps the prefix from eviction.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _MAX_STICKY_CONVERSATIONS = 65536
 
 
 class Router:
-    """Decides where each request waits and runs. It owns the `PlacementTable` that records this."""
+    """Decides on which replica each request waits and runs, and sends the commands for that."""
 
     def __init__(
         self, replicas: ReplicaTable, conversations: ConversationTracker, outbox: Outbox
@@ -67,7 +67,7 @@ class Router:
         self._sticky_instances: OrderedDict[int, ModelInstance] = OrderedDict()  # by conversation
 
     def route(self, view: QueueView) -> None:
-        """Places the head of each model's queue, if anything has changed since the last call."""
+        """Sends the head of each model's queue to the replicas, if anything has changed."""
         is_stale = self._has_progress and view.now >= self._routed_s + _REPLAN_S
         if not (self._must_route or self._replicas.changed or is_stale):
             return
@@ -89,7 +89,7 @@ class Router:
         self._replicas.clear_changed()
 
     def _route_model(self, view: QueueView, model: str, instances: list[ModelInstance]) -> None:
-        """Routes one model's queue over the instances that have the model loaded."""
+        """Routes one model's queue over the replicas that have the model loaded."""
         arrivals = [request for request in self._arrivals.values() if request.model == model]
         paused = [each for each in self._placements.unplaced_paused() if each.model == model]
         if len(instances) == 1:
@@ -105,7 +105,7 @@ class Router:
     def _route_to_one(
         self, view: QueueView, instance: ModelInstance, urgent: list[Request]
     ) -> None:
-        """Keeps the only instance of a model supplied with the head of that model's queue."""
+        """Keeps a model's only replica supplied with the head of that model's queue."""
         queue = view.queue.for_model(instance.model)
         to_send, to_revoke = choose_candidates(queue, instance, urgent, self._placements)
         for request in to_revoke:
@@ -119,7 +119,10 @@ class Router:
     def _route_by_finish_time(
         self, view: QueueView, instances: Sequence[ModelInstance], paused: list[Request]
     ) -> None:
-        """Lets each request start where it would finish first, and puts the others on standby."""
+        """Sends each request that can start now to the replica where it would finish first.
+
+        Any other request that is already on a replica is told not to start there yet.
+        """
         placements = self._placements
         backlogs = self._fresh_backlogs(view, instances)
         planner = EarliestFinishPlanner(view, backlogs, placements, self._conversations)
@@ -146,7 +149,7 @@ class Router:
     def _fresh_backlogs(
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> dict[ModelInstance, Backlog]:
-        """Returns a scratch backlog for each replica, counting the requests that migrate to it."""
+        """Forecasts each replica's work, including the requests that are migrating to it."""
         backlogs = {}
         for instance in instances:
             if instance not in self._backlogs:
@@ -161,7 +164,10 @@ class Router:
         return backlogs
 
     def _protect_prefixes(self, arrivals: list[Request], instances: list[ModelInstance]) -> None:
-        """Puts each new request that has to wait on standby where its prefix is cached."""
+        """Sends each new request that must wait to the replica that caches its prefix.
+
+        That keeps the prefix from eviction. The request may not start there until it is told to.
+        """
         for request in arrivals:
             if self._placements.is_placed(request):
                 continue
@@ -193,7 +199,7 @@ class Router:
             self._send(request, instance)
 
     def _revoke_ineligible(self, instance: ModelInstance, peers: list[ModelInstance]) -> None:
-        """Takes back the requests of an instance that is draining, or being swapped out."""
+        """Takes back the queued requests of a draining replica, or of a model being swapped out."""
         if not instance.waiting:
             return
         if instance.accepts_requests and instance.arrival_cutoff_s == math.inf:
@@ -216,7 +222,7 @@ class Router:
     # Each of these changes a placement, and sends the replica the command that goes with it.
 
     def _send(self, request: Request, instance: ModelInstance, standby: bool = False) -> None:
-        """Sends an unplaced request to a replica, with its progress so far if it is paused."""
+        """Sends a request to a replica, with its progress so far if it was preempted elsewhere."""
         resume = None
         if request.state is State.PAUSED:
             placement = self._placements[request]
@@ -241,7 +247,7 @@ class Router:
         with_kv: bool = False,
         destination: ModelInstance | None = None,
     ) -> None:
-        """Asks a replica to give back a waiting or paused request, unless it was asked already."""
+        """Asks a replica to give back a waiting or preempted request, unless already asked."""
         if self._placements[request].is_revoking:
             return
         self._placements.revoke(request, destination)
@@ -253,21 +259,25 @@ class Router:
     # The dispatcher calls the rest, to ask where a request is and to report what has happened.
 
     def instance_of(self, request: Request) -> ModelInstance | None:
-        """Returns the instance that holds a request, if any does."""
+        """Returns the model and replica to which a request has been sent, or None."""
         return self._placements[request].instance
 
     def is_placed(self, request: Request) -> bool:
         return self._placements.is_placed(request)
 
     def add_request(self, request: Request, may_be_cached: bool) -> None:
-        """Takes a new request. If it `may_be_cached`, a replica is asked early for its hit."""
+        """Registers a newly admitted request for routing.
+
+        If it `may_be_cached`, it may be sent to a replica long before it can start, so that its
+        prefix cache hit is looked up early and kept from eviction.
+        """
         self._placements.add(request)
         if may_be_cached:
             self._arrivals[request.id] = request
         self._must_route = True
 
     def send_update(self, request: Request) -> None:
-        """Sends a request's prediction and priority to the replica that holds it, if any does."""
+        """Sends a request's predicted length and priority to its replica, if it has one."""
         placement = self._placements[request]
         if placement.instance is not None:
             update = UpdateRequest.from_request(request, placement.is_standby)
@@ -278,7 +288,10 @@ class Router:
         self._must_route = True
 
     def note_progress(self, instance: ModelInstance, reorders_queue: bool) -> None:
-        """Takes note of an instance's progress, which can reorder the queue by the fair shares."""
+        """Notes that a replica's requests have advanced, so that the routing may be out of date.
+
+        `reorders_queue` says that the work may have changed the queue's order, by the fair shares.
+        """
         had_backlog = self._backlogs.pop(instance, None) is not None
         if had_backlog or reorders_queue:
             self._has_progress = True
@@ -293,8 +306,8 @@ class Router:
         self._placements.pause(request)
         self._must_route = True
 
-    def take_back(self, request: Request, kv_layout: KVLayout | None = None) -> None:
-        """Unplaces a request that its replica no longer has, and sends it to its destination."""
+    def take_back(self, request: Request, kv_layout: KVLayout | None) -> None:
+        """Records that a request has left its replica, and sends it on if it was migrating."""
         destination = self._placements[request].destination
         self._forget_routing(request)
         self._placements.take_back(request, kv_layout)

@@ -1,7 +1,7 @@
-"""Picks the queued requests that a replica should hold, when no other replica has its model.
+"""Picks the queued requests to send to a replica, when no other replica has its model.
 
-The replica holds enough of the head of the queue to fill every slot without asking, and no more,
-so that a long queue costs its steps nothing.
+The replica gets enough of the head of the queue to fill every slot without asking, and no more, so
+that a long queue costs its steps nothing.
 """
 
 from __future__ import annotations
@@ -34,10 +34,10 @@ def choose_candidates(
     urgent: Iterable[Request],
     placements: PlacementTable,
 ) -> tuple[list[Request], list[Request]]:
-    """Returns the requests to send to an instance, and those to revoke from it.
+    """Returns the queued requests to send to a model's only replica, and those to take back.
 
-    The `urgent` ones are sent whatever their rank: new arrivals, since only the replica knows
-    their cache hit, and paused requests, since only a replica can keep the limit on their stall.
+    The `urgent` ones are sent whatever their rank: new arrivals, since only the replica knows their
+    cache hit, and preempted requests, since only a replica can resume them within `--max-stall`.
     """
     fitting = filter(instance.can_fit, queue.in_order())
     wanted = list(islice(fitting, instance.slots + _SPARE_REQUESTS))
@@ -54,20 +54,20 @@ def choose_candidates(
 
     if placements.count_in(instance, READY, STANDBY) <= len(wanted) + _SURPLUS_KEPT:
         return to_send, []
-    held = instance.waiting.values()
-    cached = (request for request in held if request.cached_tokens >= PROTECTED_PREFIX_TOKENS)
+    sent = instance.waiting.values()
+    cached = (request for request in sent if request.cached_tokens >= PROTECTED_PREFIX_TOKENS)
     kept = {*wanted, *heapq.nsmallest(MAX_PROTECTED_REQUESTS, cached, attrgetter("rank"))}
     to_revoke = [
-        request for request in held if request not in kept and request.state is State.WAITING
+        request for request in sent if request not in kept and request.state is State.WAITING
     ]
     return to_send, to_revoke
 
 
 def owed_before_swap(queue: WaitingQueue[Request], instance: ModelInstance) -> list[Request]:
-    """Returns requests that an instance must still serve before its model is swapped out.
+    """Returns queued requests that a replica must still serve before it unloads their model.
 
-    They are looked for in each tenant's own queue, because all of the head of the whole queue may
-    have arrived after the instance's cutoff.
+    They are looked for in each tenant's own queue, because the head of the whole queue may all have
+    arrived too late to be served before the swap.
     """
     if instance.arrival_cutoff_s == math.inf:
         return []

@@ -16,7 +16,7 @@ from scheduler.core.step_plan import BatchItem
 
 
 class _Pass(NamedTuple):
-    """The shape of one forward pass."""
+    """The token counts of one forward pass, from which its wasted attention is computed."""
 
     rows: int = 0
     cells: int = 0  # The cells of all its sequences together.
@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
         )
 
     def masked_pairs(self, cost: CostModel, used_cells: int) -> int:
-        """Returns how many pairs of a row and another sequence's cell attention masks out."""
+        """Returns the wasted attention: each token times the other sequences' tokens it masks."""
         if cost.dense:
             return max(0, self.rows * used_cells - self.own_pairs)
         if self.equal_tokens:
@@ -51,10 +51,10 @@ class _Pass(NamedTuple):
 def split_into_passes(
     decodes: Sequence[BatchItem], chunks: Sequence[BatchItem], cost: CostModel, used_cells: int
 ) -> tuple[StepWork, frozenset[int]]:
-    """Returns a step's work, and the ids of the requests whose chunks should start a new pass.
+    """Splits a batch into forward passes, for the least predicted time.
 
-    The decodes share the first pass. Each prefill chunk joins the pass before it, unless a new pass
-    is quicker. `used_cells` is how many cells of the whole KV cache are occupied.
+    Returns the step's work, and the ids of the requests whose prefill chunks begin a new pass. The
+    decodes share the first pass. `used_cells` is how many tokens the whole KV cache holds.
     """
     context = sum(item.start for item in decodes)
     cells = context + len(decodes)

@@ -24,7 +24,7 @@ _PREFILL_PER_UPLOAD = 4
 
 
 def build_batch(view: ReplicaView, cost: CostModel) -> StepPlan:
-    """Returns a plan, without cache operations, that has every decode and some prefill chunks."""
+    """Builds the next step's batch: a token for every decoding request, plus prefill chunks."""
     decodes = decode_batch(view, cost)
     prefills = [request for request in view.running.values() if request.prefilling]
     if not prefills:
@@ -73,7 +73,10 @@ def decode_batch(view: ReplicaView, cost: CostModel, without: int | None = None)
 
 
 def draft_budget(decodes: list[BatchItem], view: ReplicaView, step_s: float) -> DraftBudget:
-    """Returns what drafts may add to a decode step. They delay others no more than a prefill may."""
+    """Returns how many tokens and how much time speculative drafts may add to a decode step.
+
+    Drafts may delay the other answers no more than a prefill chunk may.
+    """
     settings = view.settings
     running = view.running
     gap_s = settings.token_gap_s
@@ -99,7 +102,7 @@ def is_at_image(request: ReplicaRequest) -> bool:
 
 
 def _has_streams(view: ReplicaView, cost: CostModel) -> bool:
-    """Returns whether the decoding requests need protection from a long step.
+    """Returns whether prefill must use small chunks, to keep running answers' tokens flowing.
 
     Short prompts that arrived together are best prefilled together. So answers that have only their
     first token are not protected, unless one of the prompts is long.

@@ -1,7 +1,8 @@
-"""Spreads a start's copies to and from host memory over several steps, so that streams continue.
+"""Spreads the KV copies that start a request over several steps, so that other answers continue.
 
-The KV cache manager's books change at once, and only the engine lags behind. The streams can still
-grow meanwhile, into spare cells that were freed before the start and that it does not use.
+Those are the copies that restore its prefix from host memory, and offload others to make space. The
+KV cache manager's books change at once, and only the engine lags behind. The running answers can
+still grow meanwhile, into spare cells that were freed before the start.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from scheduler.core.step_plan import CacheOp, CopyOp, StepPlan
 
 
 class ChunkedCopy:
-    """The cache operations of one starting request, which are released a few in each step.
+    """The KV cache copies that one starting request needs, handed out a few in each step.
 
-    `spare_ops` free the `spare_cells` that the streams grow into, and all go in the first step.
+    `spare_ops` free `spare_cells` for the running answers to grow into, and go in the first step.
     """
 
     def __init__(self, request_id: int, spare_ops: list[CacheOp], spare_cells: int) -> None:
@@ -33,9 +34,10 @@ class ChunkedCopy:
         return not self._queued
 
     def take_for_step(self, decodes: StepPlan, view: ReplicaView, cost: CostModel) -> list[CacheOp]:
-        """Returns the operations to carry out before one decode step, within a prefill's budget.
+        """Returns the KV copies to make before one decode step, delaying it by `--token-gap` or so.
 
-        All that remain are returned if there is no stream to protect, or no spare cell left.
+        All that remain are returned if nothing is decoding, or if the decodes are out of spare
+        cells.
         """
         self._queued += view.kv_cache.take_ops()
         self._spare_cells -= len(decodes.batch)
@@ -58,7 +60,7 @@ class ChunkedCopy:
         return ops
 
     def take_all(self, later_ops: Iterable[CacheOp]) -> list[CacheOp]:
-        """Returns all the operations that remain, followed by `later_ops`."""
+        """Returns all the cache operations that remain, followed by `later_ops`."""
         ops = [*self._spare_ops, *self._queued, *later_ops]
         self._spare_ops = []
         self._queued.clear()
@@ -68,7 +70,8 @@ class ChunkedCopy:
 def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> ChunkedCopy | None:
     """Allocates a starting request's KV cache.
 
-    Returns a `ChunkedCopy` if the copies that this takes would stall streams, and otherwise None.
+    Returns a `ChunkedCopy` if the copies to and from host memory would delay the running answers
+    too much for one step, and otherwise None.
     """
     cache = view.kv_cache
     offload_idle = _should_offload_idle(request, view)
@@ -91,9 +94,9 @@ def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> Chu
 
 
 def _should_offload_idle(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Returns whether idle prefixes would cost a request more time than offloading and restoring.
+    """Returns whether to offload unused prefixes as a request starts, to speed up its steps.
 
-    On some backends every step pays for each occupied cell, even for those that it does not use.
+    On some backends every step pays for each token in the KV cache, even those it does not use.
     """
     cost = view.estimates.cost
     cell_step_s = cost.idle_cell_s(len(view.running) + 1)

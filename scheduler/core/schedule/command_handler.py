@@ -1,4 +1,4 @@
-"""The rule by which a replica carries out the dispatcher's commands, live or simulated.
+"""Carries out the dispatcher's commands on a replica, whether that is real or simulated.
 
 Most commands go straight to one model's `Scheduler`. Loads, unloads, new requests and migrations
 also need an engine, which the live worker and the simulated replica each supply in a subclass.
@@ -31,7 +31,7 @@ Payload = TypeVar("Payload")
 
 
 class ReplicaCommandHandler(ABC, Generic[Payload]):
-    """The part of a replica that routes commands. Its `time_slicer` has the models' schedulers."""
+    """The base class of a replica, which passes each command to the right model's scheduler."""
 
     def __init__(self) -> None:
         self.time_slicer = ModelTimeSlicer()
@@ -39,7 +39,10 @@ class ReplicaCommandHandler(ABC, Generic[Payload]):
     def handle_command(
         self, model: str, command: Command, payloads: Mapping[int, Payload], now: float
     ) -> None:
-        """Carries out a command between two steps. `payloads` is by request id."""
+        """Carries out one of the dispatcher's commands, between two steps.
+
+        `payloads` has each new request's prompt or whole task, by request id.
+        """
         if isinstance(command, LoadModel):
             unload_s = sum(self._unload(name, now) for name in command.replaces)
             self.start_load(model, unload_s, now)
@@ -73,11 +76,14 @@ class ReplicaCommandHandler(ABC, Generic[Payload]):
 
     @abstractmethod
     def start_load(self, model: str, unload_s: float, now: float) -> None:
-        """Starts loading a model while the others keep stepping. `unload_s` went to making room."""
+        """Starts loading a model while the others keep running.
+
+        `unload_s` is the time already spent on unloading the models that it replaces.
+        """
 
     @abstractmethod
     def unload_engine(self, model: str, offload_plan: StepPlan) -> float:
-        """Offloads a model's cache by the plan, frees its weights, and returns the time taken."""
+        """Offloads a model's KV cache to host memory, frees its weights, and returns the time."""
 
     def discard_model(self, model: str) -> None:
         """Frees what is left of an unloaded model that is no longer served."""
@@ -106,7 +112,10 @@ def enqueue_request(
     input_ends: Sequence[int],
     now: float,
 ) -> None:
-    """Queues a new request at a scheduler. Only an embedding scheduler needs its `input_ends`."""
+    """Queues a new request at a model's scheduler.
+
+    `input_ends` is where each input of an embedding request ends. Other requests do not use it.
+    """
     if isinstance(scheduler, EmbeddingScheduler):
         scheduler.input_ends[command.spec.id] = input_ends
     scheduler.handle(command, now, prompt)

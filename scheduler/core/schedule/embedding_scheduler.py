@@ -36,7 +36,7 @@ class EmbeddingScheduler(Scheduler):
         self.input_ends: dict[int, Sequence[int]] = {}
 
     def _build_batch(self) -> StepPlan:
-        """Batches whole inputs in order of rank, for at most the `--token-gap` of other models."""
+        """Batches whole inputs by rank, few enough to delay other models by only `--token-gap`."""
         view = self.view
         self.input_ends = {id: ends for id, ends in self.input_ends.items() if id in self.requests}
         running = list(self.running.values())

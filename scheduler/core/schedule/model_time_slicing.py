@@ -34,7 +34,7 @@ class ModelTimeSlicer:
         self._is_out_of_turn = False  # Whether the latest plan is an overdue model's.
 
     def schedule(self, now: float) -> Iterator[tuple[str, StepPlan]]:
-        """Yields models with their plans, until one plan has a batch to run.
+        """Schedules the loaded models in fair order, yielding plans until one has a batch to run.
 
         The plans before that have only cache operations. Execute each before asking for the next.
         """
@@ -70,7 +70,7 @@ class ModelTimeSlicer:
             self._weights.pop(model, None)  # It had nothing to run, and so counts as idle.
 
     def charge(self, model: str, seconds: float) -> None:
-        """Counts the device time that a model's plan took."""
+        """Charges a step's device time to its model, which moves the model back in the order."""
         self._virtual_s[model] += seconds / self._weights.get(model, 1.0)
         # If steps out of turn counted as waiting, two slow models could keep each other overdue
         # for ever, and starve a third.
@@ -80,7 +80,7 @@ class ModelTimeSlicer:
         self._waited_s[model] = 0.0
 
     def _is_overdue(self, model: str) -> bool:
-        """Returns whether a model's streams have stalled for longer than its weight explains.
+        """Returns whether a model's streams have waited longer than its share of the GPU explains.
 
         That happens while other models spend their credit, or after one slow step of its own. The
         model then takes one step out of turn, and is charged for it.
@@ -97,7 +97,7 @@ class ModelTimeSlicer:
         return waited_s > scheduler.cost.decode_step_s(len(running), context_tokens) / share
 
     def _update_weights(self, busy: list[str]) -> None:
-        """Weighs the busy models, and moves each newly busy one's virtual time up to the others'."""
+        """Recomputes the busy models' weights, and keeps an idle spell from earning much credit."""
         key_weights = {model: _key_weights(self.schedulers[model]) for model in busy}
         models_of_key = Counter(key for keys in key_weights.values() for key in keys)
         weights = {
@@ -115,7 +115,7 @@ class ModelTimeSlicer:
 
 
 def _key_weights(scheduler: Scheduler) -> dict[Account, float]:
-    """Returns the weight of each API key that a scheduler runs, or if none runs, that it holds."""
+    """Returns the weight of each API key with running requests on a model, or else waiting ones."""
     shares = scheduler.waiting.shares
     return {
         request.account.key_account: request.weight * shares.people_counted(request.account)

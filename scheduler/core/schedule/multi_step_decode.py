@@ -1,7 +1,6 @@
 """Decides for how many decode steps a replica may keep its batch before it schedules again.
 
-The worker runs those steps in a tight loop, and the simulator takes them in one jump. A review is
-the scheduler's decision of which requests run.
+The worker runs those steps in a tight loop, and the simulator takes them in one jump.
 """
 
 from __future__ import annotations
@@ -18,11 +17,11 @@ from scheduler.core.step_plan import BatchItem
 # A running request's rank is refreshed no more often than once in this many steps.
 _MIN_RERANK_STEPS = 8
 # While another tenant waits, the fair shares are checked at least once in this many steps.
-_FAIR_SHARE_REVIEW_STEPS = 16
+_FAIR_SHARE_CHECK_STEPS = 16
 
 
 def steps_until_reschedule(view: ReplicaView) -> int:
-    """Returns how many steps may pass before a waiting request could deserve to start."""
+    """Returns how many steps may pass before the scheduler considers starting a waiting request."""
     if not view.queue:
         return FOREVER
     steps = view.policy.steady_steps(view)
@@ -36,12 +35,12 @@ def steps_until_reschedule(view: ReplicaView) -> int:
         for request in view.running.values():
             steps = min(steps, max(_MIN_RERANK_STEPS, tokens_to_next_edge(request.generated)))
             if several_tenants_wait or request.account not in queues:
-                steps = min(steps, _FAIR_SHARE_REVIEW_STEPS)
+                steps = min(steps, _FAIR_SHARE_CHECK_STEPS)
     return steps
 
 
 def next_reschedule_s(view: ReplicaView) -> float:
-    """Returns the next time at which a stalled answer's time slice begins or ends."""
+    """Returns when `--max-stall` next makes a preempted answer resume, or lets one be preempted."""
     next_slice_s, _ = preempted_time_limit.next_due(view)
     times_s = [next_slice_s]
     if view.queue:
@@ -52,19 +51,19 @@ def next_reschedule_s(view: ReplicaView) -> float:
 
 
 def repeats(
-    view: ReplicaView, decodes: Sequence[BatchItem], steps_to_review: int, steps_in_time: float
+    view: ReplicaView, decodes: Sequence[BatchItem], steps_to_reschedule: int, steps_in_time: float
 ) -> int:
     """Returns how many times a decode-only batch may run before the scheduler is asked again.
 
-    It stops at the next review, whether that is due by steps or by the clock, and before any
-    request passes its `max_tokens` or the free cells run out.
+    It stops when rescheduling is due, whether by steps or by the clock, and before any request
+    passes its `max_tokens` or the free KV cache runs out.
     """
     steps_to_cap = min(request.max_tokens - request.generated for request in view.running.values())
-    steps = min(steps_to_review, steps_to_cap, view.kv_cache.free // len(decodes) + 1)
+    steps = min(steps_to_reschedule, steps_to_cap, view.kv_cache.free // len(decodes) + 1)
     if len(decodes) < len(view.running):
         # A prefill is waiting for these answers to end, and that choice is made again soon.
         steps = min(steps, _MIN_RERANK_STEPS)
     if steps_in_time < math.inf:
-        # The step time is an estimate, so the plan stops a little short of a review by the clock.
+        # The step time is an estimate, so the plan stops a little short of a timed reschedule.
         steps = max(1, min(steps, int(0.9 * steps_in_time)))
     return steps

@@ -1,8 +1,8 @@
-"""Keeps a started answer from going without a token for longer than `--max-stall`.
+"""Limits how long a preempted answer may go without a token, to `--max-stall`.
 
-Before its limit runs out, a preempted answer gets a time slice: a slot that it keeps for long
-enough to be worth restoring its cells. To keep that possible, no answer is preempted by choice
-unless all the stalled answers can still get their slices in time.
+Such an answer is *stalled*. Before its limit runs out, it gets a *time slice*: it resumes, and
+keeps its slot for long enough to be worth restoring its KV cache. To keep that possible, no answer
+is preempted by choice unless all the stalled answers can still get their slices in time.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ _MAX_LOAD_FOR_OTHER_KEY = 0.75
 
 
 def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
-    """Returns when the next time slice must begin, and the longest-stalled answer, which gets it.
+    """Returns when a preempted answer must next resume to keep `--max-stall`, and which one.
 
-    The time is early enough that every other stalled answer can have its slice afterwards.
+    The time is early enough that every other preempted answer can run briefly afterwards too.
     """
     limit_s = view.settings.max_stall_s
     if limit_s is None or not view.stalled:
@@ -51,14 +51,14 @@ def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
 
 
 def slice_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Returns the length of the time slice that a stalled answer would get."""
+    """Returns for how long an answer that resumes to keep `--max-stall` may keep its slot."""
     return _slice_s(_resume_s(request, view), view.settings.max_stall_s or 0.0)
 
 
 def allows_preempting(
     victims: list[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether the stall limit can still be kept if `victims` are preempted for `waiting`."""
+    """Returns whether `--max-stall` can still be kept if `victims` are preempted for `waiting`."""
     limit_s = view.settings.max_stall_s
     answering = [victim for victim in victims if victim.generated]
     if limit_s is None or not answering:
@@ -70,9 +70,9 @@ def allows_preempting(
 
 
 def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaRequest | None:
-    """Returns a stalled answer that should resume in place of a new request of the same API key.
+    """Returns a preempted answer that should resume in place of a new request of its API key.
 
-    A key that has too many stalled answers continues one of those before it starts another.
+    A key that has too many preempted answers continues one of those before it starts another.
     """
     if head.generated or head.at_front:
         return None
@@ -107,7 +107,7 @@ def _slice_s(resume_s: float, limit_s: float) -> float:
 
 
 def _load(view: ReplicaView, newly_stalled: Sequence[ReplicaRequest] = ()) -> float:
-    """Returns the share of the slots' time that the stalled answers need for their time slices."""
+    """Returns the share of slot time needed to keep preempted answers within `--max-stall`."""
     slices_s = sum(slice_s(request, view) for request in (*view.stalled.values(), *newly_stalled))
     return slices_s / (view.batch_rows * (view.settings.max_stall_s or math.inf))
 

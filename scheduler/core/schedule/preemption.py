@@ -1,8 +1,9 @@
-"""Decides which running requests to preempt. Nothing here changes more than a request's rank.
+"""Decides which running requests to preempt. The scheduler carries the preemptions out.
 
-There are four occasions for preemption, and a function for each: the KV cache is full, the batch
-has become too large, a better request is waiting, or a stalled answer is due a time slice. In the
-second and third, a request is preempted only if that gains clearly more than it costs.
+There are four causes, and a function for each: the KV cache is full, the batch has become too
+large, a better request is waiting, or a preempted answer must resume to keep `--max-stall`. In the
+second and third, a request is preempted only if that gains clearly more than it costs. An answer
+that resumes for the fourth gets a *time slice*, a short spell in which it keeps its slot.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _TOLERATED_OVERSIZE = 1.1
 
 
 def preemption_cost_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Returns the time to offload and restore a request's cells, or else to recompute them."""
+    """Returns the time to offload and restore a request's KV cache, or else to recompute it."""
     cost = view.estimates.cost
     if view.kv_cache.can_offload(request):
         return 2 * cost.copy_s * view.kv_cache.offload_size(request)
@@ -34,7 +35,7 @@ def preemption_cost_s(request: ReplicaRequest, view: ReplicaView) -> float:
 
 
 def victim_for_memory(view: ReplicaView) -> ReplicaRequest | None:
-    """Returns a request to preempt if the KV cache lacks a cell for each decode's next token."""
+    """Returns a request to preempt if the KV cache has no space for each decode's next token."""
     cache = view.kv_cache
     running = view.running.values()
     left = cache.available - sum(1 for request in running if not request.prefilling)
@@ -70,7 +71,7 @@ def victims_for(
 ) -> list[ReplicaRequest] | None:
     """Returns the requests to preempt so that a waiting one fits, or None if that is not worth it.
 
-    Under a policy that never preempts, only a slot that was lent for a time slice is taken back.
+    A policy that never preempts may still take back a slot that it lent to keep `--max-stall`.
     """
     preempts = view.policy.pauses
     if not preempts and all(request.slice_ends_s is None for request in view.running.values()):
@@ -97,7 +98,10 @@ def victims_for(
 def victims_for_time_slice(
     stalled: ReplicaRequest, view: ReplicaView
 ) -> list[ReplicaRequest] | None:
-    """Returns the requests to preempt for a stalled answer, or None if time slices block it."""
+    """Returns the requests to preempt so that an answer near `--max-stall` can resume.
+
+    Returns None if the slots are taken by answers that have just resumed for the same reason.
+    """
     if fits(stalled, view):
         return []
     candidates = (
@@ -132,17 +136,17 @@ def _is_worth_preempting(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
     """Returns whether a waiting request may preempt a running one, and gains enough by it."""
-    grounds = reason_to_preempt(waiting, running.account, running.rank, view.queue.shares)
-    if grounds is None:
+    reason = reason_to_preempt(waiting, running.account, running.rank, view.queue.shares)
+    if reason is None:
         return False
-    if grounds == "operator":
+    if reason == "operator":
         return True
     # The waiting request is spared the time that the running one would still hold its slot.
     gain_s = view.estimates.gittins_index_s(running) * view.batch_rows
-    waiting_tier, waiting_key, _ = waiting.rank
-    running_tier, running_key, _ = running.rank
-    if grounds == "rank" and waiting_tier is running_tier and running.slice_ends_s is None:
-        if waiting_tier is PriorityBand.PROMOTED:
+    waiting_band, waiting_key, _ = waiting.rank
+    running_band, running_key, _ = running.rank
+    if reason == "rank" and waiting_band is running_band and running.slice_ends_s is None:
+        if waiting_band is PriorityBand.PROMOTED:
             return False
         # A request that was preempted because it would notice least waits while that is still so.
         if waiting.preempted_out_of_order and (
@@ -157,9 +161,9 @@ def _is_worth_preempting(
 def _keeps_its_time_slice(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether a running request's time slice protects it from a waiting request.
+    """Returns whether a request that resumed to keep `--max-stall` may not be preempted yet.
 
-    Another API key has to wait only until the slice has given tokens that were worth its copy.
+    A request of another API key waits only until the running one has repaid its KV copies.
     """
     if not running.in_time_slice(view.now):
         return False
@@ -170,7 +174,7 @@ def _keeps_its_time_slice(
 
 
 def _stall_tolerance(request: ReplicaRequest, view: ReplicaView) -> tuple[bool, float]:
-    """Returns a key that is larger the less a client would notice a preemption.
+    """Returns a sort key that is larger the less a client would notice a preemption.
 
     An answer that is not streamed notices least, and then the stream that is furthest ahead of its
     reader (after Andes, arXiv 2404.16283).
@@ -189,7 +193,7 @@ def _in_preemption_order(view: ReplicaView) -> list[ReplicaRequest]:
     """Returns the running requests, the first to be preempted first. Their ranks must be fresh.
 
     Tenants that are over their fair share come first, and then the worst ranks. Requests that the
-    operator moved to the front, and those in a time slice, come last.
+    operator moved to the front, and those just resumed to keep `--max-stall`, come last.
     """
     shares = view.queue.shares
     over_share = {
@@ -212,7 +216,7 @@ def _in_preemption_order(view: ReplicaView) -> list[ReplicaRequest]:
 def _fewest_that_suffice(
     candidates: Iterable[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> list[ReplicaRequest] | None:
-    """Returns the first candidates whose cells let `waiting` start, or None if all are too few."""
+    """Returns the first few candidates whose KV cache would let `waiting` start, or else None."""
     victims: list[ReplicaRequest] = []
     for candidate in candidates:
         victims.append(candidate)

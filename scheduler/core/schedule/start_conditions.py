@@ -1,4 +1,4 @@
-"""Decides whether the running batch has a slot and KV cache cells for a waiting request."""
+"""Decides whether the running batch has a slot and enough KV cache for a waiting request."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def has_cells(
 
 
 def headroom(running: int, kv_tokens: int) -> int:
-    """Returns how many cells a start must leave spare, beside this many running requests.
+    """Returns how many tokens of KV cache must stay free when a request joins `running` others.
 
     Every request needs space to grow a little, or a preemption would undo the start a step later.
     """
@@ -43,10 +43,10 @@ def headroom(running: int, kv_tokens: int) -> int:
 def cells_off_limits(
     request: ReplicaRequest, running: Iterable[ReplicaRequest], protected: Mapping[str, int]
 ) -> int:
-    """Returns how many of the cached cells in other tenants' quotas a request may not evict.
+    """Returns how many cached tokens a request may not evict, as they are in others' quotas.
 
     Quotas never keep a tenant from running at all. So an API key's only running request may evict
-    other keys' cells, and a person's only running request those of others behind the same key.
+    other keys' tokens, and an end user's only running request those of others behind the same key.
     """
     tenant = request.account.tenant
     key = key_of(tenant)
@@ -88,7 +88,7 @@ def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
 
 
 def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
-    """Returns a request that can start while those ahead of it wait for a shared prefix, if any.
+    """Returns a request that can start while those ahead wait for a shared prefix's prefill.
 
     A free slot is kept for each request that is passed, so passing it does not delay it.
     """
@@ -100,7 +100,10 @@ def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
 
 
 def obstacle(view: ReplicaView) -> str:
-    """Returns why the head of the queue has not taken a free slot: "prefix", "memory" or ""."""
+    """Returns why the first waiting request has not taken a free slot, or "" if none is free.
+
+    "prefix" means that another request is prefilling its prefix, and "memory" that it does not fit.
+    """
     if len(view.running) >= view.slots:
         return ""
     head = view.queue.head()

@@ -25,7 +25,7 @@ class StatsCollector:
 
     @property
     def has_updates(self) -> bool:
-        """Whether anything but progress has happened."""
+        """Whether there is more to report than token counts, such as a start or an end."""
         return bool(self._stats.events or self._stats.cache_matches or self._stats.returned)
 
     def unreported_progress(self) -> Iterable[RequestProgress]:
@@ -64,7 +64,7 @@ class StatsCollector:
     def started(
         self, request: ReplicaRequest, now: float, offloaded_tokens: int, common_tokens: int
     ) -> None:
-        """Records a start, after the request has its cells and before its state changes.
+        """Records that a request has started. Call it after allocation, before the state changes.
 
         The cache hit is reported only for a request's first start, and not when it resumes.
         """

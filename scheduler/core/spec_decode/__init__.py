@@ -2,5 +2,5 @@
 
 `ngram_proposer` proposes tokens from text that it finds in an `ngram_index`, and learns how often
 it is right in `acceptance_rates`. `draft_lengths` weighs those rates against the cost model.
-`tenant_savings` tracks the work that drafts save, so that the queue can expect it.
+`speedup_estimates` tracks the work that drafts save, so that the queue can expect it.
 """

@@ -11,10 +11,11 @@ _MAX_TRIALS = 256.0
 
 
 class AcceptanceRates:
-    """The estimated chance of acceptance for each kind of draft token. Callers number the kinds.
+    """The estimated chance that a draft token is accepted, for each kind of draft token.
 
-    `prior` is either fixed rates, or a model's rates if these are one answer's. In that case the
-    answer's rates start from the model's, and each trial is recorded in both.
+    The caller numbers the kinds, for instance by the length of an n-gram match. `prior` is either
+    fixed rates, or a model's rates if these are one answer's. In that case the answer's rates start
+    from the model's, and each trial is recorded in both.
     """
 
     def __init__(self, prior: AcceptanceRates | Sequence[float]) -> None:
@@ -25,7 +26,7 @@ class AcceptanceRates:
         self._trials = [0.0] * len(self.chances)
 
     def record(self, kind: int, right: bool) -> None:
-        """Counts one proposed token of this kind, which turned out `right` or wrong."""
+        """Updates one kind's acceptance rate with a draft token that was `right` or wrong."""
         if self._parent is not None:
             self._parent.record(kind, right)
         if right:
@@ -34,12 +35,12 @@ class AcceptanceRates:
         self._rescale(kind, 0.5 if self._trials[kind] > _MAX_TRIALS else 1.0)
 
     def decay(self, kept: float) -> None:
-        """Multiplies all counts by `kept`, so that a kind that was given up on is tried again."""
+        """Fades the acceptance counts, so that drafts which were given up on are tried again."""
         for kind in range(len(self.chances)):
             self._rescale(kind, kept)
 
     def _rescale(self, kind: int, factor: float) -> None:
-        """Multiplies one kind's counts by `factor`, and recompute its chance."""
+        """Multiplies one kind's counts by `factor`, and recomputes its acceptance rate."""
         self._accepted[kind] *= factor
         self._trials[kind] *= factor
         accepted = self._accepted[kind] + _PRIOR_TRIALS * self._priors[kind]

@@ -24,7 +24,7 @@ _MAX_LOGIT_ROWS = 512
 
 
 class DraftCandidate(NamedTuple):
-    """The draft that could be verified for one answer."""
+    """The draft tokens on offer for one answer, with each one's chance of being accepted."""
 
     chances: Sequence[float]  # For each token, the chance that it and all before it are accepted.
     context: int  # The cells that each draft token adds to the step's attention.
@@ -41,7 +41,7 @@ class DraftChoice(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """What one set of drafts would add to a step."""
+    """The tokens, attention and drafting time that one choice of drafts would add to a step."""
 
     rows: int
     accepted: float  # The expected number of accepted tokens.
@@ -59,7 +59,7 @@ def max_draft_rows(slots: int) -> int:
 
 
 def min_useful_chance(work: StepWork, cost: CostModel) -> float:
-    """Returns the chance below which a draft token cannot repay even the cheapest extra row."""
+    """Returns the acceptance chance below which a draft token costs more time than it saves."""
     rows = work.decodes
     base_s = cost.batch_s(rows)
     row_costs_s = ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows)
@@ -78,9 +78,9 @@ def choose_draft_lengths(
 ) -> DraftChoice:
     """Returns the draft lengths that give a step the most expected tokens a second.
 
-    `work` is the step without drafts, to which they may add `rows` rows and `added_s` seconds.
-    `drafter` is the draft model's cost. `last_rows` is the previous step's size: a step of the same
-    size is cheaper on a backend that can replay its graph.
+    `work` is the step without drafts, to which they may add `rows` tokens and `added_s` seconds.
+    `drafter` is the draft model's cost. `last_rows` is the previous step's number of tokens: a step
+    of the same size is cheaper on a backend that can replay its graph.
     """
     if last_rows is None:
         last_rows = work.decodes

@@ -68,7 +68,7 @@ class NgramIndex:
         self.tokens.append(token)
 
     def find(self, hashes: NgramHashes, text: Sequence[int], limit: int) -> tuple[int, int]:
-        """Looks up the end of another `text`, whose last n-grams have these `hashes`.
+        """Finds the last tokens of another `text`, by their n-gram `hashes`, in the indexed text.
 
         Returns the position after the match and its length up to `limit`, or (0, 0) if none.
         """
@@ -100,7 +100,7 @@ class RecentAnswers:
         return self._indexes.get(tenant)
 
     def add(self, tenant: str, answer: Sequence[int]) -> None:
-        """Indexes a finished answer. A tenant's index that is full is rebuilt from its newer half."""
+        """Indexes a finished answer. A tenant's full index is rebuilt from its newer half."""
         half = _RECENT_TOKENS // 2
         index = self._indexes.pop(tenant, None)
         if index is None or len(index.tokens) + len(answer) > _RECENT_TOKENS:

@@ -40,7 +40,7 @@ _CONFIDENT_CHANCE = 0.5
 
 
 class _BrokenMatch(NamedTuple):
-    """Where a long match stopped agreeing with the answer."""
+    """Where the answer stopped copying a known text, so that drafting can pick it up again."""
 
     text: NgramIndex
     position: int
@@ -87,11 +87,11 @@ class NgramProposer:
 
     @property
     def follows_prediction(self) -> bool:
-        """Whether the next proposal comes from the client's `prediction`."""
+        """Whether the next draft comes from the predicted output that the client sent."""
         return self._text is self._prediction
 
     def propose(self, max_tokens: int, min_chance: float) -> tuple[list[int], list[float]]:
-        """Returns the next tokens, and for each the chance that it and all before it are right."""
+        """Returns draft tokens, and for each the chance that it and all before it are accepted."""
         tokens: list[int] = []
         chances: list[float] = []
         position = self._position
@@ -115,7 +115,7 @@ class NgramProposer:
         return tokens, chances
 
     def append(self, token: int) -> None:
-        """Takes in the answer's next token, learn from it, and advances or replace the match."""
+        """Takes the answer's next token, updates the acceptance rates, and finds the next match."""
         own = self._own
         known = self._text.tokens
         position = self._position
@@ -143,7 +143,7 @@ class NgramProposer:
             self._find_better_match()
 
     def _kind(self, ahead: int) -> int:
-        """Returns which acceptance rate applies to the token that is `ahead` of the cursor."""
+        """Returns which acceptance rate applies to the draft token `ahead` places from now."""
         bucket = _BUCKET_OF[min(_LONGEST_MATCH, self._matched + ahead)]
         return self._source * len(_BUCKET_STARTS) + bucket
 
@@ -154,7 +154,7 @@ class NgramProposer:
         self._matched = matched
 
     def _find_better_match(self) -> None:
-        """Resumes a long match that broke, or else move to the match with the best rate."""
+        """Picks the text to draft from: a long match that broke off, or else the likeliest one."""
         is_on_expected_text = self._position and self._source in (_PREDICTION, _RESUMED_MATCH)
         if self._broken is not None and not is_on_expected_text:
             self._resume(self._broken)
@@ -171,7 +171,7 @@ class NgramProposer:
                     self._move_cursor(text, source, position, matched)
 
     def _resume(self, broken: _BrokenMatch) -> None:
-        """Tries to put the cursor back in the text that the answer was copying before an edit."""
+        """Tries to go on drafting from the text that the answer was copying before an edit."""
         own_tokens = self._own.tokens
         known = broken.text.tokens
         tokens_since = len(own_tokens) - broken.own_length

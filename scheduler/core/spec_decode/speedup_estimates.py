@@ -19,13 +19,13 @@ _Key = tuple[str, bool, str | None]
 
 
 class DraftSavings:
-    """The moving share of each tenant's tokens that drafts have saved, net of the drafts' cost."""
+    """A moving average of the share of each tenant's decode time that speculation saves."""
 
     def __init__(self) -> None:
         self._totals = OrderedDict[_Key, tuple[float, float]]()  # Tokens generated, and saved.
 
     def add(self, request: Request) -> None:
-        """Counts a completed request, both for its tenant and for all tenants together."""
+        """Adds what drafts saved a completed request to its tenant's mean and the overall one."""
         for tenant in (None, request.account.tenant):
             key = (request.model, request.spec.has_prediction, tenant)
             generated, saved = self._totals.pop(key, (0.0, 0.0))
@@ -37,7 +37,7 @@ class DraftSavings:
             self._totals.popitem(last=False)
 
     def expected_token_cost(self, arrival: Arrived, model: str) -> float:
-        """Returns the expected cost of a new request's tokens, where 1 is their cost without drafts.
+        """Returns a new request's expected time per token, relative to no speculative decoding.
 
         A tenant with little history is expected to save what the other tenants do.
         """
