@@ -1,7 +1,7 @@
 """The scheduling policies, each of which is a subclass of `core.queueing.policy.Policy`.
 
 Each policy that can serve has a file of its own. `boost` is the default, and `deadline` extends it.
-`baselines` has the policies that exist only to be compared with in simulations.
+`simulation_baselines` has the policies that exist only to be compared with.
 """
 
 from scheduler.core.queueing.policy import Policy

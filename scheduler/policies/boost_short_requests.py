@@ -6,15 +6,18 @@ from scheduler.core.request import Request
 
 
 class Boost(Policy):
-    """Serves a request as if it had arrived earlier by a boost (Yu and Scully, arXiv 2404.08826).
+    """Serves requests by arrival time less a head start (Yu and Scully, arXiv 2404.08826).
 
-    The boost is larger the smaller the request's Gittins index, so short requests overtake long
-    ones. No boost exceeds `Estimates.window_s`, so a long request is overtaken for a bounded time.
-    The index rises when an answer outlives its prediction, and the answer may then be preempted.
+    The head start, or boost, is larger the less work a request has left by its Gittins index, so
+    short requests overtake long ones. No boost exceeds `Estimates.window_s`, so a long request is
+    overtaken for a bounded time. The index rises when an answer outlives its predicted length, and
+    the answer may then be preempted.
     """
 
     name = "boost"
-    promise = "Short jobs get a head start, but never beyond the window; long ones may be paused."
+    promise = (
+        "Short requests get a head start, but never beyond the window; long ones may be preempted."
+    )
     pauses = True
     ages = True
 
@@ -29,4 +32,4 @@ class Boost(Policy):
         _, boosted_arrival_s, _ = request.rank
         if view.now - boosted_arrival_s > view.estimates.window_s:
             return "aged"  # No newcomer can overtake it any more.
-        return super().wait_reason(request, view)
+        return ""

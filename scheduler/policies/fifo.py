@@ -9,7 +9,7 @@ class Fifo(Policy):
     """Serves requests in order of arrival, as far as fair shares allow, and ignores predictions."""
 
     name = "fifo"
-    promise = "Nobody is overtaken; a long job makes every short one wait."
+    promise = "Nobody is overtaken; a long request makes every short one wait."
     ages = True
 
     def key(self, request: Request, estimates: Estimates) -> float:

@@ -14,12 +14,14 @@ _UPPER_BOUND_QUANTILE = 0.7
 class MemoryConstrained(Policy):
     """Starts the shortest predicted answer, but only if the batch will never outgrow the KV cache.
 
-    Every running request grows by one cell in each step, so memory use peaks just as a request
+    Every running request grows by one token in each step, so memory use peaks just as a request
     finishes. It is therefore enough to check the step at which each is predicted to finish.
     """
 
     name = "mc-sf"
-    promise = "Shortest first, started only if memory will last; a long job's wait has no bound."
+    promise = (
+        "Shortest first, started only if memory will last; a long request's wait has no bound."
+    )
 
     def key(self, request: Request, estimates: Estimates) -> float:
         return _max_steps_left(request)

@@ -9,9 +9,10 @@ from scheduler.core.request import Request
 
 
 class Adaptive(Policy):
-    """Serves the smallest request first, but promotes one that has waited too long.
+    """Serves the request with the least expected work first, unless another has waited too long.
 
-    Too long is `Settings.patience` mean service times. Promoted requests go first, by arrival.
+    Too long is `Settings.patience` times a request's mean running time. Requests that have waited
+    so long are promoted ahead of the rest, in order of arrival.
     """
 
     name = "adaptive"
@@ -26,4 +27,4 @@ class Adaptive(Policy):
             yield from takewhile(lambda request: request.arrival_s < cutoff_s, queue.unpromoted)
 
     def wait_reason(self, request: Request, view: QueueView) -> str:
-        return "aged" if request.promoted else super().wait_reason(request, view)
+        return "aged" if request.promoted else ""

@@ -18,7 +18,7 @@ class OracleSrpt(ShortestExpectedFirst):
 
 
 class FifoWithMemoryReserve(Fifo):
-    """FIFO that keeps a share of memory free, and restarts what overflows (arXiv 2502.07115)."""
+    """FIFO that keeps some KV cache free, and restarts what overflows (arXiv 2502.07115)."""
 
     name = "protect"
     promise = "Arrival order with a fifth of memory kept free; what overflows loses its work."

@@ -24,7 +24,7 @@ class Deadline(Boost):
     """
 
     name = "deadline"
-    promise = "As boost, but rescues first tokens that would be late; not the rest of the answer."
+    promise = "As boost, but moves up a request that would miss its target time to first token."
 
     def key(self, request: Request, estimates: Estimates) -> float:
         if request.promoted and not request.generated:
@@ -81,6 +81,6 @@ def _estimated_starts_s(view: QueueView) -> dict[int, float]:
 
 
 def _latest_start_s(request: Request, view: QueueView) -> float:
-    """Returns the last time at which a request can start and still meet its deadline."""
+    """Returns the last time at which a request can start and still meet its TTFT deadline."""
     prefill_s = view.estimates_of(request.model).prefill_s(request)
     return request.spec.ttft_deadline_s - prefill_s - view.estimates.step_s
