@@ -125,7 +125,7 @@ def test_cut_off_answers_are_not_taken_for_short_ones_and_intervals_calibrate(he
     assert typical_ratio(predictor, untaught, prompts) == pytest.approx(1, abs=0.25)
 
 
-def test_a_simpler_expert_takes_over_when_it_does_better(head, prompts):
+def test_a_simpler_learner_takes_over_when_it_does_better(head, prompts):
     predictor = OnlinePredictor(head)
     for prompt in prompts[:80]:
         predictor.learn(prompt, 64, censored=False)

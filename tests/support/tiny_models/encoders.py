@@ -44,7 +44,8 @@ def random_bert(reranks=False):
 
 def write_bert(model, path):
     """Convert a `random_bert` as the starters are converted."""
-    model.save_pretrained(folder := path.with_suffix(""))
+    folder = path.with_suffix("")
+    model.save_pretrained(folder)
     words = word_pieces(string.ascii_lowercase)
     (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in words))
     bert_to_gguf.convert(folder, path.stem, path)

@@ -280,7 +280,7 @@ def test_a_model_that_cannot_roll_back_gets_no_drafts(serve, tmp_path, architect
     result = complete(service, Task(tokens=[100] * 30, sampling=repeating, max_tokens=50)).result
     assert result.output_tokens == 50 and not result.drafts.drafted
     report = " ".join(cli("doctor", "--model", path, "--port", 0).out.split())
-    assert "speculation is off, since m.gguf cannot roll back rejected tokens" in report
+    assert "speculative decoding is off, since m.gguf cannot roll back rejected tokens" in report
 
 
 def test_openais_prediction_is_drafted_and_counted_but_never_put_in_the_answer(servers, tmp_path):
