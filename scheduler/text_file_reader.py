@@ -77,7 +77,8 @@ def numbered_lines(file: IO[str], path: Path, limit: int) -> Iterator[tuple[int,
 def _read_and_unzip(file: io.BufferedReader, path: Path, limit: int) -> bytes:
     magic = file.peek(4)[:4]
     size = path.stat().st_size
-    if binary_format := _BINARY_FORMATS_BY_MAGIC.get(magic):
+    binary_format = _BINARY_FORMATS_BY_MAGIC.get(magic)
+    if binary_format:
         raise InferQueueError(f"{path} is {binary_format}, not text. Save it as CSV or JSONL.")
     limit = min(limit, max(_MIN_EXPANDED_BYTES, _MAX_EXPANSION * size))
     is_gzip = magic.startswith(_GZIP_MAGIC)

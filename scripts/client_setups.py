@@ -43,7 +43,8 @@ class ClientSandbox:
 
     def program(self, pattern: str) -> Path:
         """Find an installed file by a glob pattern."""
-        if found := sorted(self.installed.glob(pattern)):
+        found = sorted(self.installed.glob(pattern))
+        if found:
             return found[0]
         raise RuntimeError(
             f"The client is not installed: there is no {pattern} in {self.installed}."

@@ -50,7 +50,8 @@ def pytest_pyfunc_call(pyfuncitem):
     assert network_namespaces.ISOLATED_ENV_VAR not in os.environ, (
         "the namespace has more than loopback"
     )
-    if why := network_namespaces.why_unavailable():
+    why = network_namespaces.why_unavailable()
+    if why:
         (pytest.fail if "CI" in os.environ else pytest.skip)(f"No network namespace: {why}")
     cluster_tests = tuple(
         item.nodeid

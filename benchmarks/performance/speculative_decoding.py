@@ -162,7 +162,8 @@ def _print_gains(label: str, rates: Mapping[str, list[float]]) -> None:
 def public_prompts(spec_bench: Path, agents: Path) -> None:
     """Measure n-gram drafts on Spec-Bench and on a coding agent's traces."""
     prompts = _spec_bench_prompts(spec_bench)
-    if agent_prompts := _agent_prompts(agents):
+    agent_prompts = _agent_prompts(agents)
+    if agent_prompts:
         prompts["mini-swe-agent"] = agent_prompts
     sizes = ("--slots", max(_ROUNDS_BY_STREAMS), "--kv-tokens", 32768)
     with (

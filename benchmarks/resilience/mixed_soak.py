@@ -125,7 +125,8 @@ class MixedTraffic:
                     json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
                 )
                 choices = chunk.get("choices") or [{"delta": {}}]
-                if text := choices[0]["delta"].get("content"):
+                text = choices[0]["delta"].get("content")
+                if text:
                     now_s = sum(self._process.cpu_times()[:2])
                     if generated and now_s - last_s > _MAX_STALL_S / 10:
                         self.gaps.append(Gap(now_s - last_s, chunk["id"], generated))

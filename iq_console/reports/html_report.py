@@ -89,7 +89,8 @@ def write_html(report: Report, builder: ReportBuilder, series: TimeSeries, path:
     label = report.source.upper()
     latency_curves: dict[str, Points] = {}
     for policy, summary_builder in builder.policies.items():
-        if latencies := summary_builder.latency_percentiles(range(101)):
+        latencies = summary_builder.latency_percentiles(range(101))
+        if latencies:
             latency_curves[policy] = list(enumerate(latencies))
     plots = [
         _plot(f"Latency (s) by percentile, {label}", latency_curves)._replace(right=100.0),

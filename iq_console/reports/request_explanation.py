@@ -68,7 +68,8 @@ def _wait_sentences(request: RequestExplanation) -> Iterator[str]:
         if waited_s >= _MIN_NOTABLE_S:
             label = reason_code_text.wait_label(reason)
             yield f"For {seconds(waited_s)}: {label} ({reason_code_text.wait_explanation(reason)})."
-    if total_s := sum(request.waited_for.values()):
+    total_s = sum(request.waited_for.values())
+    if total_s:
         shares = [f"{name} {ran_s / total_s:.0%}" for name, ran_s in request.waited_for.items()]
         yield f"Meanwhile the slots went to {', '.join(shares[:_MAX_LISTED])}."
         blockers = (f"#{b.number} ({b.tenant}, {seconds(b.ran_s)})" for b in request.blockers)

@@ -53,7 +53,8 @@ def prepare_environment(options: ClusterOptions, folder: Path) -> None:
             "RAY_worker_niceness": "0",
         }
     else:
-        if token_path := os.environ.get("RAY_AUTH_TOKEN_PATH"):  # It must survive the `chdir`.
+        token_path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        if token_path:  # It must survive the `chdir`.
             os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(token_path).absolute())
         if not _has_token():
             if not options.allow_tokenless:

@@ -107,7 +107,8 @@ class SimulatedBackend:
         steps = min(plan.steps, *(self.last_cell[item.id] - item.start for item in plan.batch))
         if speeds:
             for id, start, _, _ in plan.batch:
-                if speed := speeds.get(id):
+                speed = speeds.get(id)
+                if speed:
                     tokens = min(plan.steps, speed.valid_for_tokens, self.last_cell[id] - start)
                     steps = max(1, min(steps, int(tokens / speed.tokens_per_step)))
         return steps

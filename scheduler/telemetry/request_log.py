@@ -120,12 +120,14 @@ class RequestLog:
                 )
             case ev.Progress():
                 for row in event.rows:
-                    if record := self.live.get(row.id):
+                    record = self.live.get(row.id)
+                    if record:
                         record.computed = row.computed
                         record.generated = row.generated
                         _append_answer_text(record, row.text, event.drafted.get(row.id, ()))
             case ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
-                if record := self.live.get(event.id):
+                record = self.live.get(event.id)
+                if record:
                     self._change_phase(record, event)
             case ev.Predicted() if event.id in self.live:
                 if event.by == "looping":

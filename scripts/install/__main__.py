@@ -68,7 +68,8 @@ def recent_python() -> str:
     if sys.version_info >= _OLDEST_PYTHON:
         return sys.executable
     for name in ("python3.12", "python3.13", "python3.11"):
-        if path := shutil.which(name):
+        path = shutil.which(name)
+        if path:
             return path
     return str(conda_forge.fetch("python", ["python=3.12"]) / "bin/python")
 
@@ -134,7 +135,8 @@ def _run_logged(command: list[str], env: Environment, log: Path) -> bool:
     with build, log.open("w", buffering=1) as file:
         for line in build.stdout or ():
             file.write(line)
-            if progress := re.match(r"\s*(\[\d+/\d+\])", line):
+            progress = re.match(r"\s*(\[\d+/\d+\])", line)
+            if progress:
                 print(f"\r    compiled {progress[1]}", end="", flush=True)
     return build.returncode == 0
 

@@ -79,7 +79,8 @@ def environment() -> Environment:
 def main(command: list[str]) -> None:
     from scheduler.backends.llama import devices
 
-    if gpus := devices.gpus():
+    gpus = devices.gpus()
+    if gpus:
         print(f"The device is {devices.describe_devices(gpus)}.", flush=True)
     else:
         os.environ.update(environment())

@@ -115,12 +115,14 @@ def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
     cards = ";".join(f"{major}{minor}-real" for major, minor in driver.capabilities)
     arguments = ["-DGGML_CUDA=on"]
     arguments.append(f"-DCMAKE_CUDA_ARCHITECTURES={cards}" if cards else "-DGGML_NATIVE=off")
-    if named := os.environ.get("CUDACXX"):
+    named = os.environ.get("CUDACXX")
+    if named:
         if not shutil.which(named):
             raise InstallError(f"CUDACXX names {named}, which is not a program. Name an nvcc.")
         return arguments, {}
     oldest, newest = cuda_versions(driver)
-    if nvcc := installed_nvcc(oldest, newest):
+    nvcc = installed_nvcc(oldest, newest)
+    if nvcc:
         return arguments, {"CUDACXX": str(nvcc)}
     version = f"cuda-version>={_dotted(oldest)},<={_dotted(newest)}"
     prefix = conda_forge.fetch("cuda", [version, *_CUDA_PACKAGES, _GCC])

@@ -177,7 +177,8 @@ class Rig:
     def events_of(self, kind):
         """Returns the events of one type so far, in a list that later events do not change."""
         seen, found = self._events_by_type.get(kind, (0, []))
-        if new := [event for event in self.events[seen:] if isinstance(event, kind)]:
+        new = [event for event in self.events[seen:] if isinstance(event, kind)]
+        if new:
             found = found + new
         self._events_by_type[kind] = (len(self.events), found)
         return found

@@ -95,9 +95,11 @@ def parse_request_id(id: str, run: str | None) -> RequestQuery:
 
     It is a number such as "#12", or any id from the response, all of which share 24 hex digits.
     """
-    if number := re.fullmatch(r"#?([0-9]{1,15})", id.strip()):
+    number = re.fullmatch(r"#?([0-9]{1,15})", id.strip())
+    if number:
         return RequestQuery(number=int(number[1]), run=run)
-    if token := re.search(r"(?<![0-9a-z])[0-9a-f]{24}", id.lower()):
+    token = re.search(r"(?<![0-9a-z])[0-9a-f]{24}", id.lower())
+    if token:
         return RequestQuery(token=token[0], run=run)
     raise InferQueueError(
         f"{id[:80]!r} is not an id. Give a response's x-request-id, its `id` or a tool call's, or "
@@ -117,7 +119,8 @@ def explain_request(events: Events, query: RequestQuery) -> RequestExplanation |
         assert request_log.header is not None
         if isinstance(event, ev.HttpRequestRefused) and _matches(event, query):
             return _explain_declined(event, request_log.header)
-        if record := _find_record(event, request_log, query):
+        record = _find_record(event, request_log, query)
+        if record:
             break
     else:
         return None
@@ -213,7 +216,8 @@ class _WaitTracker:
         for place in event.places:
             if place.id == self._record.arrival.id:
                 self._reason = place.reason
-                if unranked_s := self.wait_s_by_reason.pop(_NOT_RANKED, 0.0):
+                unranked_s = self.wait_s_by_reason.pop(_NOT_RANKED, 0.0)
+                if unranked_s:
                     self.wait_s_by_reason[place.reason] += unranked_s
                 return
 
@@ -256,7 +260,8 @@ def _explain_admitted(
     arrival = record.arrival
     end = record.end
     predicted = None
-    if prediction := record.prediction:
+    prediction = record.prediction
+    if prediction:
         low, median, high = LengthDistribution(prediction.survival, prediction.cap).interval()
         predicted = PredictedLength(low, median, high, prediction.by)
     blockers = sorted(tracker.blockers.values(), key=lambda blocker: -blocker.ran_s)

@@ -129,7 +129,8 @@ def _records(
     rows = numbered_rows()
     header_line, names = next(rows)
     fields = [canonical_field(name) for name in names]
-    if repeated := [field for field, count in Counter(fields).items() if field and count > 1]:
+    repeated = [field for field, count in Counter(fields).items() if field and count > 1]
+    if repeated:
         raise bad_row(header_line, f"two columns hold {repeated[0]}")
     min_cells = 1 + max(i for i, field in enumerate(fields) if field in REQUEST_FIELDS)
     footers = FooterFilter(fields, converter.numbers)

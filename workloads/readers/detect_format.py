@@ -52,7 +52,8 @@ def read_workload(path: Path, warn: Warn = lambda _: None) -> list[WorkloadRow]:
             f"{path}, line {promptless[0].line}: {len(promptless)} rows have no prompt, and get a "
             "minimal one."
         )
-    if first_s := min(times, default=0.0):
+    first_s = min(times, default=0.0)
+    if first_s:
         for i, row in enumerate(rows):
             if row.arrival_s is not None:
                 rows[i] = replace(row, arrival_s=round(row.arrival_s - first_s, 6))
@@ -76,7 +77,8 @@ def _workload_files(path: Path) -> list[Path]:
     """Returns the path itself, or a folder's JSON files in the order of their names."""
     if not path.is_dir():
         return [path]
-    if files := sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (".json", ".jsonl")):
+    files = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (".json", ".jsonl"))
+    if files:
         return files
     raise InferQueueError(f"{path} is a folder with no .json or .jsonl file. Name a workload file.")
 
@@ -87,7 +89,8 @@ def _read_file(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
         head = file.read(_HEAD_CHARS)
         if len(_BINARY_CHARACTER.findall(head)) > max(8, len(head) / 20):
             raise InferQueueError(f"{path} is not a text file. Save it as CSV or JSONL.")
-        if warning := encoding_warning(file, path):
+        warning = encoding_warning(file, path)
+        if warning:
             warn(warning)
         if _RECORDING_START.match(head):
             yield from recording_rows(path, warn)

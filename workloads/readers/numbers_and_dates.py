@@ -169,7 +169,8 @@ class NumberParser:
         ambiguous: dict[tuple[int, int], str] = {}
         with open_text(self._path) as file:
             for line in file:
-                if date := _YEAR_LAST_DATE.search(line):
+                date = _YEAR_LAST_DATE.search(line)
+                if date:
                     first = int(date["first"])
                     second = int(date["second"])
                     if max(first, second) > 12:

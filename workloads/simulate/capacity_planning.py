@@ -159,7 +159,8 @@ class CapacityPlanner:
 
     def _why_no_rate(self) -> str:
         rows = self.search.scenario.rows
-        if span_s := arrival_span_s(rows):
+        span_s = arrival_span_s(rows)
+        if span_s:
             return (
                 f"The file's {len(rows):,} requests came within {math.ceil(span_s)} s, "
                 "which gives no steady rate"

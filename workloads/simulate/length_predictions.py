@@ -42,7 +42,8 @@ def predict_rows(
     if predictor == "prompt-length":
         return predictions
     opened = open_predictor(predictor, state_dir)
-    if with_text := [i for i, row in enumerate(rows) if row.messages]:
+    with_text = [i for i, row in enumerate(rows) if row.messages]
+    if with_text:
         from scheduler.predictors.distilbert_embeddings import DistilBertEncoder
 
         prompts = [rows[i].prompt_summary for i in with_text]

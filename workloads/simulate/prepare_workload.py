@@ -182,7 +182,8 @@ def _shuffle_lengths(rows: Sequence[WorkloadRow], seed: int) -> list[WorkloadRow
 
 
 def _warn_of_unknown_lengths(rows: Sequence[WorkloadRow], warn: Warn) -> None:
-    if interrupted := [row for row in rows if row.interrupted]:
+    interrupted = [row for row in rows if row.interrupted]
+    if interrupted:
         warn(
             f"The run ended with {len(interrupted)} of {len(rows)} requests in flight. Each policy "
             "serves them to their end, at lengths drawn from their predictions."

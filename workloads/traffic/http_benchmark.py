@@ -224,13 +224,15 @@ def _add_chunk(timing: RequestTiming, data: str, now_s: float) -> None:
         timing.outcome = _error_outcome(500, data.encode())
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
-        if text := delta.get("content") or delta.get("reasoning_content"):
+        text = delta.get("content") or delta.get("reasoning_content")
+        if text:
             timing.chunks_s.append(now_s)
             timing.text += text
             timing.tokens += 1  # This is an estimate, until a chunk reports the usage.
         if choice.get("finish_reason"):
             timing.outcome = "completed"
-    if usage := chunk.get("usage"):
+    usage = chunk.get("usage")
+    if usage:
         timing.tokens = int(usage["completion_tokens"])
         timing.prompt_tokens = int(usage.get("prompt_tokens") or 0)
         details = usage.get("prompt_tokens_details") or {}
@@ -310,7 +312,8 @@ def figure_ratios(
     ratios = {}
     for name in headline_figures(first[0]):
         pairs = [(of_first[name], of_second[name]) for of_first, of_second in rounds]
-        if known := [(a, b) for a, b in pairs if a is not None and b]:
+        known = [(a, b) for a, b in pairs if a is not None and b]
+        if known:
             by_round = [a / b for a, b in known]
             overall = sum(a for a, _ in known) / sum(b for _, b in known)
             ratios[name] = {"ratio": overall, "min": min(by_round), "max": max(by_round)}

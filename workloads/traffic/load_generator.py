@@ -127,13 +127,15 @@ class LoadGenerator:
 
         request_ids = self._service.submit(tasks, on_update)
         for index, turn in enumerate(sent):
-            if early_exit := turn.row.early_exit:  # Its client left in the recording, so it leaves.
+            early_exit = turn.row.early_exit
+            if early_exit:  # Its client left in the recording, so it leaves.
                 cancel = partial(self._service.cancel, request_ids[index], "client")
                 self._timer.after(early_exit.after_s, cancel)
         self._unsent -= len(turns)
 
     def _schedule_next_turn(self, turn: _Turn, answer: str) -> None:
-        if following := turn.next_turn(answer):
+        following = turn.next_turn(answer)
+        if following:
             think_s = following.schedule[following.position].think_s
             self._timer.after(think_s or 0.0, partial(self._send_turns, [following]))
 

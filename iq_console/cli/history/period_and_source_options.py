@@ -46,7 +46,8 @@ def parse_period(since: str | None, until: str | None) -> "Period":
 
 
 def _parse_time(flag: str, text: str) -> float:
-    if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
+    ago = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower())
+    if ago:
         return time.time() - float(ago[1]) * _SECONDS_PER_UNIT[ago[2]]
     try:
         return datetime.fromisoformat(text.strip()).timestamp()

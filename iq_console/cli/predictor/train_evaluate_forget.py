@@ -149,7 +149,8 @@ def forget(state_dir: opt.StateDir = None) -> None:
     from iq_console.server.state_dir_lock import lock_holder
 
     state_dir = opt.resolve_state_dir(state_dir)
-    if server := lock_holder(state_dir):
+    server = lock_holder(state_dir)
+    if server:
         raise InferQueueError(
             f"A running server ({server}) would save what it learned again. "
             "Run `iq-console stop` first."

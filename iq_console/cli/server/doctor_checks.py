@@ -38,7 +38,8 @@ def check_gpu(engine: EngineOptions) -> str:
         raise InferQueueError(
             f"llama.cpp does not load ({error}). Install it again: {CUDA_REBUILD_COMMAND}"
         ) from None
-    if found := gpus():
+    found = gpus()
+    if found:
         return "; ".join(
             f"{gpu.name} ({gpu.description}), {byte_size(gpu.free_bytes)} free" for gpu in found
         )

@@ -149,7 +149,8 @@ class ModelChecks:
             if options.reserved_bytes:
                 text += f", and {byte_size(options.reserved_bytes)} for its draft or projector"
             text += f". Up to {slots} slots. {device_layout.expert_notice(shape, layout)}".rstrip()
-            if warning := device_layout.fit_warning(profiler, options, layout, footprints):
+            warning = device_layout.fit_warning(profiler, options, layout, footprints)
+            if warning:
                 raise InferQueueError(f"{warning} {text}")
         self._check_local_replicas_fit(host_bytes_each=footprints[-1].total_bytes)
         return text, {
@@ -190,7 +191,8 @@ class ModelChecks:
             # llama.cpp says how it attends only in its log, as it makes a context.
             bindings.log_messages.clear()
             profiler.measure(layout, LoadOptions())
-        if notice := device_layout.quantized_kv_notice(self._engine, layout):
+        notice = device_layout.quantized_kv_notice(self._engine, layout)
+        if notice:
             return notice
         if bindings.attends_per_sequence():
             return "each request attends only to its own part of the KV cache"

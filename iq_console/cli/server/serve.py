@@ -120,7 +120,8 @@ def _reject_flags_before_command(context: Context) -> None:
 
     Typer accepts that, but the command would never see the flag.
     """
-    if flags := command_line_flags(context):
+    flags = command_line_flags(context)
+    if flags:
         flag = min(flags).replace("_", "-").removesuffix("-file")
         raise InferQueueError(
             f"Put --{flag} after the command: iq-console {context.invoked_subcommand} --{flag} ..."
@@ -202,7 +203,8 @@ def _print_banner(header: ev.RunStarted) -> None:
     print_message(sizes)
     if model.draft:
         print_message(f"Draft model: {model.draft}")
-    if other_models := [f"{other.name} ({other.kind})" for other in settings.models[1:]]:
+    other_models = [f"{other.name} ({other.kind})" for other in settings.models[1:]]
+    if other_models:
         print_message(f"Also listed: {', '.join(other_models)}")
     for line in filter(None, (model.warning, *model.notices)):
         print_message(line)

@@ -93,7 +93,8 @@ def plan(
         )
 
     leading = [f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."]
-    if models := describe_models(settings):
+    models = describe_models(settings)
+    if models:
         leading.append(
             f"{models}. Each chat model is as large as --model, and has an equal part of the GPU."
         )

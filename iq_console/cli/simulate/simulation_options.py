@@ -94,7 +94,8 @@ class SimulationSetup:
         arrivals = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
         kv_tokens = "unlimited" if settings.kv_tokens == UNLIMITED_KV_TOKENS else settings.kv_tokens
         server = f"{formatting.slots(settings.slots, settings.auto_slots)}, {kv_tokens} KV tokens"
-        if models := describe_models(settings):
+        models = describe_models(settings)
+        if models:
             server = f"{models}, {server}"
         if settings.replicas > 1:
             server = f"{settings.replicas} replicas routed {settings.placement}, each with {server}"
@@ -296,7 +297,8 @@ def _adjust_rows(
         if max_tokens:
             row = replace(row, max_tokens=min(row.max_tokens or max_tokens, max_tokens))
         tenant, _, _person = row.tenant.partition("/")
-        if key := keys.get(tenant):
+        key = keys.get(tenant)
+        if key:
             row = replace(row, weight=key.weight, max_people=key.crowd)
         adjusted.append(row)
     return adjusted

@@ -75,7 +75,8 @@ def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> i
             f"{path.name} cannot draft for {target.card.name}: both must generate text. "
             "Leave out the draft."
         )
-    if mismatch := _vocabulary_mismatch(draft, target):
+    mismatch = _vocabulary_mismatch(draft, target)
+    if mismatch:
         raise InferQueueError(
             f"{path.name} has another vocabulary than {target.card.name}: {mismatch}. "
             "Choose a smaller model of the same family as its draft."

@@ -205,7 +205,8 @@ class EmbeddingEngine:
             if embeddings is not None:
                 batch.token = None
                 batch.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-            if status := llama.llama_decode(context, batch):
+            status = llama.llama_decode(context, batch)
+            if status:
                 self._clear_kv_cache(erase=True)
                 raise _DecodeError(f"llama_decode returned {status}")
         outputs = []
@@ -217,7 +218,8 @@ class EmbeddingEngine:
         return outputs
 
     def _clear_kv_cache(self, erase: bool) -> None:
-        if memory := llama.llama_get_memory(self._encoder.context):
+        memory = llama.llama_get_memory(self._encoder.context)
+        if memory:
             llama.llama_memory_clear(memory, erase)
 
     def _relevance_logit(self, labels: _Floats) -> _Floats:

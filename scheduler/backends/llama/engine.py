@@ -279,10 +279,12 @@ class LlamaEngine:
                     self._requests[id].seq_id = seq_id
                     self._requests[id].kv_payload = None
             case ExportKV(id):
-                if payload := self.sequences.export_kv(op):
+                payload = self.sequences.export_kv(op)
+                if payload:
                     result.kv_payloads[id] = payload
             case ImportKV(id):
-                if payload := self._requests[id].kv_payload:
+                payload = self._requests[id].kv_payload
+                if payload:
                     self.sequences.import_kv(op, payload)
             case _:
                 self.sequences.apply(op)

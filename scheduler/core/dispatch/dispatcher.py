@@ -99,7 +99,8 @@ class Dispatcher(DispatcherStatus):
         spec = RequestSpec.from_arrival(arrival, view.settings, cached_tokens, pace, token_cost)
         request = DispatcherRequest.from_spec(spec, lengths)
         self._outbox.publish(arrival)
-        if rejection := self._check_admission(request):
+        rejection = self._check_admission(request)
+        if rejection:
             self._conversations.note_ended(rejection)
             self._outbox.publish(rejection)
             return rejection
@@ -161,7 +162,8 @@ class Dispatcher(DispatcherStatus):
 
     def set_prediction(self, id: int, lengths: LengthDistribution, by: str, now: float) -> None:
         """Takes a new predicted answer length for a request, and re-ranks the request by it."""
-        if request := self._requests.get(id):
+        request = self._requests.get(id)
+        if request:
             self._view.now = now
             self._store_prediction(request, lengths, by)
             self._eta.forget_eta(request)
@@ -185,10 +187,12 @@ class Dispatcher(DispatcherStatus):
         view = self._view
         view.now = now
         self._end_expired_requests()
-        if estimates := self._refresher.refresh_if_due(view, self._dial):
+        estimates = self._refresher.refresh_if_due(view, self._dial)
+        if estimates:
             self._rerank(estimates)
             self._replicas.send_controls(view)
-        if forecast := self._conversations.refit_reuse_forecast(now):
+        forecast = self._conversations.refit_reuse_forecast(now)
+        if forecast:
             self._replicas.send_if_loaded(self.instances(), SetReuseForecast(forecast))
         self._update_promotions()
         self._swap_models()
@@ -253,7 +257,8 @@ class Dispatcher(DispatcherStatus):
             return
         self._apply_progress(instance, stats)
         for event in stats.events:
-            if request := self._requests.get(event.id):
+            request = self._requests.get(event.id)
+            if request:
                 self._apply_event(request, instance, event)
         for id, (cached_tokens, offloaded_tokens) in stats.cache_matches.items():
             request = self._requests.get(id)
@@ -262,7 +267,8 @@ class Dispatcher(DispatcherStatus):
                 self._conversations.note_cache_match(request, instance)
                 self._requeue(request)
         for id in stats.returned:
-            if request := self._requests.get(id):
+            request = self._requests.get(id)
+            if request:
                 self._take_back(request, stats.kv_layouts.get(id))
 
     def _apply_progress(self, instance: ModelInstance, stats: SchedulerStats) -> None:
@@ -270,7 +276,8 @@ class Dispatcher(DispatcherStatus):
         queue = self._view.queue
         advanced = False
         for id, computed, generated, work_s, draft_savings in stats.progress:
-            if request := self._requests.get(id):
+            request = self._requests.get(id)
+            if request:
                 request.computed = computed
                 request.generated = generated
                 request.draft_savings = draft_savings
@@ -371,7 +378,8 @@ class Dispatcher(DispatcherStatus):
         was_running = view.running.pop(request.id, None) is not None
         if not was_running:
             view.queue.remove(request)
-        if instance := self._router.instance_of(request):
+        instance = self._router.instance_of(request)
+        if instance:
             if was_running:
                 instance.note_use(ended.t)
             else:
@@ -402,7 +410,8 @@ class Dispatcher(DispatcherStatus):
         return self._eta.positions(self._view.at(now), limit, quoted)
 
     def move_to_front(self, id: int) -> None:
-        if request := self._requests.get(id):
+        request = self._requests.get(id)
+        if request:
             request.at_front = True
             self._priority_changed(request)
 
@@ -448,7 +457,8 @@ class Dispatcher(DispatcherStatus):
             self._rerank(self._refresher.compute(self._dial))
         keys = {Account(key.tenant, key.service_class): key for key in configured.grants}
         for request in self._requests.values():
-            if key := keys.get(request.account.key_account):
+            key = keys.get(request.account.key_account)
+            if key:
                 weight = key.weight * settings.service_class(key.service_class).weight
                 if weight != request.weight or key.crowd != request.max_people:
                     request.weight = weight

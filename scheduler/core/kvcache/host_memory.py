@@ -145,7 +145,8 @@ class HostMemory:
                 self.mark_evictable(node)
         candidates = []
         for tenant, heap in self._heaps.items():
-            if least_valuable := self._top_of(heap):
+            least_valuable = self._top_of(heap)
+            if least_valuable:
                 value, node = least_valuable
                 candidates.append((_Priority.of(value, protections.get(tenant, UNPROTECTED)), node))
         return min(candidates, key=itemgetter(0), default=None)

@@ -61,7 +61,8 @@ class PrefixClaims:
 
     def unclaim(self, request: ReplicaRequest) -> None:
         self._store.stale_claims.pop(request, None)
-        if claim := self._claims.pop(request, None):
+        claim = self._claims.pop(request, None)
+        if claim:
             for node in claim.nodes:
                 node.claims.pop(request, None)
 

@@ -56,7 +56,8 @@ def decide_swap(
     `elsewhere` names the models that other replicas serve, whose queues call for no load here.
     """
     for instance in instances:
-        if why := _reason_to_unload_idle(instance, view):
+        why = _reason_to_unload_idle(instance, view)
+        if why:
             return SwapDecision(unload=[instance], why=why)
 
     missing = [

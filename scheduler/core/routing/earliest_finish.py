@@ -109,7 +109,8 @@ class EarliestFinishPlanner:
         for request in chain(self._head_of_queue(), unplaced_paused, *owed):
             if request not in planned:
                 planned.add(request)
-                if assignment := self._plan_one(request):
+                assignment = self._plan_one(request)
+                if assignment:
                     assignments.append(assignment)
         return assignments
 

@@ -201,7 +201,8 @@ class ConversationTracker:
 
     def note_cache_match(self, request: Request, instance: ModelInstance) -> None:
         """Records the cache hit that a replica has just reported for a queued request."""
-        if turn := self._turns.get(request.id):
+        turn = self._turns.get(request.id)
+        if turn:
             turn.reported_hits[instance] = request.cached_tokens
 
     def note_ended(self, ended: ev.Ended) -> None:
@@ -220,7 +221,8 @@ class ConversationTracker:
             return 0
         cached_tokens = turn.reported_hits.get(instance, 0)
         for relative, common_tokens in turn.relatives:
-            if prefix := relative.cached_on.get(instance):
+            prefix = relative.cached_on.get(instance)
+            if prefix:
                 in_progress = prefix.request.prefilling and prefix.request.state is State.RUNNING
                 if in_progress or instance not in turn.reported_hits:
                     cached_tokens = max(cached_tokens, min(common_tokens, prefix.tokens))

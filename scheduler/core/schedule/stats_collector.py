@@ -46,7 +46,8 @@ class StatsCollector:
 
     def progressed(self, request: ReplicaRequest, work_s: float) -> None:
         """Records how far a request has got, and `work_s` more seconds of work done for it."""
-        if earlier := self._progress.get(request.id):
+        earlier = self._progress.get(request.id)
+        if earlier:
             work_s += earlier.work_s
         self._progress[request.id] = RequestProgress(
             request.id, request.computed, request.generated, work_s, request.draft_savings

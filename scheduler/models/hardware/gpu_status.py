@@ -48,7 +48,8 @@ def unused_gpu_warning() -> str:
             "without CUDA, run `make install BACKEND=cuda` in a clone, or else: "
             f"{CUDA_REBUILD_COMMAND}"
         )
-    if other_vendors := gpu_vendors() - {"NVIDIA"}:
+    other_vendors = gpu_vendors() - {"NVIDIA"}
+    if other_vendors:
         return (
             f"GPU NOT USED: an {min(other_vendors)} GPU is present, but llama.cpp sees none. Run "
             "`make install BACKEND=vulkan` in a clone, or give --gpu-layers 0 to use the CPU on "

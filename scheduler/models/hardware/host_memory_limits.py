@@ -102,7 +102,8 @@ def _cgroup_limits() -> Iterator[_CgroupLimit]:
     for version in (_CGROUP_V2, _CGROUP_V1):
         for path in map(Path, re.findall(rf"(?m)^\d+:{version.controller}:/(.*)$", memberships)):
             for cgroup in (path, *path.parents):
-                if limit := _read_cgroup_limit(CGROUPS / version.controller / cgroup, version):
+                limit = _read_cgroup_limit(CGROUPS / version.controller / cgroup, version)
+                if limit:
                     yield limit
 
 

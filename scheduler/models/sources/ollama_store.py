@@ -149,7 +149,8 @@ def find_model(model: str) -> OllamaModel | None:
     If the argument begins with "ollama:", a missing model is an error instead.
     """
     unprefixed = _OLLAMA_PREFIX.sub("", model)
-    if match := _MODEL_NAME.fullmatch(unprefixed):
+    match = _MODEL_NAME.fullmatch(unprefixed)
+    if match:
         wanted = f"{match['name'].removeprefix('library/')}:{match['tag'] or 'latest'}"
         for name, manifest in _manifests_by_name().items():
             if name.lower() == wanted.lower():
@@ -168,7 +169,8 @@ def listed_name(model: str) -> str:
     if model == "mock" or os.path.isfile(model):  # noqa: PTH113  (`Path` raises for a long name)
         return ""
     with suppress(InferQueueError):  # The error is reported later, when the model is opened.
-        if found := find_model(model):
+        found = find_model(model)
+        if found:
             return found.name
     return ""
 
@@ -191,7 +193,8 @@ def _links_dir() -> Path:
 
 
 def _store_dirs() -> list[Path]:
-    if configured := os.environ.get("OLLAMA_MODELS"):
+    configured = os.environ.get("OLLAMA_MODELS")
+    if configured:
         return [Path(configured).expanduser()]
     return [Path(store).expanduser() for store in _DEFAULT_STORES]
 

@@ -64,7 +64,8 @@ class _HubModel(NamedTuple):
 
 def pull(model: str) -> Path:
     """Returns a model's GGUF, after downloading it if it is not cached. Progress goes to stderr."""
-    if path := cached_path(model):
+    path = cached_path(model)
+    if path:
         return path
     hub_model = _HubModel.from_argument(model)
     folder = hub_model.cache_dir
@@ -94,7 +95,8 @@ def cached_path(model: str) -> Path | None:
     path = Path(model).expanduser()
     if path.is_file():
         return path.absolute()
-    if ollama_model := ollama_store.find_model(model):
+    ollama_model = ollama_store.find_model(model)
+    if ollama_model:
         return ollama_model.link_weights()
     hub_model = _HubModel.from_argument(model)
     cached_files = (file.name for file in hub_model.cache_dir.glob("*.gguf"))

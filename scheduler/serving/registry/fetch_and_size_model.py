@@ -60,7 +60,8 @@ def measure_available_memory(
     """Measures this machine's GPUs, or without any, one replica's part of the host memory."""
     from scheduler.backends.llama import devices
 
-    if gpus := devices.gpus():
+    gpus = devices.gpus()
+    if gpus:
         return AvailableMemory.from_gpus(gpus)
     return AvailableMemory(host_memory.model_bytes(replicas_per_node), None)
 

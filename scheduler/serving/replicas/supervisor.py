@@ -214,7 +214,8 @@ class ReplicaSupervisor:
         for name, replica in self._replicas.items():
             if was_suspended:  # The silence was not the replica's fault.
                 replica.last_heard_s = now
-            if cause := self._why_stuck(replica, now - replica.last_heard_s):
+            cause = self._why_stuck(replica, now - replica.last_heard_s)
+            if cause:
                 self._post(FromReplica(name, replica.incarnation, ReplicaStopped(cause)))
             may_restart = replica.state == "lost" and not (replica.is_given_up or self._closing)
             if may_restart and now >= replica.restart_at_s:

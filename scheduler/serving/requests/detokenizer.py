@@ -122,7 +122,8 @@ class Detokenizer:
             return ""
         safe_chars = len(held) - _possible_stop_chars(held, self._stops)
         if self._token_count > self._sampling.min_tokens:
-            if first_match := min(self._stop_matches(), default=None):
+            first_match = min(self._stop_matches(), default=None)
+            if first_match:
                 at, stop = first_match
                 self.stopped = True
                 self.stop_string = self._special.to_spellings(stop)

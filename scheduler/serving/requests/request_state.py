@@ -210,7 +210,8 @@ class RequestState:
 
     def finish(self, ended: ev.Ended) -> RequestUpdate:
         """Returns the client's final update, with the rest of the text and the request's result."""
-        if held_back := self._detokenizer.finish():
+        held_back = self._detokenizer.finish()
+        if held_back:
             self._add_texts([held_back])
         reason = ended.reason
         if reason == "stop" and self._detokenizer.ended_by_line_limit:

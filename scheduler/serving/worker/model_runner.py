@@ -154,7 +154,8 @@ class ModelRunner:
         for id, output in result.requests.items():
             if not (output.tokens or output.embeddings):
                 continue
-            if checker := self._stop_checkers.get(id):
+            checker = self._stop_checkers.get(id)
+            if checker:
                 self._check_stop(id, checker, output, now)
             unsent = self._outputs.get(id)
             if unsent is None:

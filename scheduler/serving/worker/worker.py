@@ -163,7 +163,8 @@ class Worker(ReplicaCommandHandler[Task]):
 
     def _handle_message(self, message: CommandBatch | BackgroundLoad) -> None:
         if isinstance(message, BackgroundLoad):
-            if loaded := self._loader.finish(message):
+            loaded = self._loader.finish(message)
+            if loaded:
                 self._add_runner(message.model, *loaded)
             return
         # The batch that spent the least time on its way gives the best reading of the run's clock.

@@ -119,7 +119,8 @@ class SeekableRecording:
         end = len(data)
         while end > 0:
             start = data.rfind(b"\n", 0, end - 1) + 1
-            if event := self._decode(data[start:end]):
+            event = self._decode(data[start:end])
+            if event:
                 return event.t
             end = start
         return 0.0

@@ -175,7 +175,8 @@ class Diagnoser:
     def diagnosis(self) -> Diagnosis:
         """Returns the first diagnosis that applies, trying specific causes before mere queueing."""
         for recent in self._recent_by_replica.values():
-            if slowdown := detect_slowdown(list(recent)):
+            slowdown = detect_slowdown(list(recent))
+            if slowdown:
                 return slowdown
         if not self._samples or not self._requests:
             return Diagnosis("idle", "no work was measured")

@@ -91,7 +91,8 @@ def open_model(
         params.tensor_buft_overrides = ctypes.addressof(overrides)
 
     bindings.log_messages.clear()
-    if model := llama.llama_model_load_from_file(os.fsencode(path), params):
+    model = llama.llama_model_load_from_file(os.fsencode(path), params)
+    if model:
         return model
     if ollama_store.is_weights_link(path):
         raise load_error(f"load {path}", ollama_store.UNLOADABLE_HINT)
@@ -114,7 +115,8 @@ def open_context(
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = _GGML_TYPES[kv_type]
     params.kv_unified = True
-    if context := llama.llama_init_from_model(model, params):
+    context = llama.llama_init_from_model(model, params)
+    if context:
         return context
     raise load_error(
         f"make a KV cache of {layout.kv_tokens} tokens in {kv_type}",

@@ -84,7 +84,8 @@ def _buffer_uses(context: Any) -> Iterator[_BufferUse]:
     """
     nodes = [_memory_breakdown(context).words[_ROOT_WORD]]
     while nodes:
-        if node := nodes.pop():
+        node = nodes.pop()
+        if node:
             words = list((ctypes.c_size_t * _NODE_WORDS).from_address(node))
             _operator_delete(node)
             nodes += words[_CHILD_WORDS]

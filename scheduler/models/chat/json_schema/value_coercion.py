@@ -75,9 +75,11 @@ def is_surely_string(prefix: str, types: set[str]) -> bool:
 
 def _parse_literal(text: str) -> _Literal | None:
     """Parses a constant, number, list or object in JSON's or Python's syntax, but not a string."""
-    if constant := _CONSTANTS.get(text):
+    constant = _CONSTANTS.get(text)
+    if constant:
         return _Literal(constant, "null" if constant == "null" else "boolean")
-    if number := _NUMBER.fullmatch(text):
+    number = _NUMBER.fullmatch(text)
+    if number:
         return _Literal(text, "number" if any(number.groups()) else "integer")
     if not text.startswith(("[", "{")):
         return None
