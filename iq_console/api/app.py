@@ -4,7 +4,7 @@
 `StartupGuard` and the routers that `make_app` builds. It calls the handler of the request's route,
 which each API lists in its `dialects/*/routes.py`.
 
-Everything here runs on the HTTP thread's event loop, except for `_Api._run_handler`.
+Everything here runs on the HTTP thread's event loop, except for the call of a route's handler.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iq_console.api.access.authentication import Authenticator, KeyState
+from iq_console.api.access.rate_limits import RateLimitReservation
 from iq_console.api.access.rejection_recorder import RejectionRecorder
 from iq_console.api.access.resource_quotas import QuotaUsage, grow_request_memory
 from iq_console.api.dialect_interface import Dialect, Endpoint, PreparedRequest, RequestContext
@@ -105,7 +106,6 @@ class _Api:
         rejected, or needs no model, a plain response is returned instead.
         """
         arrived_s = time.monotonic()
-        service = self._service
         id_suffix = secrets.token_hex(12)
         # A rejection is recorded under `tasks`, which is a placeholder until the body is parsed.
         tasks = [_placeholder_task(Caller(tenant=""), id_suffix)]
@@ -120,43 +120,30 @@ class _Api:
                 memory = QuotaUsage(key_state.quotas.request_bytes, caller.tenant)
                 cleanup.callback(memory.release)
 
-                # 2. Read the body, and have `_run_handler` parse and tokenize it on another thread.
-                # For a chat completion, that calls `create_chat_completion`.
-                run_handler = partial(self._run_handler, endpoint, request, caller)
-                count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
-                prepared, prepared_s = await key_state.threads.read_and_prepare(
-                    request, caller.tenant, memory, run_handler, count_others
+                # 2. Read the body, and parse and tokenize it.
+                prepared, prepared_s = await self._read_and_parse(
+                    endpoint, request, caller, key_state, memory
                 )
                 if isinstance(prepared, Response):
-                    grow_request_memory(memory, len(prepared.body))
-                    reservation.abandon()
-                    prepared.headers.update(key_state.rate_limiter.response_headers())
+                    _settle_plain_response(prepared, key_state, reservation, memory)
                     return _with_cleanup(cleanup.pop_all(), send_in_chunks(prepared))
 
                 # 3. Check the prompts, and then the key again, in case it has just been revoked.
-                generation_request, make_formatter = prepared
-                tasks = self._label_tasks(generation_request, id_suffix, request.headers)
-                generation_request = dataclasses.replace(generation_request, tasks=tasks)
-                for task in tasks:
-                    service.validate_prompt(task, generation_request.prompt_param)
-                grow_request_memory(memory, generation_request.prompt_bytes)
-                output_limits = [service.output_limit_for(task) for task in tasks]
+                tasks = self._label_tasks(prepared.generation_request, id_suffix, request.headers)
+                generation_request = dataclasses.replace(prepared.generation_request, tasks=tasks)
+                output_limits = self._check_prompts(generation_request, memory)
                 self._authenticate(dialect, request.headers)
 
                 # 4. Charge the prompts to the rate limit on tokens, and submit the tasks.
                 unsent_bytes = QuotaUsage(key_state.quotas.response_bytes, caller.tenant)
-                generation = Generation(service, generation_request, reservation, unsent_bytes)
-                sender = ResponseSender(
-                    generation,
-                    make_formatter(generation),
-                    error_response=partial(self._error_response, dialect, request, key_state),
-                    run_on_thread=partial(
-                        key_state.threads.response_thread.run, request, caller.tenant, count_others
-                    ),
-                    active_generations=self.active_generations,
+                generation = Generation(
+                    self._service, generation_request, reservation, unsent_bytes
+                )
+                sender = self._make_sender(
+                    generation, prepared, dialect, request, caller, key_state
                 )
                 reservation.reserve_tokens(tasks, output_limits)
-                # The scheduler's thread goes on in `Service._admit`, and this one in `sender`.
+                # The service's thread goes on in `Service._admit`, and this one in `sender`.
                 generation.submit(time.monotonic() - arrived_s, prepared_s)
                 return _with_cleanup(cleanup.pop_all(), sender)
             except BaseException as error:
@@ -169,6 +156,66 @@ class _Api:
                 api_error = error_from_exception(error, dialect.unknown_route_hint)
                 self._rejections.record(api_error, tasks)
                 return self._error_response(dialect, request, key_state, api_error)
+
+    async def _read_and_parse(
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        caller: Caller,
+        key_state: KeyState,
+        memory: QuotaUsage,
+    ) -> tuple[PreparedRequest | Response, float]:
+        """Reads the body, and has the route's handler parse and tokenize it on a tenant's thread.
+
+        Returns the handler's result, and the seconds that it took.
+        """
+        run_handler = partial(self._run_handler, endpoint, request, caller)
+        count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
+        return await key_state.threads.read_and_prepare(
+            request, caller.tenant, memory, run_handler, count_others
+        )
+
+    def _run_handler(
+        self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
+    ) -> PreparedRequest | Response:
+        ctx = RequestContext(request, body, caller, self._service, self.active_generations)
+        # For POST /v1/chat/completions, the handler is `create_chat_completion`, in
+        # `dialects/openai/chat_completions.py`.
+        prepared = endpoint.handler(ctx)
+        if isinstance(prepared, PreparedRequest):
+            self._service.check_model_files(prepared.generation_request.tasks[0])
+        return prepared
+
+    def _check_prompts(self, request: GenerationRequest, memory: QuotaUsage) -> list[int]:
+        """Raises unless the prompts fit the model's context and the tenant's memory quota.
+
+        Returns the most tokens that each task may generate.
+        """
+        for task in request.tasks:
+            self._service.validate_prompt(task, request.prompt_param)
+        grow_request_memory(memory, request.prompt_bytes)
+        return [self._service.output_limit_for(task) for task in request.tasks]
+
+    def _make_sender(
+        self,
+        generation: Generation,
+        prepared: PreparedRequest,
+        dialect: Dialect,
+        request: Request,
+        caller: Caller,
+        key_state: KeyState,
+    ) -> ResponseSender:
+        """Returns the ASGI application that will send a generation's output to the client."""
+        count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
+        return ResponseSender(
+            generation,
+            prepared.make_formatter(generation),
+            error_response=partial(self._error_response, dialect, request, key_state),
+            run_on_thread=partial(
+                key_state.threads.response_thread.run, request, caller.tenant, count_others
+            ),
+            active_generations=self.active_generations,
+        )
 
     async def handle_lightweight_request(
         self, dialect: Dialect, endpoint: Endpoint, request: Request
@@ -214,24 +261,12 @@ class _Api:
     def _authenticate(self, dialect: Dialect, headers: Headers) -> tuple[Caller, KeyState]:
         return self._authenticator.authenticate(headers, dialect.credential_readers)
 
-    def _run_handler(
-        self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
-    ) -> PreparedRequest | Response:
-        """Calls a route's handler, which parses and tokenizes the request, on a tenant's thread."""
-        ctx = RequestContext(request, body, caller, self._service, self.active_generations)
-        # For POST /v1/chat/completions, the handler is `create_chat_completion`, in
-        # `dialects/openai/chat_completions.py`. Its result returns to `handle_request`.
-        prepared = endpoint.handler(ctx)
-        if isinstance(prepared, PreparedRequest):
-            self._service.check_model_files(prepared.generation_request.tasks[0])
-        return prepared
-
     def _label_tasks(
         self, request: GenerationRequest, id_suffix: str, headers: Headers
     ) -> list[Task]:
-        """Returns a request's scheduler tasks with its id, session key and priority class set.
+        """Returns a request's scheduler tasks with its id, conversation key and class set.
 
-        The session key tells the scheduler which conversation's cached prefix the request
+        The conversation key tells the scheduler which conversation's cached prefix the request
         continues.
         """
         default_key = conversation_key_from_headers(headers)
@@ -265,6 +300,15 @@ class _Api:
             await response(scope, receive, send)
 
         return send_error
+
+
+def _settle_plain_response(
+    response: Response, key_state: KeyState, reservation: RateLimitReservation, memory: QuotaUsage
+) -> None:
+    """Updates the quotas and rate-limit headers for a response that needed no generation."""
+    grow_request_memory(memory, len(response.body))
+    reservation.abandon()
+    response.headers.update(key_state.rate_limiter.response_headers())
 
 
 def _placeholder_task(caller: Caller, id_suffix: str) -> Task:

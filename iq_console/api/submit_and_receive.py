@@ -1,4 +1,4 @@
-"""Submits one HTTP request to the scheduler's thread, and receives its output tokens.
+"""Submits one HTTP request to the service's thread, and receives its output tokens.
 
 A request has one `Task` for each answer that it asks for (OpenAI's `n`). `Generation.submit` hands
 them to the scheduler. Their new tokens come back through `Generation._on_service_update`, and wait
@@ -141,20 +141,20 @@ class Generation:
         self._is_closed = False
         self._is_over_quota = False
 
-    def submit(self, before_s: float, prepared_s: float) -> None:
-        """Hands the request's tasks to the scheduler's thread, and returns at once.
+    def submit(self, elapsed_s: float, prepared_s: float) -> None:
+        """Hands the request's tasks to the service's thread, and returns at once.
 
-        `before_s` is the time since the request's first byte, and `prepared_s` is how much of that
+        `elapsed_s` is the time since the request's first byte, and `prepared_s` is how much of that
         went on parsing and tokenizing.
         """
         # `Service.submit` posts the tasks to its thread, where `Service._admit` goes on. Their
         # output comes back to `_on_service_update`.
         self.scheduler_ids = self._service.submit(
-            self.tasks, self._on_service_update, before_s, prepared_s
+            self.tasks, self._on_service_update, elapsed_s, prepared_s
         )
 
     def _on_service_update(self, index: int, update: RequestUpdate) -> None:
-        """Passes new tokens, or an answer's end, from the scheduler's thread to the event loop."""
+        """Passes new tokens, or an answer's end, from the service's thread to the event loop."""
         # `OutputProcessor.notify_listeners` calls this.
         # The event loop goes on in `_receive_update`.
         self._mailbox.post(self._receive_update, index, update)
@@ -186,7 +186,7 @@ class Generation:
         self._update_arrived.set()  # This wakes `deltas`, which the response's formatter reads.
 
     async def wait_until_accepted(self) -> None:
-        """Waits until the scheduler has queued every answer, and raises if it rejected any."""
+        """Waits until the dispatcher has queued every answer, and raises if it rejected any."""
         while len({index for index, _ in self._updates}) < len(self.tasks):
             await self._wait_for_update()
         self._raise_if_failed()

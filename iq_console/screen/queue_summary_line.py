@@ -1,6 +1,6 @@
 """Writes the header's one-line summary: who is waiting and why, and whether the policy helps.
 
-Each part of the line has several wordings, longest first, and the longest line that fits is used.
+Each part of the line has several variants, longest first, and the longest line that fits is used.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ _MIN_NOTABLE_GAIN = 0.05  # A policy whose wait is within this fraction of FIFO'
 
 def summary_line(ui: UiState, width: int) -> str:
     """Returns a line such as "7 waiting (bob), 2 of 2 slots busy; boost saves 40% vs FIFO"."""
-    queue_wordings = _queue_wordings(ui.dashboard)
-    remarks = _policy_wordings(ui)
+    queue_variants = _queue_variants(ui.dashboard)
+    remarks = _policy_variants(ui)
     diagnosis = ui.diagnosis()
     if diagnosis.name not in _UNREMARKABLE_DIAGNOSES and ui.dashboard.request_log.live:
         name: str = diagnosis.name
@@ -39,12 +39,12 @@ def summary_line(ui: UiState, width: int) -> str:
         explained = f"{name}: {diagnosis.evidence}"
         remarks = [*(f"{explained}; {remark}" for remark in remarks), explained, name]
     # A remark is dropped before the queue's part is cut to less than its second wording.
-    full_lines = [f"{queue}; {remark}" for queue in queue_wordings[:2] for remark in remarks]
-    return first_that_fits(width, *full_lines, *queue_wordings)
+    full_lines = [f"{queue}; {remark}" for queue in queue_variants[:2] for remark in remarks]
+    return first_that_fits(width, *full_lines, *queue_variants)
 
 
-def _queue_wordings(dashboard: DashboardState) -> list[str]:
-    """Returns wordings, longest first, of how many requests wait, whose, and how many run."""
+def _queue_variants(dashboard: DashboardState) -> list[str]:
+    """Returns variants, longest first, of how many requests wait, whose, and how many run."""
     count = len(dashboard.queue())
     waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
@@ -124,8 +124,8 @@ def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
     return [text for text, _ in groups.most_common(2)]
 
 
-def _policy_wordings(ui: UiState) -> list[str]:
-    """Returns wordings, longest first, of what simulating the recent traffic says of the policy.
+def _policy_variants(ui: UiState) -> list[str]:
+    """Returns variants, longest first, of what simulating the recent traffic says of the policy.
 
     They suggest a better scheduling policy if there is one, and otherwise compare the current one
     with FIFO.

@@ -173,7 +173,10 @@ class Server:
         return loaded.result() if self._wait_unless_stopped(loaded, report) else None
 
     def _wait_unless_stopped(self, loaded: Future[Service], report: ShowMessage) -> bool:
-        """Waits for the models to load, or returns False at a `Stop`. Other commands wait."""
+        """Waits for the models to load, or returns False if a `Stop` command comes first.
+
+        Other commands are queued again once the load ends.
+        """
         postponed = []
         started_at = time.monotonic()
         minutes = 0

@@ -49,8 +49,8 @@ def choose_model(model: str | None) -> str:
 def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Codec, EngineOptions]:
     """Downloads a model if necessary, and opens its tokenizer and chat template.
 
-    The options that are returned name local files, and reserve memory for the projector and the
-    draft model.
+    It also returns a copy of `options` with local file paths, and with memory reserved for the
+    projector and the draft model.
     """
     if options.model == "mock":
         if options.draft is not None:

@@ -98,7 +98,7 @@ def join(request: JoinRequest, folder: Path) -> Joined:
         )
     survey = None
     if request.host_memory is not None and not request.is_mock:
-        survey = _survey_memory(resources, request.host_memory, replicas_per_node)
+        survey = _measure_replica_memory(resources, request.host_memory, replicas_per_node)
     return Joined(nodes, replicas, resources, replicas_per_node, survey)
 
 
@@ -221,7 +221,7 @@ def _check_nodes(options: ClusterOptions) -> None:
             raise mismatch
 
 
-def _survey_memory(
+def _measure_replica_memory(
     resources: ReplicaResources, host_memory: HostMemoryBudget, replicas_per_node: int
 ) -> AvailableMemory:
     """Measures the memory that a replica will have, in a Ray task with a replica's resources."""

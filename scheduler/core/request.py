@@ -299,5 +299,5 @@ class ReplicaRequest(Request):
     drafts: DraftStats | None = None
 
     def in_time_slice(self, now: float) -> bool:
-        """Returns whether the request just resumed to keep `--max-stall`, and keeps its slot."""
+        """Returns whether the request has just resumed to meet `--max-stall`, and may run on."""
         return self.slice_ends_s is not None and (now < self.slice_ends_s or self.prefilling)

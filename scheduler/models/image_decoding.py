@@ -68,7 +68,7 @@ def validate_image(data: bytes, cache_scope: str) -> Image:
 def decode_image(data: bytes) -> Pillow.Image:
     """Decodes an image file to upright RGB pixels, with any transparency turned to white."""
     try:
-        image = _open_upright(data)
+        image = _open_and_rotate(data)
         if image.mode.startswith("I"):  # This is 16-bit grey, which `convert` would clip.
             image = image.convert("I").point(lambda value: value / 256)
         mode = "RGBA" if image.has_transparency_data else "RGB"
@@ -86,7 +86,7 @@ def decode_image(data: bytes) -> Pillow.Image:
     return image.convert("RGB")
 
 
-def _open_upright(data: bytes) -> Pillow.Image:
+def _open_and_rotate(data: bytes) -> Pillow.Image:
     """Checks an image's size from its header, and only then loads and rotates its pixels."""
     with Pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
         width, height = image.size

@@ -11,8 +11,9 @@ from scheduler.core.request import Request
 class Adaptive(Policy):
     """Serves the request with the least expected work first, unless another has waited too long.
 
-    Too long is `Settings.patience` times a request's mean running time. Requests that have waited
-    so long are promoted ahead of the rest, in order of arrival.
+    The limit on waiting is `Settings.patience` times the mean service time of recent requests,
+    whatever a request's own length. Requests that have waited longer are promoted ahead of the
+    rest, in order of arrival.
     """
 
     name = "adaptive"

@@ -68,7 +68,7 @@ class MoveToFront(NamedTuple):
 
 
 class SetControls(NamedTuple):
-    """Applies the operator's choice of scheduling policy, and any hold on requests or drain."""
+    """Sets the scheduling policy, whose requests may not start, and whether the server drains."""
 
     controls: ev.Controls
 

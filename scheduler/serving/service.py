@@ -7,6 +7,8 @@ A request passes through this file in this order:
 3. `_dispatch` sends it to the replica that `Dispatcher.decide` has chosen. `worker/worker.py` runs
    it there, and its tokens come back through the inbox.
 4. `_receive` passes those tokens to the output processor, which calls the client's listener.
+5. After the last token, `_receive` passes the replica's `Ended` event to `Dispatcher.apply_stats`,
+   which ends the request. `_run_once` then has the output processor give the client its result.
 
 On its way, one request has these records, which share its id:
 
@@ -110,9 +112,7 @@ class Service:
         """Starts the replicas, and returns once one has loaded its model. Raises if none could."""
         sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
         self.failure = ""  # This says why the service can no longer serve, once that is so.
-        self.max_output_tokens = (
-            max_output_tokens  # This is the operator's limit on any answer's tokens.
-        )
+        self.max_output_tokens = max_output_tokens  # The operator's limit on any answer's tokens.
         self.on_close = ExitStack()  # `close` unwinds this once the replicas have stopped.
         self._inbox: queue.SimpleQueue[cmd.ServiceCommand] = queue.SimpleQueue()
         self._ids = itertools.count(1)
@@ -251,20 +251,20 @@ class Service:
     def _run_once(self) -> None:
         """Runs one pass of the service's loop: handle the inbox, dispatch, and notify clients."""
         with suppress(queue.Empty):
-            self._handle(self._wait_for_command())
+            self._handle(self._stream_until_next_command())
             for _ in range(_MAX_COMMANDS_PER_DECISION):
                 self._handle(self._inbox.get_nowait())
         self._client_unloads.run_due(self.bus.now())
         self._dispatch()
         self._models.check_models()
-        if self._outputs.publish_events():
+        if self._outputs.publish_events():  # This also queues each ended request's result.
             self._queue_order.mark_changed()
         self._outputs.notify_listeners()
         self._predictions.send_due()
         self._queue_order.publish_if_due()
         self._replicas.check_replicas()
 
-    def _wait_for_command(self) -> cmd.ServiceCommand:
+    def _stream_until_next_command(self) -> cmd.ServiceCommand:
         """Blocks for the inbox's next command, or raises `queue.Empty` when periodic work is due.
 
         Streamed tokens go straight to their clients meanwhile, without a full pass of the loop.

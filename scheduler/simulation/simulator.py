@@ -337,7 +337,8 @@ class Simulation:
     def _collect_stats(self, replicas: Iterable[SimulatedReplica]) -> bool:
         """Gives the replicas' stats to the dispatcher, and logs the events that result.
 
-        Returns whether any replica had more to report than its requests' progress.
+        Returns whether any replica reported a state change, such as a start, a preemption or an
+        end.
         """
         has_updates = False
         for replica in replicas:

@@ -138,7 +138,10 @@ class Subscription:
         self._bus = bus
 
     def take(self) -> list[ev.AnyEvent]:
-        """Returns the unread events, or, if some were dropped, `RunStarted` and the whole state."""
+        """Returns the unread events.
+
+        A reader that fell too far behind gets `RunStarted` and a `Snapshot` instead.
+        """
         with self._bus.lock:
             if self.backlog is None:
                 self.backlog = [self._bus.header]

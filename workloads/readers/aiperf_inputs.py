@@ -17,9 +17,11 @@ from workloads.workload_row import WorkloadRow
 
 MEDIA_FIELDS = frozenset({"image", "images", "audio", "audios", "video", "videos"})
 # A record with one of these fields is taken to be from these tools.
-_TELLTALE_FIELDS = {"texts", "text_input", "delay", "payload", "output_length", "input_length"}
+_AIPERF_ONLY_FIELDS = {"texts", "text_input", "delay", "payload", "output_length", "input_length"}
 _DOCUMENTED_FIELDS = (
-    _TELLTALE_FIELDS | MEDIA_FIELDS | {"text", "timestamp", "session_id", "role", "extra", "type"}
+    _AIPERF_ONLY_FIELDS
+    | MEDIA_FIELDS
+    | {"text", "timestamp", "session_id", "role", "extra", "type"}
 )
 # Blocks that are made up here get ids from this number on, apart from those of a file's hashes.
 _FIRST_MADE_UP_BLOCK = 1 << 30
@@ -30,14 +32,14 @@ def is_aiperf_record(record: dict[str, Any]) -> bool:
 
     It is if it has a field that only those tools use, or has `text` and no field that they lack.
     """
-    if record.keys() & _TELLTALE_FIELDS:
+    if record.keys() & _AIPERF_ONLY_FIELDS:
         return True
     return "text" in record and record.keys() <= _DOCUMENTED_FIELDS
 
 
 def has_ambiguous_time_unit(record: dict[str, Any]) -> bool:
     """Whether a request's timestamp could be aiperf's milliseconds, or a plain log's seconds."""
-    return "text" in record and not record.keys() & _TELLTALE_FIELDS
+    return "text" in record and not record.keys() & _AIPERF_ONLY_FIELDS
 
 
 def flattened(record: dict[str, Any]) -> dict[str, Any]:

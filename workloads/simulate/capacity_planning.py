@@ -179,11 +179,11 @@ class CapacityPlanner:
             if demand and capacity.rate_per_s:
                 gpus = math.ceil(demand * settings.replicas / _traffic_carried(capacity))
                 baseline_gpus = capacities[policies[0]].gpus if capacities else gpus
-                capacity = self._priced(capacity, gpus, baseline_gpus)
+                capacity = self._with_cost(capacity, gpus, baseline_gpus)
             capacities[name] = capacity
         return capacities
 
-    def _priced(
+    def _with_cost(
         self, capacity: PolicyCapacity, gpus: int, baseline_gpus: int | None
     ) -> PolicyCapacity:
         saved = None if baseline_gpus is None else baseline_gpus - gpus

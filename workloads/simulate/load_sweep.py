@@ -1,4 +1,4 @@
-"""Helps to simulate a workload at several loads, and finds the load where latency takes off."""
+"""Helpers for simulating a workload at several loads, and finding the latency curve's knee."""
 
 from __future__ import annotations
 

@@ -55,8 +55,9 @@ class KeyState:
 class Authenticator:
     """Finds who sent a request from its API key, and holds each key's limits and usage.
 
-    A server with no keys serves any program, but no web page. Once the server has had a key, it
-    requires one for good, so revoking the last key never opens it to everyone.
+    With no API keys configured, requests need no key, but those from a web page get a 403. Once the
+    server has had a key, it requires one for good, so revoking the last key never opens it to
+    everyone.
 
     Any thread may call `update_config`. Only the event loop calls the other methods.
     """

@@ -127,7 +127,8 @@ class ModelChecks:
         from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
 
         if self._kind != "generates":
-            [model] = CatalogBuilder(survey=self._survey).build(self._specs[:1], None).models
+            builder = CatalogBuilder(survey=self._available_memory)
+            [model] = builder.build(self._specs[:1], None).models
             size = byte_size(model.settings.size_bytes)
             return f"{size}, for inputs of {model.context_tokens} tokens"
         options = self._engine
@@ -135,7 +136,7 @@ class ModelChecks:
             # Opening the model sizes its draft model and projector. Other checks report errors.
             with suppress(InferQueueError):
                 _, options = self._open(options)
-        survey = self._survey
+        survey = self._available_memory
         path = self._model_path(self._engine.model)
         with closing(MemoryProfiler(path, self._gpus, options.kv_type)) as profiler:
             slots = device_layout.max_slots_within(
@@ -212,7 +213,7 @@ class ModelChecks:
                     self._model_path(spec.engine.model)
                 except InferQueueError as error:
                     raise InferQueueError(f"{spec.label}: {error}") from None
-            survey = self._survey
+            survey = self._available_memory
         catalog = CatalogBuilder(survey=survey).build(self._specs, self._max_loaded)
         for unavailable in catalog.unavailable:
             raise InferQueueError(f"{unavailable.settings.name}: {unavailable.error}")
@@ -231,7 +232,7 @@ class ModelChecks:
         return gpus()[:1] if self._cluster else gpus()
 
     @cached_property
-    def _survey(self) -> AvailableMemory:
+    def _available_memory(self) -> AvailableMemory:
         if self._gpus:
             return AvailableMemory.from_gpus(self._gpus)
         return measure_available_memory(host_memory_limits.HostMemoryBudget())
@@ -253,7 +254,7 @@ class ModelChecks:
     def _model_path(self, name: str | None) -> Path:
         """Returns the file of a model, or of the default one. Raises if it is not downloaded."""
         if name is None:
-            name = self._survey.default_model_name
+            name = self._available_memory.default_model_name
         path = pull.cached_path(name)
         if path is None:
             raise InferQueueError(f"{name} is not downloaded yet. Run `iq-console pull {name}`.")

@@ -188,7 +188,7 @@ def draw_running(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
-    """Computes the pane that `draw_running` caches."""
+    """Builds the rows of the pane of running requests, which `draw_running` caches."""
     dashboard = ui.dashboard
     content = PaneContent(title=_running_title(dashboard))
     records = listed_running(ui)
@@ -198,8 +198,8 @@ def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
         return content
 
     # Space is kept for the recent peak, so that rows do not jump each time a request ends.
-    sharers = max(len(records), min(height, dashboard.peak_running()))
-    lines_each = max(1, min(_MAX_LINES_PER_RUNNING_REQUEST, height // sharers))
+    row_count = max(len(records), min(height, dashboard.peak_running()))
+    lines_each = max(1, min(_MAX_LINES_PER_RUNNING_REQUEST, height // row_count))
     senders = sender_column(records, width, heading="")
     models = _model_labels(dashboard, width)
     page = visible_rows(len(records), selected_index(ui, records), height // lines_each)

@@ -95,7 +95,7 @@ class WhatIfRunner:
         burst_ended = self._last_predicted_count >= _MIN_BURST and not in_flight
         # A burst's first result rests on few measured steps, and on no finished answer.
         refresh_due = in_flight and dashboard.now >= self._next_refresh_s
-        ready = burst_started or burst_ended or refresh_due or self._has_rested(low_cpu)
+        ready = burst_started or burst_ended or refresh_due or self._cooldown_elapsed(low_cpu)
         traffic = _traffic_fingerprint(dashboard)
         if not (self._last_was_preview or (ready and traffic != self._last_traffic)):
             return
@@ -108,7 +108,7 @@ class WhatIfRunner:
             self._next_refresh_s = dashboard.now + self._refresh_interval_s
         self._start_simulation(dashboard, may_preview=burst_started)
 
-    def _has_rested(self, low_cpu: bool) -> bool:
+    def _cooldown_elapsed(self, low_cpu: bool) -> bool:
         factor = _LOW_CPU_REST_FACTOR if low_cpu else _REST_FACTOR
         return time.monotonic() >= self._resting_since + max(_MIN_REST_S, factor * self._last_cpu_s)
 

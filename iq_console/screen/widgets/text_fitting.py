@@ -17,6 +17,6 @@ def paragraph(text: str, width: int, style: str = "") -> list[Text]:
     return [Text(line, style) for line in wrap(sanitize(text), max(MIN_WRAP_WIDTH, width))]
 
 
-def first_that_fits(width: int, *wordings: str) -> str:
-    """Returns the first of the wordings that fits the width, or the last if none does."""
-    return next((wording for wording in wordings if cell_len(wording) <= width), wordings[-1])
+def first_that_fits(width: int, *variants: str) -> str:
+    """Returns the first of the variants that fits the width, or the last if none does."""
+    return next((variant for variant in variants if cell_len(variant) <= width), variants[-1])

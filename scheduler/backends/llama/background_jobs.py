@@ -30,25 +30,25 @@ def _run(job: Callable[[], T], future: Future[T | str]) -> None:
 
 
 class BackgroundJobs:
-    """Runs slow jobs on threads, at most one at a time for each name, which is called a lane.
+    """Runs slow jobs on threads, at most one of each kind at a time.
 
-    Image encoding has one lane, and each API key has a lane for its grammars.
+    Image encoding is one kind, and the compiling of each API key's grammars is another.
     """
 
     def __init__(self) -> None:
         self._threads: dict[str, threading.Thread] = {}
 
-    def start(self, lane: str, job: Callable[[], T]) -> Future[T | str] | None:
-        """Starts a job on a new thread, or returns None if one of the same `lane` still runs.
+    def start(self, kind: str, job: Callable[[], T]) -> Future[T | str] | None:
+        """Starts a job on a new thread, or returns None if a job of the same `kind` still runs.
 
         If the job raises `RequestError`, the future's result is the error's message.
         """
         self._threads = {name: t for name, t in self._threads.items() if t.is_alive()}
-        if lane in self._threads:
+        if kind in self._threads:
             return None
         future: Future[T | str] = Future()
         thread = threading.Thread(target=_run, args=(job, future), name="background", daemon=True)
-        self._threads[lane] = thread
+        self._threads[kind] = thread
         thread.start()
         thread.join(_QUICK_JOB_S)
         return future

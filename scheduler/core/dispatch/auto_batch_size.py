@@ -55,7 +55,7 @@ class AutoBatchSizer:
         for model, group in group_by_model(sized).items():
             queue = view.queue.for_model(model)
             in_flight = len(queue) + sum(instance.running_count for instance in group)
-            if self._choice_stands(model, in_flight, len(group), view.now):
+            if self._can_keep_batch_size(model, in_flight, len(group), view.now):
                 continue
             self._last_choices[model] = _Choice(view.now, in_flight, len(group))
             # Each of n instances is taken to get every n-th request of the queue.
@@ -67,7 +67,7 @@ class AutoBatchSizer:
                 if batch_size != instance.batch_size:
                     yield instance, batch_size
 
-    def _choice_stands(self, model: str, in_flight: int, instances: int, now: float) -> bool:
+    def _can_keep_batch_size(self, model: str, in_flight: int, instances: int, now: float) -> bool:
         last = self._last_choices.get(model, _Choice())
         load_is_steady = abs(in_flight - last.in_flight) <= _LOAD_CHANGE * last.in_flight
         return load_is_steady and instances == last.instances and now < last.at_s + _CHOICE_LASTS_S

@@ -77,27 +77,28 @@ class Dispatcher(DispatcherStatus):
     def submit(
         self,
         arrival: ev.Arrived,
-        lengths: LengthDistribution,
-        by: str,
-        cached: int | PromptFingerprint = 0,
+        predicted_length: LengthDistribution,
+        predicted_by: str,
+        cache_hint: int | PromptFingerprint = 0,
     ) -> ev.Ended | None:
         """Queues a request with its predicted length, or returns the event of its rejection.
 
-        `by` names the length predictor. `cached` is the prompt's block hashes where prefix caching
-        is on. A simulation that has no token ids passes the length of the cache hit instead.
+        `predicted_by` names the length predictor. `cache_hint` is the prompt's block hashes where
+        prefix caching is on. A simulation that has no token ids passes the length of the cache hit
+        instead.
         """
         view = self._view
         view.now = max(view.now, arrival.t)
-        if isinstance(cached, PromptFingerprint):
-            arrival, pace = self._conversations.identify(arrival, cached)
+        if isinstance(cache_hint, PromptFingerprint):
+            arrival, pace = self._conversations.identify(arrival, cache_hint)
             cached_tokens = 0
         else:
             pace = FIRST_TURN
-            cached_tokens = cached
+            cached_tokens = cache_hint
         model = arrival.model if view.settings.models else ""
         token_cost = self._refresher.usual_token_cost(arrival, model)
         spec = RequestSpec.from_arrival(arrival, view.settings, cached_tokens, pace, token_cost)
-        request = DispatcherRequest.from_spec(spec, lengths)
+        request = DispatcherRequest.from_spec(spec, predicted_length)
         self._outbox.publish(arrival)
         rejection = self._check_admission(request)
         if rejection:
@@ -106,11 +107,11 @@ class Dispatcher(DispatcherStatus):
             return rejection
 
         self._requests[request.id] = request
-        self._store_prediction(request, lengths, by)
+        self._store_prediction(request, predicted_length, predicted_by)
         view.queue.shares.add_request(request, view.queue.by_account)
         view.queue.shares.charge(request, arrival.prepared_s)
         view.enqueue(request)
-        self._router.add_request(request, may_be_cached=isinstance(cached, PromptFingerprint))
+        self._router.add_request(request, may_be_cached=isinstance(cache_hint, PromptFingerprint))
         self._share_updater.note_changed()
         self._timeouts.add(request)
         self._eta.note_arrival(request)
@@ -197,7 +198,7 @@ class Dispatcher(DispatcherStatus):
         self._update_promotions()
         self._swap_models()
         self._update_batch_sizes()
-        self._router.route(view)
+        self._router.route(view)  # This puts each `AddRequest` in the outbox.
         self._share_updater.send_updates(view.queue.shares, now)
         return self._outbox.take_commands()
 

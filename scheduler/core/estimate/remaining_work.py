@@ -239,7 +239,7 @@ class TrafficHistory:
         }
 
     def _traffic(self, model: ModelSettings, cost: CostModel) -> _ModelTraffic:
-        """Summarizes one model's completed requests, plus assumed ones while they are few."""
+        """Summarizes one model's completed requests, mixed with a prior while there are few."""
         rows = np.array(self._by_model[model.name], np.float64).reshape(-1, len(_Completed._fields))
         if len(rows) < _PRIOR_UNTIL_REQUESTS:
             step_s = cost.batch_s(1 if model.auto_slots else model.slots)
@@ -249,7 +249,11 @@ class TrafficHistory:
             ]
             rows = np.vstack([rows, prior_rows])
         prompts, outputs, services_s, recomputed, savings = rows.T
-        outputs, services_s, savings = _runaway_discounts(outputs) * [outputs, services_s, savings]
+        outputs, services_s, savings = _outlier_scale_factors(outputs) * [
+            outputs,
+            services_s,
+            savings,
+        ]
 
         mean_cells = float(np.average(prompts + outputs / 2, weights=np.maximum(outputs, 1)))
         batch_size = model.slots
@@ -274,8 +278,8 @@ def _cell_s(cost: CostModel, model: ModelSettings) -> float:
     return cost.context_s + cost.batch_s(1) / model.kv_tokens
 
 
-def _runaway_discounts(outputs: Floats) -> Floats:
-    """Returns a factor for each answer that shrinks runaway ones in the statistics, 1 for most.
+def _outlier_scale_factors(outputs: Floats) -> Floats:
+    """Returns a factor for each answer's length that scales down outliers, and is 1 for the rest.
 
     An answer that looped until its context was full would otherwise decide the boosts, the slack of
     the fair shares and the typical context for the next few thousand requests.

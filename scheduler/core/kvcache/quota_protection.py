@@ -40,19 +40,24 @@ def protected_idle_cells(
 
 
 def protected_host_cells(
-    store: TieredStore, host_limit: int, taker: str, reservations: Mapping[ReplicaRequest, int]
+    store: TieredStore,
+    host_limit: int,
+    requesting_tenant: str,
+    reservations: Mapping[ReplicaRequest, int],
 ) -> float:
-    """Returns the host memory that tenants other than `taker` use within their quotas.
+    """Returns how many tokens of host memory `requesting_tenant` may not evict.
+
+    Those are the tokens that other tenants hold within their quotas.
 
     What those tenants have reserved for their preempted requests is left out.
     """
     reserved = Counter[str]()
     for request, size in reservations.items():
         reserved[request.account.tenant] += size
-    # The taker is assumed to want all of host memory.
-    used = store.host.cells_by_tenant + Counter({taker: host_limit})
+    # The requesting tenant is assumed to want all of host memory.
+    used = store.host.cells_by_tenant + Counter({requesting_tenant: host_limit})
     return sum(
         max(0.0, min(used[tenant], quota.amount) - reserved[tenant])
         for tenant, quota in store.quotas.divide(host_limit, used).items()
-        if tenant != taker
+        if tenant != requesting_tenant
     )

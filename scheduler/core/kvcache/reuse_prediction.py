@@ -39,7 +39,7 @@ def pace_of(gap_s: float) -> int:
 
 
 def turn_kind(pace: int, called_tool: bool) -> int:
-    """Returns the group, from 0 to 5, whose history predicts when a conversation will continue.
+    """Classifies a conversation's turn, from 0 to 5, for predicting when its next turn comes.
 
     Turns are grouped by whether they were first, quick or slow, and whether they called a tool.
     """

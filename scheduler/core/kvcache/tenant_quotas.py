@@ -38,7 +38,7 @@ class _ActiveTenant(NamedTuple):
 
 
 def key_of(tenant: str) -> str:
-    """Returns the API key's part of a tenant's name, which for an end user is "key/user"."""
+    """Returns the API key's name from a tenant's name, which is either "key" or "key/user"."""
     return tenant.partition("/")[0]
 
 

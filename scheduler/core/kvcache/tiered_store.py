@@ -304,7 +304,7 @@ class TieredStore:
     # Host memory.
 
     def save_checkpoint(self, node: PrefixNode, value: CacheValue) -> None:
-        """Saves a sequence's recurrent state to host memory, unless all there is more valuable."""
+        """Saves a sequence's recurrent state to host memory, if that evicts nothing worth more."""
         position = node.resident
         size = self.sizes.checkpoint_size(position)
         if position not in node.checkpoints and self._make_host_space(size, value, node.tenant):

@@ -162,8 +162,9 @@ class ReplicaView(_View[ReplicaRequest]):
     def enqueue(self, request: ReplicaRequest) -> None:
         """Ranks a request, and adds it to the queue.
 
-        A request on standby (sent here only to keep its prefix cached) is queued but may not start.
-        That does not apply once it has run and been preempted.
+        With several replicas, the dispatcher may send a request early, on standby, so that the
+        replica does not evict its cached prefix. It starts only once the dispatcher clears
+        `standby`. A preempted request ignores the flag.
         """
         self.update_rank(request)
         standby = request.standby and request.state is State.WAITING

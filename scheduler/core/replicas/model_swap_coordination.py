@@ -35,7 +35,7 @@ def order_swaps(
     present = Counter(_present_models(replicas.instances()))  # On how many replicas each model is.
     promised: set[str] = set()  # A replica is already draining to load each of these models.
     failures: Counter[str] = Counter()
-    for instances in sorted(unsettled, key=_reluctance_to_swap):
+    for instances in sorted(unsettled, key=_swap_sort_key):
         present.subtract(_present_models(instances))
         elsewhere = promised | {model for model, count in present.items() if count > 0}
         if instances[0].draining:
@@ -80,7 +80,7 @@ def _present_models(instances: list[ModelInstance]) -> list[str]:
     return [instance.model for instance in instances if _is_present(instance)]
 
 
-def _reluctance_to_swap(instances: list[ModelInstance]) -> tuple[bool, int]:
+def _swap_sort_key(instances: list[ModelInstance]) -> tuple[bool, int]:
     """Returns a sort key for replicas: one already preparing a swap first, then the least busy."""
     has_not_begun = all(instance.arrival_cutoff_s == math.inf for instance in instances)
     return has_not_begun, sum(instance.running_count for instance in instances)

@@ -159,7 +159,7 @@ def swap_is_within_fair_share(
 ) -> bool:
     """Returns whether the tenants that wait for an unloaded model are owed a swap by fair shares.
 
-    Their share must cover the swap, a spell of serving and the swap back. Each API key counts by
+    Their share must cover the swap, a period of serving and the swap back. Each API key counts by
     its weight, however many requests it has. It divides that weight among its end users, and each
     user among their requests for the models involved.
     """

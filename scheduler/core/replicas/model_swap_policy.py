@@ -313,7 +313,7 @@ def _can_reload(demands: Sequence[ModelDemand]) -> bool:
 
 
 def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[float, Request]]:
-    """Yields each unstarted request, with the time after which arrivals may not go ahead of it."""
+    """Yields each unstarted request, with the latest arrival time of any that may overtake it."""
     for demand in demands:
         estimates = view.estimates_of(demand.instance.model)
         for request in demand.waiting:
@@ -322,7 +322,9 @@ def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[
 
 
 def _overtaking_cutoff_s(demand: ModelDemand, over_share: set[Account], view: QueueView) -> float:
-    """Returns the time after which arrivals may not go ahead of this model's waiting requests.
+    """Returns the latest arrival time with which a request may overtake this model's queue.
+
+    Another model's request that arrived later must start after this model's waiting requests.
 
     Tenants that are over their fair share may be overtaken by anyone.
     """

@@ -90,7 +90,7 @@ class _SeenPrompt:
 
 
 class _Turn(NamedTuple):
-    """The earlier prompts that share a prefix with a request in flight, and its cache hits."""
+    """What is known of one request's prefix: the earlier prompts that share it, and its hits."""
 
     prompt: _SeenPrompt
     pace: int
@@ -310,7 +310,7 @@ class ConversationTracker:
 
 
 def _covers(common_tokens: int, prompt_tokens: int) -> bool:
-    """Returns whether a shared prefix spans an earlier prompt, but for an end that may vary.
+    """Returns whether a shared prefix covers all of an earlier prompt but its last few tokens.
 
     A chat template may rewrite a prompt's last few tokens when the next turn is added.
     """

@@ -67,7 +67,11 @@ class Router:
         self._sticky_instances: OrderedDict[int, ModelInstance] = OrderedDict()  # by conversation
 
     def route(self, view: QueueView) -> None:
-        """Sends the head of each model's queue to the replicas, if anything has changed."""
+        """Chooses replicas for the head of each model's queue, if anything has changed.
+
+        `_send` puts an `AddRequest` for each request in the outbox, which `Dispatcher.decide`
+        empties and returns. With one replica, which is the default, `_route_to_one` decides.
+        """
         is_stale = self._has_progress and view.now >= self._routed_s + _REPLAN_S
         if not (self._must_route or self._replicas.changed or is_stale):
             return

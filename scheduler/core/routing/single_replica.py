@@ -66,8 +66,8 @@ def choose_candidates(
 def owed_before_swap(queue: WaitingQueue[Request], instance: ModelInstance) -> list[Request]:
     """Returns queued requests that a replica must still serve before it unloads their model.
 
-    They are looked for in each tenant's own queue, because the head of the whole queue may all have
-    arrived too late to be served before the swap.
+    New requests qualify only if they arrived by `instance.arrival_cutoff_s`. Each tenant's queue is
+    searched, since the best-ranked requests overall may all be newer than that.
     """
     if instance.arrival_cutoff_s == math.inf:
         return []

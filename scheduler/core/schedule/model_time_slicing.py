@@ -97,7 +97,7 @@ class ModelTimeSlicer:
         return waited_s > scheduler.cost.decode_step_s(len(running), context_tokens) / share
 
     def _update_weights(self, busy: list[str]) -> None:
-        """Recomputes the busy models' weights, and keeps an idle spell from earning much credit."""
+        """Recomputes the busy models' weights, and keeps an idle model from earning much credit."""
         key_weights = {model: _key_weights(self.schedulers[model]) for model in busy}
         models_of_key = Counter(key for keys in key_weights.values() for key in keys)
         weights = {
@@ -115,7 +115,10 @@ class ModelTimeSlicer:
 
 
 def _key_weights(scheduler: Scheduler) -> dict[Account, float]:
-    """Returns the weight of each API key with running requests on a model, or else waiting ones."""
+    """Returns the fair-share weight of each API key that has requests running on a model.
+
+    If none is running, the keys of the waiting requests count instead.
+    """
     shares = scheduler.waiting.shares
     return {
         request.account.key_account: request.weight * shares.people_counted(request.account)

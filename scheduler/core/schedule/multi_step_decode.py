@@ -40,7 +40,10 @@ def steps_until_reschedule(view: ReplicaView) -> int:
 
 
 def next_reschedule_s(view: ReplicaView) -> float:
-    """Returns when `--max-stall` next makes a preempted answer resume, or lets one be preempted."""
+    """Returns the next time at which `--max-stall` may change the running batch.
+
+    That is when a preempted answer must resume, or a resumed one may be preempted again.
+    """
     next_slice_s, _ = preempted_time_limit.next_due(view)
     times_s = [next_slice_s]
     if view.queue:

@@ -51,14 +51,17 @@ def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
 
 
 def slice_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Returns for how long an answer that resumes to keep `--max-stall` may keep its slot."""
+    """Returns how long an answer runs unpreempted, after `--max-stall` has made it resume."""
     return _slice_s(_resume_s(request, view), view.settings.max_stall_s or 0.0)
 
 
 def allows_preempting(
     victims: list[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether `--max-stall` can still be kept if `victims` are preempted for `waiting`."""
+    """Returns whether `victims`, if preempted for `waiting`, could resume in time.
+
+    No answer that has begun may go more than `--max-stall` seconds without a token.
+    """
     limit_s = view.settings.max_stall_s
     answering = [victim for victim in victims if victim.generated]
     if limit_s is None or not answering:

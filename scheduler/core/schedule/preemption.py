@@ -3,7 +3,7 @@
 There are four causes, and a function for each: the KV cache is full, the batch has become too
 large, a better request is waiting, or a preempted answer must resume to keep `--max-stall`. In the
 second and third, a request is preempted only if that gains clearly more than it costs. An answer
-that resumes for the fourth gets a *time slice*, a short spell in which it keeps its slot.
+that resumes for the fourth gets a *time slice*, a short period in which it keeps its slot.
 """
 
 from __future__ import annotations

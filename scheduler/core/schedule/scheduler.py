@@ -94,7 +94,11 @@ class Scheduler:
         return plan
 
     def apply(self, result: StepResult, now: float) -> None:
-        """Applies the engine's result of the last step, and ends the requests that finished."""
+        """Applies the engine's result of the last step, and frees the requests that finished.
+
+        Each of those gets an `Ended` event in the next `take_stats`, from which the dispatcher ends
+        the request.
+        """
         self._set_clock(now)
         self._steps_until_reschedule -= max(result.steps, result.most_generated)
         self._stats.add_steps(result.steps)

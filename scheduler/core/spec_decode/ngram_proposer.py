@@ -171,7 +171,7 @@ class NgramProposer:
                     self._move_cursor(text, source, position, matched)
 
     def _resume(self, broken: _BrokenMatch) -> None:
-        """Tries to go on drafting from the text that the answer was copying before an edit."""
+        """Tries to go on drafting from the text that the answer was copying until it diverged."""
         own_tokens = self._own.tokens
         known = broken.text.tokens
         tokens_since = len(own_tokens) - broken.own_length

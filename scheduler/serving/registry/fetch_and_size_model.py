@@ -85,7 +85,7 @@ class ModelOpener:
     """Fetches models, reads their tokenizers, and sizes their KV caches for a replica's memory."""
 
     def __init__(self, host_memory: HostMemoryBudget, survey: AvailableMemory | None) -> None:
-        """Without `survey`, this machine's memory is measured when a real model first needs it."""
+        """`survey` is the memory available to models. Without it, this machine's is measured."""
         self._host_memory = host_memory
         self._survey = survey
         self._versions = itertools.count()

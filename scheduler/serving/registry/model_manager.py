@@ -111,7 +111,7 @@ class ModelManager:
             self.configure(self._dispatcher.settings, self._key_limits)
         self._warnings.report_catalog(catalog)
         self._advance_changes(catalog)
-        self._block_doomed_loads()
+        self._block_loads_that_would_fail()
 
     def _advance_changes(self, catalog: ModelCatalog) -> None:
         """Notes which models are being replaced, and loads each replacement that is now ready."""
@@ -134,7 +134,7 @@ class ModelManager:
             if not waiting.error and (name in replacing or self.is_loaded(name)):
                 self._changes[name] = _Change(_Stage.REPLACING)
 
-    def _block_doomed_loads(self) -> None:
+    def _block_loads_that_would_fail(self) -> None:
         """Forbids loading a model whose files have changed, or whose last load is still stuck.
 
         Such a load would fail, after other models had been unloaded to make room for it.
@@ -219,7 +219,7 @@ class ModelManager:
             self.mark_loaded(model)
             dispatcher.set_cost(replica, model, result.cost)
             dispatcher.model_loaded(instance.name, result.loaded_info, result.load_s, now)
-        self._block_doomed_loads()
+        self._block_loads_that_would_fail()
 
     # The operator's actions.
 

@@ -50,7 +50,7 @@ class CatalogBuilderProtocol(Protocol):
 
 
 class _Rebuild(NamedTuple):
-    """A request that the background thread rebuild the set of served models."""
+    """A message that tells the background thread to rebuild the set of served models."""
 
     reopen: tuple[str, ...] = ()  # These models are opened again, even if they look unchanged.
     failed_load: tuple[str, str] | None = None  # A model whose load has failed, and the cause.
@@ -115,7 +115,10 @@ class ModelRegistry:
         self._in_use[first.name] = first
 
     def with_models(self, settings: Settings) -> Settings:
-        """Returns `settings` with the served models filled in, and the limits on loading them."""
+        """Returns a copy of `settings` that lists the catalog's models.
+
+        The copy also says how many of them may be loaded at once, and in how much memory.
+        """
         catalog = self.catalog
         models = [*catalog.models, *catalog.replaced]
         models.sort(key=lambda model: catalog.names.index(model.name))

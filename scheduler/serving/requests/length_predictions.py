@@ -40,7 +40,8 @@ class LengthPredictions:
     def start(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
         """Starts the length predictor's process.
 
-        `on_reply` is called on another thread, and must have the service's call `handle_reply`.
+        `on_reply` is called on another thread, and must pass the reply to `handle_reply` on the
+        service's thread.
         """
         self._bus.set_status("predictor", True, "loading; the prior stands in")
         self.client = PredictorProcessClient(setup, on_reply)

@@ -78,8 +78,11 @@ class OutputProcessor:
     def publish_events(self) -> bool:
         """Publishes the dispatcher's new events, and returns whether there were any.
 
-        A `Progress` event with the answers' new text goes first. It covers the running requests
-        if it is due, and always those that have just been preempted or have ended.
+        This is also where a stream ends: for an `Ended` event, `_finish` queues the request's
+        result for its client.
+
+        A `Progress` event with the answers' new text goes first. It covers the running requests if
+        it is due, and always those that have just been preempted or have ended.
         """
         events = self._dispatcher.take_events()
         now = self._bus.now()

@@ -40,7 +40,7 @@ class _EncodesImages(Protocol):
     """An engine that encodes images in the background."""
 
     def note_running(self, ids: Container[int]) -> None:
-        """Drops the partly encoded images of every request but these."""
+        """Drops the partly encoded images of the requests that are no longer running."""
 
 
 class ModelRunner:
@@ -206,7 +206,10 @@ class ModelRunner:
     # The tokens' way out.
 
     def take_streamed_tokens(self, now: float) -> StreamedTokens | None:
-        """Returns the tokens not yet sent to the service, if a streaming client is due some."""
+        """Returns the tokens that have not yet been sent to the service.
+
+        The result is None if no streaming request has any, or the last send was too recent.
+        """
         if not self._has_stream_output or now < self._next_stream_s:
             return None
         interval_s = _MIN_STREAM_INTERVAL_S + _STREAM_INTERVAL_S_PER_REQUEST * len(self._outputs)

@@ -94,7 +94,8 @@ class Worker(ReplicaCommandHandler[Task]):
         step_began_s = 0.0
         while not self._shutting_down:
             is_busy = False
-            # The time slicer picks a model, and gets the plan from its `Scheduler.schedule`.
+            # `ModelTimeSlicer.schedule`, in `core/schedule/model_time_slicing.py`, picks a model
+            # and calls its `Scheduler.schedule` for the plan.
             for model, plan in self.time_slicer.schedule(self._now()):
                 runner = self._runners[model]
                 if not self._is_back_to_back:
@@ -118,9 +119,9 @@ class Worker(ReplicaCommandHandler[Task]):
     def _execute(self, runner: ModelRunner, plan: StepPlan) -> StepResult:
         """Runs a plan's step, and repeats a decode step up to `plan.steps` times (multi-step).
 
-        It stops early if a request ends or a message comes. Each step empties the processor's
-        caches, which makes the scheduler slow between two steps. So the scheduler is skipped while
-        its plan is sure to stay the same.
+        It stops early if a request ends or a message comes. A forward pass evicts the scheduler's
+        data from the CPU caches, which makes scheduling after every step slow. So the scheduler is
+        skipped while its plan is sure to stay the same.
         """
         until_s = self._now() + _PROGRESS_INTERVAL_S
         result = self._step(runner, plan)
@@ -140,7 +141,8 @@ class Worker(ReplicaCommandHandler[Task]):
         return result
 
     def _step(self, runner: ModelRunner, plan: StepPlan) -> StepResult:
-        # Reporting wakes other threads. Their work then overlaps the engine's, which needs no GIL.
+        # The previous step's tokens are sent only now. Sending wakes other threads, whose work then
+        # overlaps the engine's, which needs no GIL.
         self._report()
         return runner.step(plan, self._now())
 
@@ -171,8 +173,8 @@ class Worker(ReplicaCommandHandler[Task]):
         offset_s = message.t - self._config.clock_rate * time.monotonic()
         self._clock_offset_s = max(self._clock_offset_s, offset_s)
         self._shutting_down |= message.shut_down
-        # `handle_command` is the base class's. It calls `add_request` below for a new request,
-        # which `ModelRunner.add_request` then queues at the model's scheduler.
+        # `handle_command` is inherited, from `core/schedule/command_handler.py`. For a new request
+        # it calls `add_request` below, and `ModelRunner.add_request` then queues the request.
         for command in message.commands:
             self.handle_command(message.model, command, message.tasks, self._now())
 

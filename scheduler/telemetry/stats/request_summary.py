@@ -197,7 +197,11 @@ class SummaryBuilder:
         self._last_end_s = -math.inf
 
     def add(self, entry: SummaryEntry, run: int = 0) -> None:
-        """Adds a request. `run` numbers the server run that it is from, and runs must not mix."""
+        """Adds a request to the statistics.
+
+        `run` identifies the server run that it is from. Add all of one run's requests before the
+        next run's, since each run has its own clock.
+        """
         if run != self._run:
             self._run = run
             self._earlier_runs_s = self._span_s
@@ -234,7 +238,8 @@ class SummaryBuilder:
         """Returns the statistics of the requests added.
 
         A request counts as starved if a newer one overtook it after a wait of `starvation_limit_s`.
-        For a group, such as one tenant, pass the limit of all the requests.
+        When summarizing a subset, such as one tenant, pass the limit computed from the whole run,
+        so that subsets are comparable.
         """
         counts = self._counts
         return Summary(

@@ -35,7 +35,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class _Sandbox(SandboxedEnvironment):
-    """Jinja's sandbox, with a more lenient `+`.
+    """Jinja's sandbox, in which `string + value` JSON-encodes the value instead of raising.
 
     It is not the immutable sandbox, because templates modify lists. Each render is given its own
     copy of the chat.

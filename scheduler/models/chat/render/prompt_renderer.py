@@ -91,11 +91,11 @@ class PromptRenderer:
 
         # Every chat gets the workarounds that a typical chat needs, even while it is still short.
         # Its early turns are then rendered the same way as it grows, and hit the prefix cache.
-        self._plain_workarounds = self._mildest_workarounds(_TYPICAL_CHAT, False, NO_WORKAROUNDS)
+        self._plain_workarounds = self._minimal_workarounds(_TYPICAL_CHAT, False, NO_WORKAROUNDS)
         required = family.workarounds
         if not _MENTIONS_TOOLS.search(source):
             required |= Workaround.RESULTS_AS_USER
-        self._tool_workarounds = self._mildest_workarounds(_TYPICAL_TOOL_CHAT, True, required)
+        self._tool_workarounds = self._minimal_workarounds(_TYPICAL_TOOL_CHAT, True, required)
 
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
@@ -113,7 +113,7 @@ class PromptRenderer:
         # Templates that print a schema in their own notation fail on some parts of JSON Schema.
         return self._render_with(turns, tools, variables, workarounds | Workaround.DESCRIBE_TOOLS)
 
-    def _mildest_workarounds(
+    def _minimal_workarounds(
         self, shapes: Sequence[_TurnShape], has_tools: bool, required: Workaround
     ) -> Workaround:
         """Returns `required` plus the mildest rewrites with which a test chat renders in full.
