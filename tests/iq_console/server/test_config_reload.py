@@ -53,7 +53,7 @@ def test_keys_are_added_and_revoked_and_removing_the_last_does_not_open_the_serv
     again = start()
     assert chat_status(again) == 401
     stop_server(again)
-    assert chat_status(start(flags=frozenset({"allow_keyless"}))) == 200
+    assert chat_status(start(command_line_flags=frozenset({"allow_keyless"}))) == 200
 
 
 @pytest.mark.parametrize(

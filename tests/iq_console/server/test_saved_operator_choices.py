@@ -19,7 +19,7 @@ def test_the_screens_choices_survive_a_restart_unless_a_flag_or_an_edit_says_oth
     server.send(operator_commands.HoldTenant("b", True))
     stop_server(server)
     assert controls_after_restart() == ("sejf", 2)
-    assert controls_after_restart(flags=frozenset({"policy"})) == ("boost", 2)
+    assert controls_after_restart(command_line_flags=frozenset({"policy"})) == ("boost", 2)
     config.write_text('[server]\npolicy = "fifo"\n')
     assert controls_after_restart(settings={"policy": "fifo"}) == ("fifo", 2)
     assert start().service.controls.held_tenants == ("b",)

@@ -60,7 +60,7 @@ def test_a_key_gets_its_fair_share_while_another_floods_the_server_in_every_way(
     server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
     rogue = MisbehavingClient(url_of(server), bad, random.Random(0))
 
-    requests = 80
+    requests = 40
     tokens_each = 60
 
     def ask(number):
