@@ -9,7 +9,7 @@ from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.render.normalize_messages import Message
 from scheduler.predictors.prompt_features import PromptSummary
-from scheduler.simulation.simulator import EarlyExit, TextBlocks
+from scheduler.simulation.simulator import ExternalEnd, TextBlocks
 
 # A trace's longer pauses between two turns are cut to this, since the user had walked away.
 MAX_THINK_S = 300.0
@@ -43,7 +43,7 @@ class WorkloadRow:
     forced_length: bool = False  # The length was forced, so it says nothing about a model.
     calls_tool: bool = False
     streams: bool = True
-    early_exit: EarlyExit | None = None  # A recorded cancel, failure or rate limit, to replay.
+    early_exit: ExternalEnd | None = None  # A recorded cancel, failure or rate limit, to replay.
     lengths_by_model: Mapping[str, Sequence[int]] | None = None  # A dataset may have several.
     ngram_hits_and_misses: tuple[int, int] = (
         0,

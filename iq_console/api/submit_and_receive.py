@@ -20,7 +20,7 @@ from iq_console.api.access.resource_quotas import QuotaUsage
 from iq_console.api.errors import ApiError, error_from_result
 from iq_console.api.http.event_loop_mailbox import running_mailbox
 from iq_console.api.output.answer_parser import AnswerParser, ParseOptions
-from scheduler.backends.interface import Compiled
+from scheduler.backends.interface import CompiledSampler
 from scheduler.core.step_plan import Logprob
 from scheduler.models.chat.parse.output_deltas import OutputDelta
 from scheduler.serving.requests.request_state import RequestResult, RequestUpdate
@@ -45,7 +45,7 @@ class GenerationRequest:
     answers_per_prompt: int = 1  # So many consecutive tasks have the same prompt.
     parse_options: ParseOptions = field(default_factory=ParseOptions)
     # Compiled grammars are kept alive here, so that a replica in this process can reuse them.
-    compiled: Sequence[Compiled] = ()
+    compiled: Sequence[CompiledSampler] = ()
     prefill_only: bool = False  # The client asked for zero tokens, to fill the prefix cache.
     requested_class: str = ""
     prompt_param: str = "prompt"  # An error about the prompt names this field.

@@ -45,7 +45,7 @@ class EngineOptions(LoadOptions):
     modelfile_template: str | None = None
 
 
-class Compiled:
+class CompiledSampler:
     """A compiled grammar or DRY sampler, which is slow to build.
 
     The tokenizer caches these objects by weak reference, so the API holds on to a request's objects
@@ -135,10 +135,10 @@ class Codec(Protocol):
     ) -> list[int]:
         """Renders messages with the chat template, and tokenizes the result."""
 
-    def compile_grammar(self, lark: str) -> Compiled:
+    def compile_grammar(self, lark: str) -> CompiledSampler:
         """Compiles a grammar in llguidance's Lark syntax, or raises `RequestError`."""
 
-    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
+    def prepare_sampling(self, sampling: SamplingParams) -> list[CompiledSampler]:
         """Compiles a request's grammar and DRY sampler early, so that no step waits for them."""
 
 

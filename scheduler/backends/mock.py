@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from scheduler.backends.interface import Codec, Compiled, FimTokens, ModelCard
+from scheduler.backends.interface import Codec, CompiledSampler, FimTokens, ModelCard
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.settings import ModelKind, OffloadSize
@@ -80,10 +80,10 @@ class MockCodec:
     ) -> list[int]:
         return self.encode_spans(self.chat.render(messages).spans).tolist()
 
-    def compile_grammar(self, lark: str) -> Compiled:
+    def compile_grammar(self, lark: str) -> CompiledSampler:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
 
-    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
+    def prepare_sampling(self, sampling: SamplingParams) -> list[CompiledSampler]:
         return [self.compile_grammar(sampling.grammar)] if sampling.grammar else []
 
 

@@ -13,7 +13,7 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
-from scheduler.backends.interface import Compiled
+from scheduler.backends.interface import CompiledSampler
 from scheduler.cluster.model_manifest import ModelManifest
 from scheduler.core.settings import Settings
 from scheduler.errors import RequestError
@@ -68,7 +68,7 @@ class ReplicaActor:
         tune_malloc_to_release_memory()
         self._manifests: dict[str, ModelManifest] = {}
         self._models: dict[str, ServedModel] = {}
-        self._compiled: deque[Compiled] = deque(maxlen=_COMPILED_KEPT)
+        self._compiled: deque[CompiledSampler] = deque(maxlen=_COMPILED_KEPT)
         self._outbox: queue.SimpleQueue[ReplicaMessage] = queue.SimpleQueue()
         self._send_interval_s = 0.0
         self._has_urgent_message = threading.Event()

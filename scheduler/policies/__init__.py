@@ -10,7 +10,7 @@ from scheduler.policies.boost_short_requests import Boost
 from scheduler.policies.fifo import Fifo
 from scheduler.policies.memory_constrained_shortest_first import MemoryConstrained
 from scheduler.policies.shortest_expected_first import ShortestExpectedFirst
-from scheduler.policies.shortest_first_with_aging import Adaptive
+from scheduler.policies.shortest_first_with_aging import ShortestFirstWithAging
 from scheduler.policies.simulation_baselines import (
     FifoLru,
     FifoWithMemoryReserve,
@@ -26,7 +26,12 @@ def _by_name(*policies: Policy) -> dict[str, Policy]:
 
 # A server can run these. The console's number keys select them in this order.
 LIVE = _by_name(
-    Fifo(), ShortestExpectedFirst(), Adaptive(), MemoryConstrained(), Boost(), Deadline()
+    Fifo(),
+    ShortestExpectedFirst(),
+    ShortestFirstWithAging(),
+    MemoryConstrained(),
+    Boost(),
+    Deadline(),
 )
 BASELINES = _by_name(OracleSrpt(), FifoWithMemoryReserve(), StaticBatch(), FifoLru())
 

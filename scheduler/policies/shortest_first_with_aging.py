@@ -8,7 +8,7 @@ from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 
-class Adaptive(Policy):
+class ShortestFirstWithAging(Policy):
     """Serves the request with the least expected work first, unless another has waited too long.
 
     The limit on waiting is `Settings.patience` times the mean service time of recent requests,

@@ -387,7 +387,7 @@ class Service:
                 self._outputs.add_tokens(outputs)
                 self._outputs.keep_kv_payloads(kv_payloads)
                 self._dispatcher.apply_stats(instance_name(received.name, model), stats)
-                self._replicas.publish_samples(events)
+                self._replicas.publish_metrics(events)
             case _:
                 self._replicas.handle_state_change(received.name, message)
                 may_be_the_last = isinstance(received.message, ReplicaStopped | ModelLoaded)

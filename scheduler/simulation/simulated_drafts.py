@@ -45,7 +45,7 @@ class DraftPattern:
         draftable_tokens = round(cycle_tokens * min(1.0, guesses / output_tokens))
         return cls(prompt_tokens, cycle_tokens, draftable_tokens, hits / guesses)
 
-    def stretch_after(self, cell: int) -> tuple[bool, int]:
+    def draftability_after(self, cell: int) -> tuple[bool, int]:
         """Returns whether the token after index `cell` can be drafted.
 
         The second value is how many tokens from there on are the same in that respect.
@@ -96,7 +96,7 @@ def draft_speeds(
         pattern = patterns.get(id)
         if pattern is None:
             continue
-        is_draftable, stretch_tokens[id] = pattern.stretch_after(start)
+        is_draftable, stretch_tokens[id] = pattern.draftability_after(start)
         max_length = min(MAX_DRAFT_TOKENS, budget.max_cells[id] - start - 1)
         length = min(max_length, stretch_tokens[id]) if is_draftable else 0
         context = start if budget.drafts_pay_for_context else 0

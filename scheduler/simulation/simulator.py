@@ -63,7 +63,7 @@ class TextBlocks(NamedTuple):
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
 
-class EarlyExit(NamedTuple):
+class ExternalEnd(NamedTuple):
     """How a recorded request ended for an outside reason, such as a client's cancelling.
 
     The simulation ends the request in the same way, under any policy.
@@ -98,7 +98,7 @@ class SimulatedRequest:
     cache_scope: str = ""  # Prefixes are only shared within one scope.
     conversation: str = ""  # The client's own key for the conversation, if it gave one.
     calls_tool: bool = False
-    early_exit: EarlyExit | None = None
+    early_exit: ExternalEnd | None = None
     model: str = ""  # A name that is not in the settings means their first model.
     image_tokens: int = 0
     inputs: int = 0  # How many inputs it embeds or reranks. They are taken to be equally long.
@@ -146,7 +146,7 @@ class Simulation:
             else:
                 self._unstarted_conversations.append(index)
         heapq.heapify(self._arrivals)
-        self._early_exits: list[tuple[float, int, EarlyExit]] = []  # A heap, with request ids.
+        self._early_exits: list[tuple[float, int, ExternalEnd]] = []  # A heap, with request ids.
 
     @property
     def in_flight(self) -> int:

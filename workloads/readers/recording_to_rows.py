@@ -12,7 +12,7 @@ import numpy as np
 
 from scheduler.core.events import Arrived, RequestRecord
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.simulation.simulator import EarlyExit, TextBlocks
+from scheduler.simulation.simulator import ExternalEnd, TextBlocks
 from scheduler.telemetry.recordings.sequential_reader import Warn, read_recording
 from scheduler.telemetry.request_log import RequestLog, draft_hits_and_misses
 from workloads.workload_row import MAX_THINK_S, WorkloadRow, user_turn
@@ -92,7 +92,7 @@ def _was_interrupted(record: RequestRecord) -> bool:
     return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
 
 
-def _early_exit(record: RequestRecord) -> EarlyExit | None:
+def _early_exit(record: RequestRecord) -> ExternalEnd | None:
     """Returns when and how a request was cancelled, failed or rate limited, to replay that.
 
     A full queue and a queue timeout are left to the simulation, which may have other limits.
@@ -102,7 +102,7 @@ def _early_exit(record: RequestRecord) -> EarlyExit | None:
         return None
     if end.reason in ("queue_full", "work_limit"):
         return None
-    return EarlyExit(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
+    return ExternalEnd(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
 
 
 def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:

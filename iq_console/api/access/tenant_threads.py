@@ -56,9 +56,9 @@ class TenantThreads:
     """
 
     def __init__(self) -> None:
-        self._small_body_thread = FairThread()
-        self._large_body_thread = FairThread()
-        self.response_thread = FairThread()
+        self._small_body_thread = TenantWorkerThread()
+        self._large_body_thread = TenantWorkerThread()
+        self.response_thread = TenantWorkerThread()
         self._large_bodies = anyio.Semaphore(MAX_LARGE_BODIES)
         self._large_bodies_by_person = WeakValueDictionary[str, anyio.Semaphore]()
 
@@ -155,7 +155,7 @@ class _Waiter(NamedTuple):
     turn: anyio.Event
 
 
-class FairThread:
+class TenantWorkerThread:
     """Runs one tenant's CPU-heavy jobs off the event loop, one at a time, fairly among its users.
 
     The end user who has had the least of the thread's time goes next. A job takes a core and the

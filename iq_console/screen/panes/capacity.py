@@ -23,7 +23,7 @@ from workloads.analysis.queueing_theory import busy_batch_size, offered_load
 _WINDOW_S = 300.0
 
 
-class LabParameter(NamedTuple):
+class QueueDemoParameter(NamedTuple):
     """A setting of the Capacity view's toy queue, such as its arrival rate, and its range."""
 
     field: str  # The name of the attribute of `QueueingDemo`.
@@ -34,9 +34,11 @@ class LabParameter(NamedTuple):
 
 
 LAB_PARAMETERS = (
-    LabParameter("arrivals_per_s", "arrivals a second", step=0.25, minimum=0.25, maximum=20.0),
-    LabParameter("service_per_s", "service a second", step=0.25, minimum=0.25, maximum=20.0),
-    LabParameter("variation", "variability (SCV)", step=0.5, minimum=0.0, maximum=10.0),
+    QueueDemoParameter(
+        "arrivals_per_s", "arrivals a second", step=0.25, minimum=0.25, maximum=20.0
+    ),
+    QueueDemoParameter("service_per_s", "service a second", step=0.25, minimum=0.25, maximum=20.0),
+    QueueDemoParameter("variation", "variability (SCV)", step=0.5, minimum=0.0, maximum=10.0),
 )
 
 

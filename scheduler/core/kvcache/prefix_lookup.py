@@ -71,7 +71,7 @@ class PrefixClaims:
         claim = self._claims.get(request)
         return claim.match if claim else None
 
-    def track_inherited(self, node: PrefixNode) -> None:
+    def update_hits_after_split_or_merge(self, node: PrefixNode) -> None:
         """Updates the waiting requests' cache hits after a tree node was split or merged."""
         for request in node.claims:
             self._claims[request].nodes.append(node)

@@ -111,7 +111,7 @@ class PinnedPrefixes:
             child = kept[-1]
             if _can_merge(parent, child):
                 self._store.merge_with_parent(child)
-                self._claims.track_inherited(child)
+                self._claims.update_hits_after_split_or_merge(child)
             else:
                 kept.append(parent)
         for node in kept:
@@ -120,7 +120,7 @@ class PinnedPrefixes:
 
     def _split(self, node: PrefixNode, at: int) -> PrefixNode:
         upper = self._store.split(node, at)
-        self._claims.track_inherited(upper)
+        self._claims.update_hits_after_split_or_merge(upper)
         return upper
 
     def _add_ref(self, node: PrefixNode) -> None:

@@ -19,9 +19,9 @@ from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
 from scheduler.core.routing.prefix_affinity import ConversationTracker
-from scheduler.core.routing.replica_backlog import Backlog, EarliestStart
+from scheduler.core.routing.replica_backlog import EarliestStart, ReplicaLoadForecast
 from scheduler.core.routing.request_placement import Placement, PlacementTable
-from scheduler.core.routing.single_replica import owed_before_swap
+from scheduler.core.routing.single_replica import requests_to_serve_before_swap
 
 # A paused request with more KV state than this is recomputed on its new replica, and not sent.
 _MAX_MIGRATED_BYTES = 256 << 20
@@ -61,7 +61,7 @@ class _Option(NamedTuple):
     """One replica that a request could be routed to, with the cost of running it there."""
 
     cost_s: float
-    backlog: Backlog
+    backlog: ReplicaLoadForecast
     opening: EarliestStart
     prefill: _Prefill
     preempts: bool
@@ -87,7 +87,7 @@ class EarliestFinishPlanner:
     def __init__(
         self,
         view: QueueView,
-        backlogs: dict[ModelInstance, Backlog],
+        backlogs: dict[ModelInstance, ReplicaLoadForecast],
         placements: PlacementTable,
         conversations: ConversationTracker,
     ) -> None:
@@ -103,7 +103,9 @@ class EarliestFinishPlanner:
 
     def plan(self, unplaced_paused: Iterable[Request]) -> list[Assignment]:
         """Returns the requests that should start about now, each with its replica."""
-        owed = [owed_before_swap(self._view.queue, instance) for instance in self._backlogs]
+        owed = [
+            requests_to_serve_before_swap(self._view.queue, instance) for instance in self._backlogs
+        ]
         planned: set[Request] = set()
         assignments = []
         for request in chain(self._head_of_queue(), unplaced_paused, *owed):
@@ -151,14 +153,14 @@ class EarliestFinishPlanner:
             self._open.discard(backlog)
         return Assignment(request, backlog.instance, best.prefill.with_kv) if goes else None
 
-    def _is_next(self, request: Request, backlog: Backlog) -> bool:
+    def _is_next(self, request: Request, backlog: ReplicaLoadForecast) -> bool:
         if backlog.has_queue:
             return False
         if backlog.has_free_slot or backlog.unplanned_paused:
             return True
         return backlog.may_preempt_for(request, self._view)
 
-    def _options(self, placement: Placement, holder: Backlog | None) -> list[_Option]:
+    def _options(self, placement: Placement, holder: ReplicaLoadForecast | None) -> list[_Option]:
         """Scores each replica for a request, by its time to finish there and harm to others."""
         view = self._view
         request = placement.request
@@ -191,7 +193,9 @@ class EarliestFinishPlanner:
             options.append(_Option(cost_s, backlog, opening, prefill, preempts))
         return options
 
-    def _shortlist(self, request: Request, holder: Backlog | None) -> list[Backlog]:
+    def _shortlist(
+        self, request: Request, holder: ReplicaLoadForecast | None
+    ) -> list[ReplicaLoadForecast]:
         """Returns the replicas worth scoring for a request, to keep routing fast in a big cluster.
 
         They are the one that has the request, the one that caches its prefix, and the least busy.
@@ -235,7 +239,9 @@ class EarliestFinishPlanner:
         return _Prefill(min(compute_s, send_s), send_s < compute_s)
 
 
-def _choose(options: list[_Option], placement: Placement, holder: Backlog | None) -> _Option | None:
+def _choose(
+    options: list[_Option], placement: Placement, holder: ReplicaLoadForecast | None
+) -> _Option | None:
     """Returns the cheapest replica for a request, or its current one if moving gains too little."""
     best = min(options, key=attrgetter("cost_s"), default=None)
     here = next((option for option in options if option.backlog is holder), None)

@@ -26,7 +26,7 @@ class EarliestStart(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Backlog:
+class ReplicaLoadForecast:
     """A forecast of one replica's work: its running requests, and those being routed to it.
 
     All times are seconds from now.
@@ -43,7 +43,7 @@ class Backlog:
     typical_finish_s: float = 0.0  # When a typical request would finish, if it were planned next.
 
     @classmethod
-    def from_instance(cls, instance: ModelInstance, view: QueueView) -> Backlog:
+    def from_instance(cls, instance: ModelInstance, view: QueueView) -> ReplicaLoadForecast:
         """Forecasts a replica's work from the requests that one of its models is running now."""
         running = instance.running.values()
         step_s = instance.cost.decode_step_s(len(running), sum(each.tokens for each in running))
@@ -61,9 +61,9 @@ class Backlog:
         backlog._update_typical_finish()
         return backlog
 
-    def copy(self) -> Backlog:
+    def copy(self) -> ReplicaLoadForecast:
         """Returns a copy on which the router can book requests without changing the original."""
-        return Backlog(
+        return ReplicaLoadForecast(
             self.instance,
             self.ends.copy(),
             self.free_cells,

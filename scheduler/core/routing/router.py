@@ -26,7 +26,7 @@ from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Request, State
 from scheduler.core.routing.earliest_finish import EarliestFinishPlanner, can_send_kv
 from scheduler.core.routing.prefix_affinity import ConversationTracker
-from scheduler.core.routing.replica_backlog import Backlog
+from scheduler.core.routing.replica_backlog import ReplicaLoadForecast
 from scheduler.core.routing.request_placement import (
     READY,
     REVOKING_STANDBY,
@@ -58,7 +58,7 @@ class Router:
         self._placements = PlacementTable()
         self._arrivals: dict[int, Request] = {}  # New requests whose cache hit is not known yet.
         # An instance's backlog is kept until the instance reports, or its requests change.
-        self._backlogs: dict[ModelInstance, Backlog] = {}
+        self._backlogs: dict[ModelInstance, ReplicaLoadForecast] = {}
         self._must_route = False  # The queue has changed, or a replica's capacity has.
         self._has_progress = False  # Running requests have advanced since the last routing.
         self._routed_s = -math.inf
@@ -152,12 +152,12 @@ class Router:
 
     def _fresh_backlogs(
         self, view: QueueView, instances: Sequence[ModelInstance]
-    ) -> dict[ModelInstance, Backlog]:
+    ) -> dict[ModelInstance, ReplicaLoadForecast]:
         """Forecasts each replica's work, including the requests that are migrating to it."""
         backlogs = {}
         for instance in instances:
             if instance not in self._backlogs:
-                self._backlogs[instance] = Backlog.from_instance(instance, view)
+                self._backlogs[instance] = ReplicaLoadForecast.from_instance(instance, view)
             backlogs[instance] = self._backlogs[instance].copy()
         for placement in self._placements.with_destination():
             if placement.destination in backlogs:

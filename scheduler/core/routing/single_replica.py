@@ -41,7 +41,7 @@ def choose_candidates(
     """
     fitting = filter(instance.can_fit, queue.in_order())
     wanted = list(islice(fitting, instance.slots + _SPARE_REQUESTS))
-    wanted += owed_before_swap(queue, instance)
+    wanted += requests_to_serve_before_swap(queue, instance)
     if len(queue.by_account) > 1:
         # To judge the fair shares, the replica must see the tenant that the others are ahead of.
         least_served = queue.shares.least_served(queue.by_account)
@@ -63,7 +63,9 @@ def choose_candidates(
     return to_send, to_revoke
 
 
-def owed_before_swap(queue: WaitingQueue[Request], instance: ModelInstance) -> list[Request]:
+def requests_to_serve_before_swap(
+    queue: WaitingQueue[Request], instance: ModelInstance
+) -> list[Request]:
     """Returns queued requests that a replica must still serve before it unloads their model.
 
     New requests qualify only if they arrived by `instance.arrival_cutoff_s`. Each tenant's queue is

@@ -197,7 +197,7 @@ class ReplicaManager:
         if text != (before.text if before else text_if_fine):
             self._bus.set_status(part, not problem, text)
 
-    def publish_samples(self, events: Iterable[ev.Sample | ev.Log]) -> None:
+    def publish_metrics(self, events: Iterable[ev.Sample | ev.Log]) -> None:
         """Publishes a replica's metrics and log lines, and updates the dispatcher's cost model."""
         completed = [self._complete(one) if isinstance(one, ev.Sample) else one for one in events]
         self._bus.publish(completed)

@@ -127,7 +127,7 @@ def can_truncate(shape: ModelShape) -> bool:
     return not (shape.state_bytes or shape.whole_sequences_only)
 
 
-def rows_for_drafts(shape: ModelShape, options: LoadOptions) -> int:
+def max_draft_tokens(shape: ModelShape, options: LoadOptions) -> int:
     """Returns the most draft tokens that a step may verify, which is 0 without speculation."""
     return max_draft_rows(options.slots) if options.speculates and can_truncate(shape) else 0
 
@@ -146,7 +146,7 @@ def context_sizes(shape: ModelShape, options: LoadOptions) -> ContextSizes:
     sequences = options.slots + idle_prefixes + 1
     return ContextSizes(
         sequences,
-        logit_rows=max(sequences, options.slots + rows_for_drafts(shape, options)),
+        logit_rows=max(sequences, options.slots + max_draft_tokens(shape, options)),
         full_windows=shape.whole_sequences_only or options.needs_full_rollback,
     )
 

@@ -25,7 +25,7 @@ from scheduler.backends.llama.loading.memory_profiler import (
     MemoryProfiler,
     context_footprints,
     context_sizes,
-    rows_for_drafts,
+    max_draft_tokens,
 )
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, CostModel
@@ -142,7 +142,7 @@ def _load_layout(
         kv_tokens=layout.kv_tokens,
         sequences=sizes.sequences,
         step_tokens=llama.llama_n_batch(context),
-        draft_rows=rows_for_drafts(shape, options),
+        draft_rows=max_draft_tokens(shape, options),
         offload_size=offload_size,
         prior_cost=_prior_cost(shape, layout, options, footprints[-1].weights_bytes, is_dense),
         whole_sequences_only=shape.whole_sequences_only,

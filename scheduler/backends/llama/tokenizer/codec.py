@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from scheduler.backends.interface import Compiled, Pooling
+from scheduler.backends.interface import CompiledSampler, Pooling
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.loading.create_model_and_context import open_model, read_metadata
 from scheduler.backends.llama.metadata.model_card import (
@@ -130,7 +130,7 @@ class LlamaCodec:
         self._grammar_compiler = GrammarCompiler(
             self._vocab, vocabulary.pieces, special_ids, self.eog_tokens
         )
-        self._compiled = weakref.WeakValueDictionary[str | DryParams, Compiled]()
+        self._compiled = weakref.WeakValueDictionary[str | DryParams, CompiledSampler]()
 
     def _read_bos_tokens(self) -> list[int]:
         bos = llama.llama_vocab_bos(self._vocab)
@@ -266,7 +266,7 @@ class LlamaCodec:
         count = call_with_stack(stack_bytes, partial(llama.llama_tokenize, *arguments))
         return array("i", ctypes.string_at(ids, count * ctypes.sizeof(ctypes.c_int32)))
 
-    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
+    def prepare_sampling(self, sampling: SamplingParams) -> list[CompiledSampler]:
         compiled = []
         if sampling.dry:
             compiled.append(self.dry_sampler(sampling.dry))
@@ -274,21 +274,21 @@ class LlamaCodec:
             compiled.append(self.compile_grammar(sampling.grammar))
         return compiled
 
-    def compile_grammar(self, lark: str) -> Compiled:
+    def compile_grammar(self, lark: str) -> CompiledSampler:
         compiled = self._compiled.get(lark)
         if compiled is None:
-            compiled = Compiled(self._grammar_compiler.compile(lark))
+            compiled = CompiledSampler(self._grammar_compiler.compile(lark))
             self._compiled[lark] = compiled
         return compiled
 
-    def dry_sampler(self, dry: DryParams) -> Compiled:
+    def dry_sampler(self, dry: DryParams) -> CompiledSampler:
         """Returns a cached DRY sampler for requests to clone, since building one is slow."""
         compiled = self._compiled.get(dry)
         if compiled is None:
             breakers = (ctypes.c_char_p * len(dry.breakers))(*map(str.encode, dry.breakers))
             penalty = (dry.multiplier, dry.base, dry.allowed_length, dry.window)
             sampler = llama.llama_sampler_init_dry(self._vocab, *penalty, breakers, len(breakers))
-            compiled = Compiled(sampler)
+            compiled = CompiledSampler(sampler)
             weakref.finalize(compiled, llama.llama_sampler_free, sampler).atexit = False
             self._compiled[dry] = compiled
         return compiled
