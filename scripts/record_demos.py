@@ -18,7 +18,7 @@ from itertools import cycle
 from pathlib import Path
 
 import recordings
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
 from scheduler.backends.interface import EngineOptions
@@ -123,7 +123,7 @@ def recording_to(path: Path, settings: Settings) -> Iterator[Demo]:
             demo.wait_until(lambda: server.service.ready)
             yield demo
         finally:
-            server.send(operator_commands.Stop(0))
+            server.send(operator_command_types.Stop(0))
             server.stopped.wait()
 
 
@@ -138,7 +138,7 @@ def record_blocked_fifo(path: Path) -> None:
         demo.caption("Each short request needs under a second, and waits for every long one.")
         time.sleep(4)
         demo.caption("Switch to boost: the long request is preempted, and the short ones clear.")
-        demo.server.send(operator_commands.SetPolicy("boost"))
+        demo.server.send(operator_command_types.SetPolicy("boost"))
         demo.wait_until(lambda: demo.service.in_flight <= 4)
         demo.caption("The long requests resume where they stopped. Nothing was lost.")
         demo.finish("All done. In the Timeline view, s shows this run beside FIFO.")
@@ -164,7 +164,7 @@ def record_starved_sejf(path: Path) -> None:
             f"Long request #{first} arrives. There is always a shorter one, so it starves."
         )
         keep_busy_for(12)
-        demo.server.send(operator_commands.SetPolicy("boost"))
+        demo.server.send(operator_command_types.SetPolicy("boost"))
         demo.caption(f"Switch to boost: #{first} has waited past the window, so it runs at once.")
         demo.wait_until(lambda: first not in demo.request_log.live, keep_busy)
         keep_busy_for(1)

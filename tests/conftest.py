@@ -34,6 +34,8 @@ _MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "serve
 
 
 def pytest_collection_modifyitems(items):
+    # The Ray tests take longest, so they start first, or the other workers would wait for them.
+    items.sort(key=lambda item: item.path.parent.name != "cluster")
     for item in items:
         for fixture, marker in _MARKERS.items():
             if fixture in item.fixturenames:

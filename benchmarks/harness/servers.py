@@ -17,7 +17,7 @@ from unittest import mock
 import httpx
 
 from iq_console.server.lifecycle import Server
-from iq_console.server.operator_commands import Stop
+from iq_console.server.operator_command_types import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import open_engine
 from scheduler.backends.interface import Codec, Engine, EngineOptions

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarks.harness.measuring import process_status
 from benchmarks.harness.servers import SMALL_MODEL, capture_engines, run_server_in_process
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import EngineOptions
@@ -79,7 +79,7 @@ class Soak:
 
     def _switch_policy(self) -> None:
         """Switch to a random policy, and count the preemptions and switches since the last time."""
-        self._server.send(operator_commands.SetPolicy(self._rng.choice(list(LIVE))))
+        self._server.send(operator_command_types.SetPolicy(self._rng.choice(list(LIVE))))
         for event in self._server.take_events() or ():
             if isinstance(event, Paused):
                 self._seen["preemptions"] += 1

@@ -13,7 +13,7 @@ from scheduler.backends.interface import EngineOptions
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.settings import Settings
-from scheduler.serving.local_startup import serve_locally
+from scheduler.serving.in_process_startup import serve_locally
 from scheduler.serving.service import Service
 from scheduler.task import SamplingParams, Task
 from scheduler.telemetry.request_log import RequestLog

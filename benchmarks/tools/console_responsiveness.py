@@ -20,7 +20,7 @@ import recordings
 from benchmarks.harness.measuring import process_status
 from benchmarks.harness.servers import IQ_CONSOLE, server_pid
 from iq_console.screen.state.event_sources import ReplaySource
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 from iq_console.server.control_socket import SocketLink
 from scheduler.core import events as ev
 from scheduler.telemetry.event_bus import EventBus
@@ -77,8 +77,8 @@ def measure_live(state_dir: Path) -> None:
         terminal.read(15)
         print(f"idle: {(process_status(pid)['cpu_s'] - before) / 15:.1%} of a core")
         link = SocketLink(state_dir)
-        link.send(operator_commands.Burst(5000))
-        link.send(operator_commands.Burst(200))
+        link.send(operator_command_types.Burst(5000))
+        link.send(operator_command_types.Burst(200))
         link.close()
         terminal.read(25)
         output_bytes, elapsed_s = terminal.read(8)

@@ -143,7 +143,7 @@ def _reload_server(revoked: list["ApiKey"], config_path: Path, state_dir: Path) 
     no server at `state_dir` uses this config, or if it does not reply.
     """
     from iq_console.server.control_socket import SocketLink
-    from iq_console.server.operator_commands import ReloadConfig
+    from iq_console.server.operator_command_types import ReloadConfig
     from iq_console.server.saved_operator_choices import ChoicesFile
     from scheduler.core.events import Mark
 

@@ -40,7 +40,7 @@ def print_line(line: str | Text = "", style: str = "") -> None:
     """Prints a line in a Rich style, or in plain ASCII if standard output is not UTF-8."""
     text = Text(formatting.sanitize(line), style) if isinstance(line, str) else line
     if (sys.stdout.encoding or "").lower() != "utf-8":
-        from iq_console.screen.widgets.ascii_filter import to_ascii
+        from iq_console.screen.widgets.ascii_fallback import to_ascii
 
         text = Text(to_ascii(text.plain))
     Console(highlight=False).print(text, soft_wrap=True)

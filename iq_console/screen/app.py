@@ -26,9 +26,9 @@ from iq_console.screen.key_bindings.registry import available_keys
 from iq_console.screen.layout import BORDER_SIZE, MAX_PANES, arrange
 from iq_console.screen.state.policy_what_if_runner import WhatIfRunner
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.ascii_filter import AsciiFilter
+from iq_console.screen.widgets.ascii_fallback import AsciiFilter
 from iq_console.screen.widgets.pane_canvas import Canvas
-from iq_console.server.operator_commands import Command
+from iq_console.server.operator_command_types import Command
 from scheduler.errors import InferQueueError
 
 _TICK_S = 1 / 3

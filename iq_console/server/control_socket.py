@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from iq_console.server.operator_commands import Command
+from iq_console.server.operator_command_types import Command
 from iq_console.server.state_dir_lock import lock_holder
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError

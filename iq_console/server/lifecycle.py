@@ -23,7 +23,7 @@ from iq_console.api.http_server import HttpServer, bind_socket, socket_address
 from iq_console.server.config_reload import ConfigReloader
 from iq_console.server.lock_and_socket_watchdog import StateDirectory
 from iq_console.server.operator_command_handler import OperatorCommandHandler
-from iq_console.server.operator_commands import Command, Stop
+from iq_console.server.operator_command_types import Command, Stop
 from iq_console.server.options import ServerOptions
 from iq_console.server.saved_operator_choices import ChoicesFile
 from iq_console.server.startup_checks import CheckedInputs, check_options
@@ -34,7 +34,7 @@ from scheduler.models.hardware.host_memory_limits import (
     tune_malloc_to_release_memory,
 )
 from scheduler.predictors.subprocess_messages import PredictorSetup
-from scheduler.serving.local_startup import serve_locally
+from scheduler.serving.in_process_startup import serve_locally
 from scheduler.serving.service import Service
 from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 from scheduler.telemetry.recordings.recorder import Recorder, check_record_path

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from iq_console.server.control_socket import ControlSocket
-from iq_console.server.operator_commands import Command
+from iq_console.server.operator_command_types import Command
 from iq_console.server.state_dir_lock import StateLock
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error

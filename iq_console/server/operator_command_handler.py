@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from iq_console.server.config_reload import ConfigReloader
 from iq_console.server.saved_operator_choices import ChoicesFile
 from scheduler.serving.service import Service

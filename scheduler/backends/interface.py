@@ -16,8 +16,8 @@ from scheduler.core.cost_model import CostModel
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.settings import ModelKind, OffloadSize
 from scheduler.core.step_plan import StepPlan, StepResult
-from scheduler.models.chat.chat_format import ChatFormat
 from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.chat.render_and_parse import ChatFormat
 from scheduler.models.image_decoding import Image
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sizing.fit_to_memory import LoadOptions

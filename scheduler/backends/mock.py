@@ -26,8 +26,8 @@ from scheduler.core.step_plan import (
     StepResult,
 )
 from scheduler.errors import RequestError
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 from scheduler.models.image_decoding import Image
 from scheduler.task import SamplingParams, Task
 

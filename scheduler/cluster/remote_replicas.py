@@ -25,7 +25,7 @@ from scheduler.cluster.driver_messages import (
 )
 from scheduler.cluster.model_manifest import ModelManifest
 from scheduler.cluster.replica_actor import ActorConfig, ToActor
-from scheduler.core.replica_messages import LoadModel
+from scheduler.core.scheduler_commands import LoadModel
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.helper_process import HelperProcess

@@ -5,7 +5,7 @@ One dispatcher (`dispatch/`) admits requests, ranks them (`queueing/`), estimate
 a scheduler (`schedule/`) plans every step over a KV cache (`kvcache/`), with speculative decoding
 (`spec_decode/`). Both sides predict how long work takes with `estimate/`.
 
-The modules at this level are the types that all those share. `replica_messages` pass between the
+The modules at this level are the types that all those share. `scheduler_commands` pass between the
 dispatcher and a scheduler, a `step_plan` between a scheduler and its engine, and `events` go out to
 all. Throughout, a *cell* is the KV cache of one token, a *model instance* is one model on one
 replica, and a *paused* request is one that has been preempted.

@@ -3,7 +3,7 @@
 - `RequestSpec` is what is fixed at admission. It travels to the replica unchanged.
 - `Request` adds what policies rank by: the predicted length, the progress and the cache hit.
 - `DispatcherRequest` and `ReplicaRequest` add what only one side needs. Each side has its own
-  object for the same request, and the two are kept in step by `replica_messages.py`.
+  object for the same request, and the two are kept in step by `scheduler_commands.py`.
 
 Which replica holds a request is not stored here, but in `routing/request_placement.py`.
 """

@@ -1,12 +1,12 @@
 """Runs the scheduling core as a live server, with real threads, clocks and engines.
 
-`service.py` is the entry point. Other threads put `inbox_commands.py` in its inbox, and its one
+`service.py` is the entry point. Other threads put `service_commands.py` in its inbox, and its one
 thread drives the dispatcher, which owns the queue. It talks to replicas only through
 `replica_messages.py`, and starts once `wait_for_first_model.py` has seen one come up.
 
 On the service's side, `requests/` turns tokens into text for clients, `registry/` knows the models,
 and `replicas/` starts and restarts the replicas. On a replica's side, `worker/` is the loop that
 steps the models, and `transport/` is where that loop runs. Both sides sum their gauges with
-`gauge_totals.py`. `local_startup.py` puts the two sides together in one process, and
+`gauge_totals.py`. `in_process_startup.py` puts the two sides together in one process, and
 `scheduler.cluster` does so on Ray.
 """

@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
-from scheduler.core.replica_messages import Command, SchedulerStats
 from scheduler.core.replicas.model_instance import LoadedModelInfo
+from scheduler.core.scheduler_commands import Command, SchedulerStats
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVPayload, Logprob
 from scheduler.task import Task

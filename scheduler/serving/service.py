@@ -19,7 +19,7 @@ On its way, one request has these records, which share its id:
     ReplicaRequest     that replica's scheduler's record of it
     RequestState       its output so far, in the output processor
 
-Any thread may call the public methods. They only read state, or queue one of `inbox_commands.py`.
+Any thread may call the public methods. They only read state, or queue one of `service_commands.py`.
 """
 
 from __future__ import annotations
@@ -38,15 +38,15 @@ from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.replica_messages import AddRequest
 from scheduler.core.replicas.model_instance import ModelInstance, instance_name, split_instance_name
 from scheduler.core.request import matches_tenant
+from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.settings import Settings
 from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.subprocess_client import PredictorProcessClient
 from scheduler.predictors.subprocess_messages import PredictorSetup
-from scheduler.serving import inbox_commands as cmd
+from scheduler.serving import service_commands as cmd
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
 from scheduler.serving.registry.client_unload_requests import ClientUnloads
 from scheduler.serving.registry.model_manager import ModelManager
@@ -426,7 +426,7 @@ class Service:
         self._dispatch()
         self._supervisor.close(self.bus.now())
 
-    # The operator's actions. `inbox_commands.py` says what each one does.
+    # The operator's actions. `service_commands.py` says what each one does.
 
     def start_predictor(self, setup: PredictorSetup) -> None:
         """Starts the process that predicts answer lengths. Until it is up, a default is used."""

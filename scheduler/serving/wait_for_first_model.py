@@ -9,9 +9,9 @@ import time
 from scheduler.core import events as ev
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.serving.inbox_commands import ServiceCommand
 from scheduler.serving.replica_messages import FromReplica, ModelLoaded, ReplicaStopped
 from scheduler.serving.replicas.supervisor import ReplicaSupervisor
+from scheduler.serving.service_commands import ServiceCommand
 
 # When every replica that found a node has failed, the others get this long to find one.
 _PLACEMENT_WAIT_S = 10.0

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from scheduler.core.cost_model import CostModel, StepWork
-from scheduler.core.replica_messages import AddRequest, Command
 from scheduler.core.request import Prompt
 from scheduler.core.schedule.command_handler import (
     ReplicaCommandHandler,
     enqueue_request,
     make_scheduler,
 )
+from scheduler.core.scheduler_commands import AddRequest, Command
 from scheduler.core.settings import ModelSettings, Settings
 from scheduler.core.step_plan import RequestOutput, StepPlan, StepResult
 from scheduler.policies import BASELINES, LIVE
@@ -165,7 +165,7 @@ class SimulatedLoad(NamedTuple):
 class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
     """A replica on the virtual clock, which starts with the first of its models loaded.
 
-    The simulator calls `schedule`, then `begin_jump`, and `finish_jump` at `busy_until_s`.
+    The simulator calls `schedule`, then `begin_steps`, and `finish_steps` at `busy_until_s`.
     """
 
     def __init__(

@@ -23,7 +23,6 @@ from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.queueing.policy import FOREVER, Policy
-from scheduler.core.replica_messages import AddRequest
 from scheduler.core.replicas.model_instance import (
     LoadedModelInfo,
     instance_name,
@@ -31,6 +30,7 @@ from scheduler.core.replicas.model_instance import (
 )
 from scheduler.core.request import Prompt
 from scheduler.core.routing.prefix_affinity import PromptFingerprint, block_hashes
+from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.settings import DEFAULT_CROWD, ModelSettings, Settings
 from scheduler.core.spec_decode.draft_lengths import max_draft_rows
 from scheduler.policies import find_policy

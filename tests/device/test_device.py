@@ -26,7 +26,7 @@ from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.core.settings import Settings
 from scheduler.models.sizing.fit_to_memory import MemoryLayout
-from scheduler.serving.local_startup import serve_locally
+from scheduler.serving.in_process_startup import serve_locally
 from scheduler.task import Caller
 from workloads.analysis.load_recorded_run import RecordedRun
 

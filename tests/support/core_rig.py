@@ -19,12 +19,12 @@ from scheduler.core.cost_model import UNIT_COST, StepWork
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.kvcache.usage_by_conversation import cache_usage
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.replica_messages import AddRequest, LoadModel, MigrateRequest, UnloadModel
 from scheduler.core.replicas.model_instance import LoadedModelInfo, instance_name
 from scheduler.core.replicas.model_swap_coordination import SWAP_CHECK_S
 from scheduler.core.request import Prompt
 from scheduler.core.routing.prefix_affinity import PromptFingerprint, block_hashes
 from scheduler.core.schedule.scheduler import Scheduler
+from scheduler.core.scheduler_commands import AddRequest, LoadModel, MigrateRequest, UnloadModel
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import StepPlan
 from scheduler.policies import BASELINES, LIVE

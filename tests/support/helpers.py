@@ -18,12 +18,12 @@ import openai
 from benchmarks.harness.servers import capture_engines
 from iq_console.__main__ import main
 from iq_console.server.lifecycle import Server
-from iq_console.server.operator_commands import Stop
+from iq_console.server.operator_command_types import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.core.settings import Settings
 from scheduler.predictors.prompt_features import PromptSummary
-from scheduler.serving.local_startup import serve_locally
+from scheduler.serving.in_process_startup import serve_locally
 from scheduler.task import Caller, SamplingParams, Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

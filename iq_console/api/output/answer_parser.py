@@ -17,7 +17,6 @@ import msgspec
 from iq_console.api.errors import ApiError
 from iq_console.api.http.json_decoding import decode_json_object
 from iq_console.api.output.strict_tool_calls import find_violation
-from scheduler.models.chat.chat_format import ChatFormat
 from scheduler.models.chat.family_spec import THINK_TAGS
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.parse.output_deltas import (
@@ -29,6 +28,7 @@ from scheduler.models.chat.parse.output_deltas import (
     ToolCallStart,
 )
 from scheduler.models.chat.parse.output_parser import AnswerStage
+from scheduler.models.chat.render_and_parse import ChatFormat
 
 # Reasoning is returned in a field of its own, in the content between <think> tags, or not at all.
 ReasoningFormat = Literal["separate", "inline", "hidden"]

@@ -28,12 +28,12 @@ from iq_console.api.prompts.sampling_params import SamplingFields
 from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.backends.interface import Codec
 from scheduler.errors import ContextLengthError, RequestError
-from scheduler.models.chat.chat_format import PromptEnding, RenderedPrompt
 from scheduler.models.chat.family_spec import JSON_ARGUMENTS
 from scheduler.models.chat.grammar.structured_output import chat_answer_grammar
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.chat.render_and_parse import PromptEnding, RenderedPrompt
 from scheduler.predictors.prompt_features import PromptSummary
 from scheduler.serving.registry.catalog import ModelCatalog, ServedModel
 from scheduler.task import Caller, ReasoningBudget, SamplingParams, Task

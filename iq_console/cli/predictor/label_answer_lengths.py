@@ -37,7 +37,7 @@ def label(
     from scheduler.backends.engine_factory import EngineOptions, choose_model
     from scheduler.core.settings import Settings
     from scheduler.models.sources.pull import pull
-    from scheduler.serving.local_startup import serve_locally
+    from scheduler.serving.in_process_startup import serve_locally
     from workloads.predictor_eval.label_generation import LabelGenerator, model_identity
     from workloads.readers import read_workload
     from workloads.traffic import built_in_prompts

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import recordings
 from iq_console.cli import shared_options as opt
 from iq_console.cli.output import print_message
-from iq_console.server import operator_commands, terminal_detach
+from iq_console.server import operator_command_types, terminal_detach
 
 if TYPE_CHECKING:
     from iq_console.screen.state.event_sources import ReplaySource
@@ -53,7 +53,7 @@ def stop(
 
     state_dir = opt.resolve_state_dir(state_dir)
     link = SocketLink(state_dir)
-    link.send(operator_commands.Stop(drain))
+    link.send(operator_command_types.Stop(drain))
     wait_until_unlocked(state_dir, link)
     print_message("Stopped.")
 
@@ -81,7 +81,7 @@ def replay(
 
 def open_console(
     role: "LaunchMode",
-    link: operator_commands.ServerLink | None,
+    link: operator_command_types.ServerLink | None,
     replay_source: "ReplaySource | None",
     state_dir: Path,
     ascii: bool,

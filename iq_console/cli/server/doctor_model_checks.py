@@ -54,7 +54,7 @@ class ModelChecks:
         if self._is_mock:
             return "MOCK: no model is loaded"
         from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
-        from scheduler.backends.llama.metadata.model_card import gguf_chat_template
+        from scheduler.backends.llama.metadata.gguf_model_info import gguf_chat_template
 
         path = self._model_path(self._engine.model)
         if self._kind != "generates":

@@ -14,7 +14,7 @@ from iq_console.cli.config_file_flags import command_line_flags
 from iq_console.cli.output import print_message
 from iq_console.cli.server.attach_stop_replay import open_console
 from iq_console.cli.server.serve_options import apply_config, server_options
-from iq_console.server import operator_commands, terminal_detach
+from iq_console.server import operator_command_types, terminal_detach
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 
@@ -151,9 +151,11 @@ def _start_server(options: "ServerOptions") -> "Server":
     from iq_console.server.lifecycle import Server
 
     server = Server(options)
-    first_stop = iter([operator_commands.Stop()])
+    first_stop = iter([operator_command_types.Stop()])
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: server.send(next(first_stop, operator_commands.Stop(0))))
+        signal.signal(
+            number, lambda *_: server.send(next(first_stop, operator_command_types.Stop(0)))
+        )
     if not server.start(print_message):
         print_message("Stopped while loading.")
         # A load cannot be interrupted, and its thread would crash if the interpreter shut down.

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from iq_console.screen.dialogs import Dialog
 from iq_console.screen.state.ui_state import VIEWS, UiState
-from iq_console.server.operator_commands import Command
+from iq_console.server.operator_command_types import Command
 
 # Why the console closed: the operator detached or quit, or the server has gone.
 ExitReason = Literal["detach", "gone", "quit"]

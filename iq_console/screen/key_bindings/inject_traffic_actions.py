@@ -10,7 +10,7 @@ from iq_console.screen.dialogs import Form
 from iq_console.screen.key_bindings.action_types import ActionContext
 from iq_console.screen.key_bindings.server_actions import confirm_if_clients_active
 from iq_console.screen.state.dashboard import DashboardState
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.errors import InferQueueError
 from workloads.analysis.queueing_theory import busy_batch_size
 

@@ -12,7 +12,7 @@ from iq_console.screen.key_bindings.action_types import Action, Key
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.policy_labels import POLICY_BY_KEY, POLICY_KEY_RANGE
 from iq_console.screen.widgets.table import SCROLL_KEYS
-from iq_console.server.operator_commands import BURST_SIZE
+from iq_console.server.operator_command_types import BURST_SIZE
 
 _REQUEST_VIEWS = ("live", "timeline", "predictor", "cache")  # Their rows are requests.
 _SCROLL_DESCRIPTIONS = {

@@ -15,7 +15,7 @@ from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.state.tenant_usage import TenantUsage, api_key_name
 from iq_console.screen.state.ui_state import UiState
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.core.events import RequestRecord
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.telemetry.request_log import is_waiting

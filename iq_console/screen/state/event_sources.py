@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from iq_console.screen.state.dashboard import DashboardState
-from iq_console.server.operator_commands import ServerLink
+from iq_console.server.operator_command_types import ServerLink
 from scheduler.core import events as ev
 from scheduler.telemetry.event_bus import HISTORY_S
 from scheduler.telemetry.event_json import without_any_text

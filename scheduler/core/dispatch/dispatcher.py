@@ -18,20 +18,13 @@ from scheduler.core.dispatch.auto_batch_size import AutoBatchSizer
 from scheduler.core.dispatch.dispatcher_queries import DispatcherStatus
 from scheduler.core.dispatch.fair_share_sync import ShareUpdater
 from scheduler.core.dispatch.queue_timeouts import OversizedRequests, QueueTimeouts
-from scheduler.core.dispatch.traffic_estimate_refresh import EstimateRefresher
+from scheduler.core.dispatch.ranking_stats_refresh import EstimateRefresher
 from scheduler.core.estimate.length_calibration import LengthCalibration
 from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.eta.queue_positions import QueueEta
 from scheduler.core.kvcache.reuse_prediction import FIRST_TURN
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.queueing.policy import Policy, QueueView
-from scheduler.core.replica_messages import (
-    AbortRequest,
-    Command,
-    SchedulerStats,
-    SetBatchSize,
-    SetReuseForecast,
-)
 from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
 from scheduler.core.replicas.model_swap_coordination import next_swap_check_s, order_swaps
@@ -39,6 +32,13 @@ from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Account, DispatcherRequest, Request, RequestSpec, State
 from scheduler.core.routing.prefix_affinity import ConversationTracker, PromptFingerprint
 from scheduler.core.routing.router import Router
+from scheduler.core.scheduler_commands import (
+    AbortRequest,
+    Command,
+    SchedulerStats,
+    SetBatchSize,
+    SetReuseForecast,
+)
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVLayout
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 
 from scheduler.core.queueing.fair_shares import FairShares
-from scheduler.core.replica_messages import SetFairShares
 from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.replica_table import ReplicaTable
+from scheduler.core.scheduler_commands import SetFairShares
 
 # With several replicas, each one's copy of the counters is at most this old.
 _MAX_AGE_S = 0.25

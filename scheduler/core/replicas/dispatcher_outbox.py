@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from scheduler.core.events import AnyEvent
-from scheduler.core.replica_messages import AddRequest, Command
 from scheduler.core.replicas.model_instance import ModelInstance
+from scheduler.core.scheduler_commands import AddRequest, Command
 
 
 class Outbox:

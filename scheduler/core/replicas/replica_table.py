@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterable, Mapping
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.queueing.policy import QueueView
-from scheduler.core.replica_messages import Command, LoadModel, SetControls, UnloadModel
 from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance, group_by_model
 from scheduler.core.replicas.model_swap_policy import SwapDecision
+from scheduler.core.scheduler_commands import Command, LoadModel, SetControls, UnloadModel
 from scheduler.core.settings import ModelSettings, Settings
 
 

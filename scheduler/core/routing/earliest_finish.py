@@ -21,7 +21,7 @@ from scheduler.core.request import Request, State
 from scheduler.core.routing.prefix_affinity import ConversationTracker
 from scheduler.core.routing.replica_backlog import EarliestStart, ReplicaLoadForecast
 from scheduler.core.routing.request_placement import Placement, PlacementTable
-from scheduler.core.routing.single_replica import requests_to_serve_before_swap
+from scheduler.core.routing.single_replica_routing import requests_to_serve_before_swap
 
 # A paused request with more KV state than this is recomputed on its new replica, and not sent.
 _MAX_MIGRATED_BYTES = 256 << 20

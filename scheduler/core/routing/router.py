@@ -13,13 +13,6 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from scheduler.core.queueing.policy import QueueView
-from scheduler.core.replica_messages import (
-    AddRequest,
-    MigrateRequest,
-    ResumeState,
-    RevokeRequest,
-    UpdateRequest,
-)
 from scheduler.core.replicas.dispatcher_outbox import Outbox
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
 from scheduler.core.replicas.replica_table import ReplicaTable
@@ -33,10 +26,17 @@ from scheduler.core.routing.request_placement import (
     STANDBY,
     PlacementTable,
 )
-from scheduler.core.routing.single_replica import (
+from scheduler.core.routing.single_replica_routing import (
     MAX_PROTECTED_REQUESTS,
     PROTECTED_PREFIX_TOKENS,
     choose_candidates,
+)
+from scheduler.core.scheduler_commands import (
+    AddRequest,
+    MigrateRequest,
+    ResumeState,
+    RevokeRequest,
+    UpdateRequest,
 )
 from scheduler.core.step_plan import KVLayout
 

@@ -3,7 +3,7 @@
 Start at `scheduler`, which owns the requests and makes every change. It asks the other modules,
 which only read: `start_conditions` whether a request fits, `preemption` whom to preempt,
 `preempted_time_limit` when a preempted answer must resume, `batching` and `batch_splitting` what a
-step holds, and `multi_step_decode` for how many steps a plan stays valid. `chunked_host_copies`
+step holds, and `multi_step_decode` for how many steps a plan stays valid. `chunked_kv_copies`
 spreads a large restore over several steps, and `stats_collector` gathers the report for the
 dispatcher.
 

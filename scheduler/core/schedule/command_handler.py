@@ -12,17 +12,17 @@ from typing import Generic, TypeVar
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.queueing.policy import Policy
-from scheduler.core.replica_messages import (
+from scheduler.core.request import Prompt
+from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
+from scheduler.core.schedule.model_time_slicing import ModelTimeSlicer
+from scheduler.core.schedule.scheduler import Scheduler
+from scheduler.core.scheduler_commands import (
     AddRequest,
     Command,
     LoadModel,
     MigrateRequest,
     UnloadModel,
 )
-from scheduler.core.request import Prompt
-from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
-from scheduler.core.schedule.model_time_slicing import ModelTimeSlicer
-from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.settings import ModelKind, Settings
 from scheduler.core.step_plan import StepPlan
 

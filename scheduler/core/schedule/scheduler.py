@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from scheduler.core import replica_messages
+from scheduler.core import scheduler_commands
 from scheduler.core.batch_size import BatchSize
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.estimate.remaining_work import TrafficHistory
@@ -32,7 +32,7 @@ from scheduler.core.schedule import (
     preemption,
     start_conditions,
 )
-from scheduler.core.schedule.chunked_host_copies import ChunkedCopy, allocate
+from scheduler.core.schedule.chunked_kv_copies import ChunkedCopy, allocate
 from scheduler.core.schedule.stats_collector import KVFate, StatsCollector
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import CacheOp, RequestOutput, StepPlan, StepResult
@@ -115,7 +115,7 @@ class Scheduler:
                 self._finish(request, "failed", output.failure)
 
     def handle(
-        self, command: replica_messages.Command, now: float, prompt: Prompt | None = None
+        self, command: scheduler_commands.Command, now: float, prompt: Prompt | None = None
     ) -> None:
         """Carries out one of the dispatcher's commands, or ignores it if it no longer applies.
 
@@ -124,28 +124,28 @@ class Scheduler:
         self._set_clock(now)
         self._steps_until_reschedule = 0
         match command:
-            case replica_messages.AddRequest():
+            case scheduler_commands.AddRequest():
                 self._add(command, prompt)
-            case replica_messages.UpdateRequest(id) if id in self.requests:
+            case scheduler_commands.UpdateRequest(id) if id in self.requests:
                 self._update(self.requests[id], command)
-            case replica_messages.RevokeRequest(id) if self._is_in_state(id, State.WAITING):
+            case scheduler_commands.RevokeRequest(id) if self._is_in_state(id, State.WAITING):
                 self._return_to_dispatcher(self.requests[id])
-            case replica_messages.MigrateRequest(id, with_kv) if self._is_in_state(
+            case scheduler_commands.MigrateRequest(id, with_kv) if self._is_in_state(
                 id, State.PAUSED
             ):
                 self._return_to_dispatcher(self.requests[id], with_kv)
-            case replica_messages.AbortRequest(id, outcome, reason) if id in self.requests:
+            case scheduler_commands.AbortRequest(id, outcome, reason) if id in self.requests:
                 self._finish(self.requests[id], outcome, reason)
-            case replica_messages.SetControls():
+            case scheduler_commands.SetControls():
                 self._set_controls(command)
-            case replica_messages.SetBatchSize(batch_size):
+            case scheduler_commands.SetBatchSize(batch_size):
                 self.view.batch_size = batch_size
-            case replica_messages.SetReuseForecast(forecast):
+            case scheduler_commands.SetReuseForecast(forecast):
                 self.kv_cache.set_reuse_forecast(forecast)
-            case replica_messages.SetFairShares():
+            case scheduler_commands.SetFairShares():
                 self._set_fair_shares(command)
 
-    def take_stats(self) -> replica_messages.SchedulerStats:
+    def take_stats(self) -> scheduler_commands.SchedulerStats:
         """Returns the report for the dispatcher, of all that has happened since the last one."""
         return self._stats.take(free_cells=self.kv_cache.available)
 
@@ -296,7 +296,7 @@ class Scheduler:
 
     # The changes in a request's state.
 
-    def _add(self, command: replica_messages.AddRequest, prompt: Prompt | None) -> None:
+    def _add(self, command: scheduler_commands.AddRequest, prompt: Prompt | None) -> None:
         request = command.build_request(prompt)
         self.requests[request.id] = request
         if command.resume and command.resume.kv_layout:
@@ -419,7 +419,7 @@ class Scheduler:
             self.waiting.remove(request)
             self._wait(request)
 
-    def _update(self, request: ReplicaRequest, update: replica_messages.UpdateRequest) -> None:
+    def _update(self, request: ReplicaRequest, update: scheduler_commands.UpdateRequest) -> None:
         if request.state is State.RUNNING:
             update.apply_to(request)
         else:
@@ -427,7 +427,7 @@ class Scheduler:
             update.apply_to(request)
             self.view.enqueue(request)
 
-    def _set_controls(self, controls: replica_messages.SetControls) -> None:
+    def _set_controls(self, controls: scheduler_commands.SetControls) -> None:
         """Adopts the dispatcher's policy, estimates and operator's holds, and sorts the queue."""
         view = self.view
         queued = self.waiting.clear()
@@ -447,7 +447,7 @@ class Scheduler:
         for request in queued:
             view.enqueue(request)
 
-    def _set_fair_shares(self, command: replica_messages.SetFairShares) -> None:
+    def _set_fair_shares(self, command: scheduler_commands.SetFairShares) -> None:
         """Adopts the dispatcher's fair-share counters, plus the work not yet reported to it."""
         self.waiting.replace_shares(command.usage, self.view.estimates.slack_s)
         for progress in self._stats.unreported_progress():

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.replica_messages import RequestProgress, SchedulerStats
 from scheduler.core.request import ReplicaRequest, State
+from scheduler.core.scheduler_commands import RequestProgress, SchedulerStats
 from scheduler.core.step_plan import KVLayout
 
 # This is what becomes of a preempted request's KV cache, as `Paused.kept` reports it.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.replica_messages import AddRequest
+from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.step_plan import KVPayload
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import NewTokens

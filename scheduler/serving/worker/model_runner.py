@@ -13,10 +13,10 @@ from scheduler.backends.interface import Speculating
 from scheduler.core import events as ev
 from scheduler.core.cost_model import StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
-from scheduler.core.replica_messages import AddRequest
 from scheduler.core.request import Prompt, Request
 from scheduler.core.schedule.command_handler import enqueue_request, make_scheduler
 from scheduler.core.schedule.scheduler import Scheduler
+from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import KVPayload, RequestOutput, StepPlan, StepResult
 from scheduler.policies import LIVE

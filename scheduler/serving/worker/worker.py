@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from scheduler.backends.engine_factory import take_engine_logs
 from scheduler.core import events as ev
-from scheduler.core.replica_messages import AddRequest, SchedulerStats
 from scheduler.core.schedule.command_handler import ReplicaCommandHandler
+from scheduler.core.scheduler_commands import AddRequest, SchedulerStats
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BatchItem, StepPlan, StepResult
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget

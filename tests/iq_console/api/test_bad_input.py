@@ -5,7 +5,7 @@ import pytest
 from helpers import FRANCE, GREEDY, client_of, http, user
 
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 
 pytestmark = pytest.mark.model
 

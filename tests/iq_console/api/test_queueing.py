@@ -25,7 +25,7 @@ from helpers import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from iq_console.screen.state.event_sources import LiveSource
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 from scheduler.core.events import OUTCOMES, Sample
 
 
@@ -35,7 +35,7 @@ def test_of_six_at_once_two_are_accepted_and_four_told_when_to_retry(servers):
         asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(6)]
         until(lambda: sum(future.done() for future in asked) == 4)
         for record in live(server):
-            server.send(operator_commands.Cancel(record.arrival.id))
+            server.send(operator_command_types.Cancel(record.arrival.id))
     responses = [future.result() for future in asked]
     assert sorted(response.status_code for response in responses) == [410] * 2 + [429] * 4
     assert all(int(r.headers["retry-after"]) >= 1 for r in responses if r.status_code == 429)
@@ -48,7 +48,7 @@ def test_a_client_that_disconnects_is_cancelled_and_its_memory_freed(
 ):
     server = servers(slots=1, kv_tokens=100_000, reuse=False)
     if phase == "waiting":
-        server.send(operator_commands.Hold(True))
+        server.send(operator_command_types.Hold(True))
         until(lambda: server.service.bus.request_log.controls.held)
     prompt = {"messages": user("word " * 50_000)} if phase == "prefill" else {}
     with raw_request(server, LONG | prompt | {"stream": stream}):
@@ -79,7 +79,7 @@ def test_a_waiting_stream_gets_headers_then_comments_then_its_queue_timeout(serv
 
 def test_a_long_queue_keeps_its_order_on_the_screen_and_every_position_in_the_api(servers):
     server = servers(settings={"policy": "sejf"})
-    server.send(operator_commands.Hold(True))
+    server.send(operator_command_types.Hold(True))
     until(lambda: server.service.bus.request_log.controls.held)
     screen = LiveSource(server)
     feed = server.service.bus.subscribe()
@@ -128,7 +128,7 @@ def test_metrics_parse_and_count_the_outcomes(servers):
 def test_a_stop_refuses_new_work_and_lets_the_rest_finish(servers):
     server = servers()
     running = submit(server.service, "Go on.", 150, {"ignore_eos": True})
-    server.send(operator_commands.Stop(60))
+    server.send(operator_command_types.Stop(60))
     until(lambda: server.service.bus.request_log.controls.draining)
     assert http(server, "POST", CHAT, json=SHORT).json()["error"]["code"] == "shutting_down"
     assert server.stopped.wait(60) and running.result.outcome == "completed"

@@ -26,7 +26,7 @@ from samples.sample_images import picture, shown
 from benchmarks.harness.servers import capture_engines
 from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.vision_models import write_vision_model
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.mock import MockEngine
 from scheduler.core import events as ev

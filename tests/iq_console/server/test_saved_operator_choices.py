@@ -2,7 +2,7 @@
 
 from helpers import FORMATS, stop_server
 
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 
 
 def test_the_screens_choices_survive_a_restart_unless_a_flag_or_an_edit_says_otherwise(
@@ -14,9 +14,9 @@ def test_the_screens_choices_survive_a_restart_unless_a_flag_or_an_edit_says_oth
         return server.service.controls.policy, server.service.controls.dial
 
     server = start()
-    server.send(operator_commands.SetPolicy("sejf"))
-    server.send(operator_commands.SetDial(2))
-    server.send(operator_commands.HoldTenant("b", True))
+    server.send(operator_command_types.SetPolicy("sejf"))
+    server.send(operator_command_types.SetDial(2))
+    server.send(operator_command_types.HoldTenant("b", True))
     stop_server(server)
     assert controls_after_restart() == ("sejf", 2)
     assert controls_after_restart(command_line_flags=frozenset({"policy"})) == ("boost", 2)

@@ -8,7 +8,7 @@ from helpers import CHAT, LONG, SHORT, cli, client_of, events_of, http, live, st
 from tiny_models.scripted_qwen import anthropic_of, ollama_of
 
 from benchmarks.synthetic_models import architectures
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.core import events as ev
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import CHAT, LONG, SHORT, events_of, http, live, raw_request, until
 
 from benchmarks.synthetic_models import architectures
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.core import events as ev
 
 

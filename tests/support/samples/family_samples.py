@@ -9,7 +9,7 @@ from functools import cache
 
 from llama_cpp_files import template
 
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 
 THOUGHT = "They want the weather."
 TEXT = "One moment."

@@ -32,7 +32,7 @@ from iq_console.api.prompts.images import MEDIA_MARKER, replace_image_markers
 from iq_console.api.prompts.raw_prompt import detokenize, tokenize_mixed
 from iq_console.api.prompts.sampling_params import check_token_ids
 from scheduler.backends.interface import Codec
-from scheduler.models.chat.chat_format import PromptEnding
+from scheduler.models.chat.render_and_parse import PromptEnding
 from scheduler.serving.registry.catalog import ServedModel, UnavailableModel
 from scheduler.serving.service import Service
 

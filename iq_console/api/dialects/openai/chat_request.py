@@ -26,9 +26,9 @@ from iq_console.api.prompts.conversation_hints import strip_billing_line
 from iq_console.api.prompts.reasoning_params import ReasoningFields, reasoning_text
 from iq_console.api.prompts.sampling_params import TopLogprobs
 from iq_console.api.prompts.unsupported_params import TOKEN_ID_FIELDS, UNSUPPORTED_SAMPLING_FIELDS
-from scheduler.models.chat.chat_format import PromptEnding
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.render.normalize_messages import join_paragraphs
+from scheduler.models.chat.render_and_parse import PromptEnding
 
 _NAMES = DialectNames("chatcmpl-")
 _UNSUPPORTED_FIELDS = {

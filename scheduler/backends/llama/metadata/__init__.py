@@ -1,5 +1,5 @@
 """Reads what a GGUF says about its model, without loading the weights.
 
-`model_card` reads the facts that clients see, `sampling_defaults` the sampling parameters that the
-model's makers recommend, and `model_kind` whether the model generates, embeds or reranks.
+`gguf_model_info` reads the facts that clients see, `sampling_defaults` the sampling parameters that
+the model's makers recommend, and `model_kind` whether the model generates, embeds or reranks.
 """

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from scheduler.backends.interface import CompiledSampler, Pooling
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.loading.create_model_and_context import open_model, read_metadata
-from scheduler.backends.llama.metadata.model_card import (
+from scheduler.backends.llama.metadata.gguf_model_info import (
     gguf_chat_template,
     read_fim_tokens,
     read_model_card,
@@ -33,8 +33,8 @@ from scheduler.backends.llama.tokenizer.run_on_large_stack import call_with_stac
 from scheduler.backends.llama.tokenizer.tokenization_cache import TokenizationCache
 from scheduler.backends.llama.tokenizer.wordpiece import WordPieceTokenizer
 from scheduler.errors import InferQueueError
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.special_tokens import trie_regex
 from scheduler.models.image_decoding import Image
 from scheduler.task import DryParams, SamplingParams

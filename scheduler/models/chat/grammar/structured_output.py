@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from scheduler.models.chat.chat_format import ChatFormat
 from scheduler.models.chat.family_spec import JSON_ARGUMENTS, ModelFamily, ToolCallSyntax
 from scheduler.models.chat.grammar.lark_builder import EMPTY, LarkBuilder, either
 from scheduler.models.chat.grammar.tool_arguments import ArgumentGrammar
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.json_schema.simplify import simplify_for_grammar
 from scheduler.models.chat.parse.output_parser import AnswerStage
+from scheduler.models.chat.render_and_parse import ChatFormat
 from scheduler.models.chat.special_tokens import SpecialTokens
 
 _OPTIONAL_NEWLINES = r"/\n{1,2}/?"

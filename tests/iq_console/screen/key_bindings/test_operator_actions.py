@@ -10,7 +10,7 @@ from screens import pane_lines, run_console, screen_text, send_keys_at_once, wai
 from iq_console.screen.key_bindings.registry import ACTIONS
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.core.events import Mark
 
 pytestmark = pytest.mark.terminal

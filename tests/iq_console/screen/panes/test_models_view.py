@@ -9,7 +9,7 @@ from screens import pane_lines, run_console, wait_for
 
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.server.operator_commands import CancelTenant
+from iq_console.server.operator_command_types import CancelTenant
 
 
 @pytest.mark.terminal

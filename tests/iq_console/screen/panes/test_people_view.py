@@ -10,7 +10,7 @@ from screens import pane_lines, run_console, wait_for
 from iq_console.screen.panes import tenant_shares
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
-from iq_console.server import operator_commands as cmd
+from iq_console.server import operator_command_types as cmd
 from scheduler.core import events as ev
 
 ENDLESS = (4000, {"ignore_eos": True})

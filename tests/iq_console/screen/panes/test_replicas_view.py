@@ -11,7 +11,7 @@ from screens import pane_lines, paused_replay, run_console, send_keys_at_once, w
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import VIEWS, UiState
 from iq_console.server import lifecycle
-from iq_console.server.operator_commands import CancelTenant
+from iq_console.server.operator_command_types import CancelTenant
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.events import Mark
 

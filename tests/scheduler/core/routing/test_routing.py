@@ -9,7 +9,7 @@ from core_rig import ANSWER_TOKEN, Rig
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.replica_messages import AddRequest
+from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.settings import OffloadSize
 from scheduler.telemetry.stats.bottleneck_diagnosis import diagnose
 from workloads.analysis.explain_request import RequestQuery, explain_request

@@ -15,7 +15,7 @@ import recordings
 import scheduler
 import workloads
 from iq_console.screen.state.event_sources import ReplaySource
-from iq_console.server import operator_commands
+from iq_console.server import operator_command_types
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.recordings.recorder import Recorder, Retention, prune
 from workloads.analysis.load_recorded_run import RecordedRun
@@ -53,8 +53,8 @@ def test_a_report_counts_a_request_under_the_policy_that_started_it(servers):
     )
     until(lambda: first.text)
     for policy in ("adaptive", "sejf"):
-        server.send(operator_commands.SetPolicy(policy))
-    server.send(operator_commands.Cancel(first.id))
+        server.send(operator_command_types.SetPolicy(policy))
+    server.send(operator_command_types.Cancel(first.id))
     second.wait()
     stop_server(server)
     found = cli("report", server.recorder.path, "--json").json

@@ -39,7 +39,7 @@ from iq_console.api.prompts.reasoning_params import ReasoningFields
 from iq_console.api.prompts.sampling_params import TopLogprobs
 from iq_console.api.submit_and_receive import find_own_generation
 from scheduler.errors import ContextLengthError
-from scheduler.models.chat.chat_format import PromptEnding
+from scheduler.models.chat.render_and_parse import PromptEnding
 
 _NAMES = DialectNames("resp_", messages_param="input", schema_param="text.format")
 _UNSUPPORTED_FIELDS = {

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 
 FRAGMENTS = "Hello| 12345|\n\n|  |é|😀|def f():|\t|naïve|日本語|'s|\0".split("|")  # noqa: SIM905
 

@@ -8,10 +8,10 @@ import pytest
 from helpers import user
 from samples.family_samples import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOL_SCHEMAS, TOOLS, format_of
 
-from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.known_families import FAMILIES
 from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, TextDelta, ToolCallStart
 from scheduler.models.chat.parse.output_parser import AnswerStage
+from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.special_tokens import PLACEHOLDER
 
 WEATHER = ("weather", ARGUMENTS)

@@ -10,9 +10,9 @@ from llama_cpp_files import template, template_names
 from samples.family_samples import SAMPLES, TOOLS, WEATHER, format_of
 
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.models.chat.chat_format import ChatFormat, PromptEnding, SpecialVocabulary
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.render.jinja_template import read_template_file
+from scheduler.models.chat.render_and_parse import ChatFormat, PromptEnding, SpecialVocabulary
 
 # These templates are for speech, take no text as a message, or read tools from a variable of their own.
 NOT_FOR_CHAT = re.compile("tts|translategemma|firefunction")
