@@ -244,6 +244,8 @@ def main(names: list[str]) -> None:
     for path in recordings.bundled():
         if not names or path.stem in names:
             _RECORDERS[path.stem](path)
+            # llama.cpp logs the model's path, which would name the user who made the recording.
+            path.write_text(path.read_text().replace(f"{Path.home()}/", "~/"))
             path.chmod(0o644)
 
 

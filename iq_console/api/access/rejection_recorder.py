@@ -17,7 +17,7 @@ _MAX_DECLINED_EVENTS_PER_S = 20
 class RejectionRecorder:
     """Reports the API's error responses to the scheduler's metrics and its event log.
 
-    A 429 counts as a rejected request. Any other error is published as a `HttpRequestRefused` event.
+    A 429 counts as a rejected request. Any other error is published as `HttpRequestRefused`.
     """
 
     def __init__(self, service: Service) -> None:

@@ -60,7 +60,7 @@ class WhatIfRunner:
         self._resting_since = -math.inf
         self._predictor_kept_up_at = -math.inf
         # These two are on the dashboard's clock.
-        self._next_refresh_s = math.inf
+        self._next_refresh_s = math.inf  # This is finite only during a burst.
         self._refresh_interval_s = _FIRST_REFRESH_S
 
     def update(self, dashboard: DashboardState, low_cpu: bool) -> None:
@@ -70,6 +70,7 @@ class WhatIfRunner:
             self.result = None
             self._last_traffic = ()
             self._resting_since = -math.inf
+            self._next_refresh_s = math.inf
         if self._simulating is None:
             self._start_if_due(dashboard, low_cpu)
         else:
@@ -92,7 +93,7 @@ class WhatIfRunner:
 
         in_flight = bool(dashboard.request_log.live)
         burst_started = predicted_count >= 2 * self._last_predicted_count + _MIN_BURST
-        burst_ended = self._last_predicted_count >= _MIN_BURST and not in_flight
+        burst_ended = self._next_refresh_s < math.inf and not in_flight
         # A burst's first result rests on few measured steps, and on no finished answer.
         refresh_due = in_flight and dashboard.now >= self._next_refresh_s
         ready = burst_started or burst_ended or refresh_due or self._cooldown_elapsed(low_cpu)
@@ -106,6 +107,8 @@ class WhatIfRunner:
             doubled_s = 2 * self._refresh_interval_s
             self._refresh_interval_s = _FIRST_REFRESH_S if burst_started else doubled_s
             self._next_refresh_s = dashboard.now + self._refresh_interval_s
+        elif burst_ended:
+            self._next_refresh_s = math.inf
         self._start_simulation(dashboard, may_preview=burst_started)
 
     def _cooldown_elapsed(self, low_cpu: bool) -> bool:

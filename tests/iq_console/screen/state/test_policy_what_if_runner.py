@@ -75,6 +75,8 @@ def test_the_start_and_the_end_of_a_burst_are_simulated_without_a_rest(windows_a
 def test_a_burst_is_simulated_again_at_doubling_intervals(windows_after):
     first = len(windows_after(3))
     assert [len(windows_after(seconds)) - first for seconds in (7, 8.5, 15, 19)] == [0, 1, 1, 2]
+    # The burst's end is simulated too, though few were waiting at the last of those intervals.
+    assert all(record.end for record in windows_after(60)[-1].records)
 
 
 def test_the_head_of_a_large_burst_is_simulated_first_and_then_all(windows_after, monkeypatch):
