@@ -165,9 +165,10 @@ class _Api:
         key_state: KeyState,
         memory: QuotaUsage,
     ) -> tuple[PreparedRequest | Response, float]:
-        """Reads the body, and has the route's handler parse and tokenize it on a tenant's thread.
+        """Reads the request's body, and runs the route's handler to parse and tokenize it.
 
-        Returns the handler's result, and the seconds that it took.
+        The handler runs on one of the tenant's own threads, off the event loop. This returns the
+        handler's result, and the seconds that it took.
         """
         run_handler = partial(self._run_handler, endpoint, request, caller)
         count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
@@ -189,7 +190,8 @@ class _Api:
     def _check_prompts(self, request: GenerationRequest, memory: QuotaUsage) -> list[int]:
         """Raises unless the prompts fit the model's context and the tenant's memory quota.
 
-        Returns the most tokens that each task may generate.
+        It charges the prompts' memory to that quota, and returns the most tokens that each of the
+        request's answers may have.
         """
         for task in request.tasks:
             self._service.validate_prompt(task, request.prompt_param)
@@ -264,10 +266,10 @@ class _Api:
     def _label_tasks(
         self, request: GenerationRequest, id_suffix: str, headers: Headers
     ) -> list[Task]:
-        """Returns a request's scheduler tasks with its id, conversation key and class set.
+        """Returns copies of a request's tasks, with its id, conversation key and service class.
 
-        The conversation key tells the scheduler which conversation's cached prefix the request
-        continues.
+        A task is one answer to generate, and the service class sets its priority. The conversation
+        key tells the scheduler which conversation's cached prefix the request continues.
         """
         default_key = conversation_key_from_headers(headers)
         # Several answers to one prompt are one conversation.
@@ -287,9 +289,11 @@ class _Api:
     def _error_response(
         self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
     ) -> ASGIApp:
-        """Returns the response for an error. A 429 is delayed if its key is retrying in a loop.
+        """Returns an ASGI application that sends an error in the format of the request's API.
 
-        The response refers to neither the request nor the error, so a delay holds no body.
+        A 429 is delayed if its API key is retrying in a loop while other tenants are being served.
+        The application keeps no reference to the request or the exception, so the request's body
+        can be freed during the delay.
         """
         response = dialect.error_response(error, request.headers)
         is_rate_limited = error.status == 429
@@ -305,14 +309,18 @@ class _Api:
 def _settle_plain_response(
     response: Response, key_state: KeyState, reservation: RateLimitReservation, memory: QuotaUsage
 ) -> None:
-    """Updates the quotas and rate-limit headers for a response that needed no generation."""
+    """Does the accounting for a request that was answered without running the model.
+
+    It counts the response's body against the tenant's memory quota, releases what the request
+    reserved of the rate limits, and adds the rate-limit headers.
+    """
     grow_request_memory(memory, len(response.body))
     reservation.abandon()
     response.headers.update(key_state.rate_limiter.response_headers())
 
 
 def _placeholder_task(caller: Caller, id_suffix: str) -> Task:
-    """Returns a scheduler task with no prompt, under which to record an early rejection."""
+    """Returns a `Task` with no prompt, to log a request that was rejected before it was parsed."""
     return Task(tokens=[], caller=caller, request_id=f"req_{id_suffix}")
 
 

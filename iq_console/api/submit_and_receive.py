@@ -74,7 +74,10 @@ class AnswerDelta:
 
 @dataclass
 class AnswerProgress:
-    """The output tokens, cache hits and timings of one answer, as far as it has been formatted."""
+    """One answer's output tokens, cached prompt tokens and timings, so far.
+
+    It covers the output that has been read for the response, which may lag behind the model.
+    """
 
     tokens: list[int] = field(default_factory=list)
     cached_tokens: int = 0  # So many prompt tokens were found in the prefix cache.
@@ -142,7 +145,7 @@ class Generation:
         self._is_over_quota = False
 
     def submit(self, elapsed_s: float, prepared_s: float) -> None:
-        """Hands the request's tasks to the service's thread, and returns at once.
+        """Hands the request's tasks, one for each answer, to the scheduler without waiting.
 
         `elapsed_s` is the time since the request's first byte, and `prepared_s` is how much of that
         went on parsing and tokenizing.

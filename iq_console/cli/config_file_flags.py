@@ -35,9 +35,10 @@ def _source(context: Context, name: str) -> str | None:
 
 
 def flags_from_config(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
-    """Returns the config's values for the flags of this command that are still at their defaults.
+    """Returns the values that the config's `[server]` table gives this command's flags.
 
-    Every entry of `[server]` is checked, whether it is used or not. `path` is the config's file.
+    A flag that the command line or the environment has set is left out, but its entry is still
+    validated. `path` is the config file. If it is None, the result is empty.
     """
     if path is None:
         return {}

@@ -46,7 +46,7 @@ _REQUEST_COLUMNS = (
 
 
 def write_requests_csv(inputs: Iterable[ReportInput], path: Path) -> Iterator[ReportInput]:
-    """Passes a report's events and requests through, writing a CSV row for each request."""
+    """Yields `inputs` unchanged, and writes a CSV row to `path` for each request among them."""
     with open_export(path, _ENCODING) as file:
         write_row = _start_csv(file, _REQUEST_COLUMNS)
         for item in inputs:

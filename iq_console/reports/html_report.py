@@ -39,7 +39,10 @@ class TimeSeries:
         self._bucket_s = 0.01
 
     def collect(self, inputs: Iterable[ReportInput]) -> Iterator[ReportInput]:
-        """Passes a report's events and requests through, adding their gauges and TTFT to curves."""
+        """Yields `inputs` unchanged, and meanwhile collects points for the plots over time.
+
+        The points are request counts, KV cache use and each request's TTFT.
+        """
         first_started_at = None
         for item in inputs:
             if isinstance(item, RunStarted):
@@ -55,7 +58,7 @@ class TimeSeries:
             yield item
 
     def curves(self, *names: str) -> dict[str, Points]:
-        """Returns the named curves in time order, under the labels that their legend shows."""
+        """Returns each named curve, such as "TTFT", as points in time order, by legend label."""
         return {name.removeprefix("kv_"): sorted(self._peaks[name].values()) for name in names}
 
     def _add(self, name: str, t: float, value: float) -> None:
@@ -85,7 +88,10 @@ class _Plot(NamedTuple):
 
 
 def write_html(report: Report, builder: ReportBuilder, series: TimeSeries, path: Path) -> None:
-    """Writes a report as an HTML page. `builder` made it, and has its latency percentiles."""
+    """Writes a report to `path` as an HTML page with tables and plots.
+
+    `builder` supplies each policy's latency percentiles, and `series` the curves over time.
+    """
     label = report.source.upper()
     latency_curves: dict[str, Points] = {}
     for policy, summary_builder in builder.policies.items():

@@ -77,7 +77,8 @@ def wait_explanation(reason: str) -> str:
 def preemption_label(cause: str, is_tenant: bool) -> str:
     """Returns a label for why a request was preempted, such as "paused for memory".
 
-    `cause` is the tenant whose request took its place if `is_tenant`, and otherwise a reason code.
+    If `is_tenant` is True, `cause` names the tenant whose request displaced this one. Otherwise
+    `cause` is a reason code.
     """
     if is_tenant:
         return f"paused for {cause}"

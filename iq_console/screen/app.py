@@ -107,8 +107,8 @@ class ConsoleApp(App[ExitReason]):
     def tick(self) -> None:
         """Applies new server events on a timer, and repaints if anything has changed.
 
-        It also advances the simulation that compares scheduling policies, and the Capacity view's
-        toy queue.
+        It also advances two simulations: the comparison of scheduling policies on recent traffic,
+        and the animated example queue in the Capacity view.
         """
         ui = self.ui
         self._tick_scheduled = False
@@ -156,7 +156,10 @@ class ConsoleApp(App[ExitReason]):
         )
 
     def _should_spare_cpu(self) -> bool:
-        """Returns whether to refresh less often: the model is on the CPU, and nobody types."""
+        """Returns whether to repaint less often, so as to leave the CPU to inference.
+
+        That is when the model runs on the CPU, and the operator has given no input for a while.
+        """
         run = self.ui.dashboard.request_log.header
         if run is None or self.ui.replay is not None:
             return False

@@ -148,8 +148,8 @@ class Choice(NamedTuple):
 class Menu:
     """A dialog of choices, picked with the arrow keys and Enter, or with the mouse.
 
-    A menu with a `question` also takes each choice's key. A menu without one has a search field
-    instead, and shows the keys only as a reminder.
+    If the menu asks a `question`, a choice's shortcut key picks it too. Otherwise, typing filters
+    the choices, and their shortcut keys are shown only as a reminder.
     """
 
     width = 76

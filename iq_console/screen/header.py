@@ -251,8 +251,8 @@ def _outcome_items(dashboard: DashboardState, width: int) -> list[_Item]:
 def _reminder_line(ui: UiState) -> list[Text]:
     """Returns a warning line about temporary states that the operator might forget, if any.
 
-    Those are a server that is stopping, admission or tenants put on hold, injected test traffic,
-    and a filter on the tables.
+    The states are: the server is stopping, the queue is paused for all or some tenants, test
+    traffic is being sent, or the tables are filtered.
     """
     controls = ui.dashboard.request_log.controls
     flags = []

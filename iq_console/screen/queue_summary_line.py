@@ -44,7 +44,10 @@ def summary_line(ui: UiState, width: int) -> str:
 
 
 def _queue_variants(dashboard: DashboardState) -> list[str]:
-    """Returns variants, longest first, of how many requests wait, whose, and how many run."""
+    """Returns wordings of the queue's state, longest first, so that one can fit the screen.
+
+    The longest says how many requests wait, whose they are, and how many are running.
+    """
     count = len(dashboard.queue())
     waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
@@ -125,10 +128,11 @@ def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
 
 
 def _policy_variants(ui: UiState) -> list[str]:
-    """Returns variants, longest first, of what simulating the recent traffic says of the policy.
+    """Returns wordings, longest first, of how well the current scheduling policy is doing.
 
-    They suggest a better scheduling policy if there is one, and otherwise compare the current one
-    with FIFO.
+    They come from simulating the recent traffic under each policy. They suggest a better policy if
+    there is one, and otherwise compare the current one with FIFO. The list is empty if there is
+    nothing to say.
     """
     result = ui.what_if
     policy = ui.dashboard.request_log.controls.policy

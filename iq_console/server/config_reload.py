@@ -85,7 +85,10 @@ class ConfigReloader:
             self._reload(path, accept_shorter=now - self._changed_at >= _SHORTER_FILE_DELAY_S)
 
     def reload_now(self) -> None:
-        """Reloads the config without waiting, because its writer has said that it is complete."""
+        """Reloads the config file at once, without the usual wait for it to stop changing.
+
+        Use it when the program that edited the file has said that the file is completely written.
+        """
         path = self.options.config_file
         if path is not None:
             self._seen_stamp = _file_stamp(path)
@@ -146,10 +149,11 @@ class ConfigReloader:
         self._service.publish_mark("config", f"{path.name} was edited: {changes}")
 
     def _model_specs(self, config: Config) -> list[ModelSpec]:
-        """Returns the models to serve under an edited config, or raises if that takes a restart.
+        """Returns the settings of each model to serve under an edited config file.
 
-        A server that started with the built-in default model keeps it, and no other server gains
-        it.
+        A server that started with no model named anywhere goes on serving the built-in default
+        model. It raises if the edit leaves any other server without a model, or switches between
+        the mock and real models, which takes a restart.
         """
         options = self._startup_options
         if not options.models and not options.engine.model:  # No flag named a model.
@@ -163,9 +167,10 @@ class ConfigReloader:
         return specs
 
     def _revoke_keys_missing_from(self, rejected: Config) -> bool:
-        """Revokes the API keys that an otherwise invalid config lacks. Returns whether it did.
+        """Revokes the API keys that were removed in a config edit which was rejected as invalid.
 
-        Otherwise a typo elsewhere in the file would keep a revoked key alive.
+        Without this, a typo elsewhere in the file would keep a removed key working. It returns
+        whether any key was revoked.
         """
         good = self.options.config
         listed = {key.sha256 for key in rejected.keys}
@@ -198,7 +203,10 @@ class ConfigReloader:
                 self._choices_file.note_config_has_keys(options.config_file)
 
     def _report_revoked(self, key: ApiKey, cancelled: Future[int]) -> None:
-        """Publishes how many requests a revoked API key lost, for `iq-console key` to print."""
+        """Publishes how many of a revoked API key's requests were cancelled.
+
+        `iq-console key` prints that message.
+        """
         requests = _counted(cancelled.result(), "request")
         text = f"Ended {requests} of {key.tenant}'s revoked key {key.id}."
         self._service.publish_mark("revoke", text)

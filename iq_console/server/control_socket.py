@@ -191,7 +191,10 @@ def _explain_failed_connection(error: OSError, state_dir: Path) -> str:
 
 
 def wait_until_unlocked(state_dir: Path, link: SocketLink) -> None:
-    """Blocks until the server that has locked a state directory exits, ignoring its last events."""
+    """Blocks until the server that has locked `state_dir` exits.
+
+    Meanwhile it reads and discards the events that the server sends over `link`.
+    """
     while lock_holder(state_dir) is not None:
         link.take_events()
         time.sleep(_POLL_INTERVAL_S)

@@ -103,11 +103,11 @@ class Server:
     # Starting
 
     def _start_parts(self, parts: ExitStack, inputs: CheckedInputs, report: ShowMessage) -> bool:
-        """Starts the lock, HTTP server, models and the rest. Returns False if a stop came first.
+        """Starts every part of the server. Returns False if told to stop while the models load.
 
-        Each is registered with `parts`, which will close them in reverse. The lock and the port
-        come before the load. So a second server is refused at once, and a client gets a 503 rather
-        than no answer.
+        Each part is registered with `parts`, which closes them in reverse order. The state
+        directory is locked and the HTTP port is bound before the models load. So a second server
+        fails at once, and a client gets a 503 during the load rather than no answer.
         """
         options = self.options
         self._state_dir = parts.enter_context(closing(StateDirectory(options.state_dir, self.send)))
@@ -175,7 +175,7 @@ class Server:
     def _wait_unless_stopped(self, loaded: Future[Service], report: ShowMessage) -> bool:
         """Waits for the models to load, or returns False if a `Stop` command comes first.
 
-        Other commands are queued again once the load ends.
+        Any other command that arrives meanwhile is put back in the queue once the load ends.
         """
         postponed = []
         started_at = time.monotonic()
@@ -220,7 +220,10 @@ class Server:
             stores.callback(abort_listeners.remove, self._record_abort)
 
     def _start_predictor(self) -> None:
-        """Starts the length predictor. It saves what it learns only from a real model's answers."""
+        """Starts the process that predicts answer lengths.
+
+        What it learns is saved to disk only if the model is real, and not the mock.
+        """
         service = self.service
         saves_learning = service.bus.header.source == "real" and self._state_dir.writable
         state_dir = self.options.state_dir if saves_learning else None
@@ -228,9 +231,9 @@ class Server:
         service.start_predictor(PredictorSetup(self.options.predictor, model_name, state_dir))
 
     def _restore_choices(self, choices_file: ChoicesFile, report: ShowMessage) -> None:
-        """Restores the holds that the operator had put on tenants before the restart.
+        """Restores the operator's blocks on starting certain tenants' requests, after a restart.
 
-        It also tells the operator of them, and of a scheduling policy that was kept from the last
+        It prints their names, and any scheduling settings kept from the console of the previous
         run.
         """
         overrides = choices_file.overrides(self.options)
@@ -247,7 +250,7 @@ class Server:
             self.service.bus.log("error", text)
 
     def _record_abort(self, cause: str) -> None:
-        """Gets the cause of a llama.cpp abort into the recording, just before the process dies."""
+        """Writes the cause of a llama.cpp abort to the event log, just before the process dies."""
         self.service.bus.log("error", cause)
         self.recorder.flush()
 

@@ -54,7 +54,10 @@ class StateDirectory:
             bus.set_status("state", False, self._warning)
 
     def recreate_if_removed(self) -> None:
-        """Recreates the lock file and control socket if either was deleted. Needs `attach_bus`."""
+        """Recreates the server's lock file and control socket if either was deleted.
+
+        The operator is warned when that happens. `attach_bus` must have been called first.
+        """
         assert self._bus is not None
         if (
             self._lock

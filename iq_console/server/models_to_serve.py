@@ -42,7 +42,10 @@ def relative_to_config(config_file: Path, path: str) -> Path:
 
 
 def source_relative_to_config(config_file: Path, source: str) -> str:
-    """Resolves a model's source from the config's folder if it is a file, and not a repository."""
+    """Resolves a model's `source` against the config file's folder, if it is a .gguf path.
+
+    Any other source, such as a Hugging Face repository, is returned unchanged.
+    """
     if source.lower().endswith(".gguf"):
         return str(relative_to_config(config_file, source))
     return source
@@ -55,11 +58,12 @@ def build_model_specs(
     config_file: Path | None,
     flags: Collection[str],
 ) -> list[ModelSpec]:
-    """Returns a spec for each `--model` flag, and then for each other model in the config.
+    """Returns the settings of each model to serve: the `--model` flags', then the config's others.
 
-    None in `model_flags` stands for the default model. A model's entry in the config overrides
-    `engine`, except for the options in `flags`, which were given on the command line. The
-    projector, draft model and chat template in `engine` apply only to the first model.
+    None in `model_flags` stands for the default model. `engine` holds the base options, and a
+    model's table in the config overrides them, except those named in `flags` as given on the
+    command line. The projector, draft model and chat template in `engine` apply only to the first
+    model.
     """
     config_file = config_file or Path("config")
     engine_for_others = replace(engine, mmproj=None, draft=None, chat_template=None)
@@ -116,7 +120,7 @@ def _entry_options(entry: ModelEntry, config_file: Path) -> dict[str, Any]:
 
 
 def _check_servable_together(specs: Sequence[ModelSpec]) -> None:
-    """Raises for too many models, for two that share a name, or for the mock beside a real one."""
+    """Raises if there are too many models, two share a name, or mock and real ones are mixed."""
     if len(specs) > MAX_MODELS:
         raise InferQueueError(f"{len(specs)} models are listed. List at most {MAX_MODELS}.")
     index_by_name: dict[str, int] = {}

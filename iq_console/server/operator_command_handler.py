@@ -108,9 +108,10 @@ class OperatorCommandHandler:
         self._choices_file.save(held_tenants=service.controls.held_tenants)
 
     def _start_draining(self, drain_s: float) -> None:
-        """Begins a graceful stop: rejects new requests, and gives those in flight `drain_s`.
+        """Begins a graceful stop: rejects new requests, and sets a deadline for the others.
 
-        A second stop can bring that deadline only nearer.
+        Requests in flight get `drain_s` seconds. A second call can bring the deadline forward, but
+        cannot postpone it.
         """
         deadline = time.monotonic() + drain_s
         if self.stop_deadline is None or deadline < self.stop_deadline:

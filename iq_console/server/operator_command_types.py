@@ -30,13 +30,13 @@ class SetPolicy(_Command, frozen=True):
 
 
 class SetDial(_Command, frozen=True):
-    """Tunes the boost policy: a low dial favours short requests, and a high one nears FIFO."""
+    """Tunes the `boost` scheduling policy: a low `dial` nears shortest-first, a high one FIFO."""
 
     dial: Annotated[float, Meta(ge=MIN_DIAL, le=MAX_DIAL)]
 
 
 class Hold(_Command, frozen=True):
-    """Stops starting requests, so that they queue up, or resumes if `held` is false."""
+    """Keeps every waiting request from starting, or lets them start again if `held` is false."""
 
     held: bool
 
@@ -102,7 +102,10 @@ class PinModel(_Command, frozen=True):
 
 
 class DrainReplica(_Command, frozen=True):
-    """Has a replica finish its requests and free its GPU, or restart if `draining` is false."""
+    """Tells a replica to finish its running requests and then free its GPU.
+
+    If `draining` is false, it puts the replica back into service instead.
+    """
 
     replica: str
     draining: bool = True
@@ -113,7 +116,7 @@ class AddReplica(_Command, frozen=True):
 
 
 class ReloadConfig(_Command, frozen=True):
-    """Reloads the config file at once. The sender vouches that the file is completely written."""
+    """Reloads the config file at once. Send it only after the file is completely written."""
 
 
 class Stop(_Command, frozen=True):

@@ -18,7 +18,10 @@ _FORMAT = 1
 
 
 class SavedChoices(Struct, omit_defaults=True):
-    """What a server keeps across restarts in `choices.json`: the policy, held tenants and so on."""
+    """The contents of `choices.json`: the operator's console settings that survive a restart.
+
+    They include the scheduling policy, and the tenants whose requests are barred from starting.
+    """
 
     format: int
     # The policy and dial that the operator chose in the console, if any.
@@ -33,8 +36,9 @@ class SavedChoices(Struct, omit_defaults=True):
 class ChoicesFile:
     """Reads and writes `choices.json`, which keeps the operator's settings across restarts.
 
-    For the scheduling policy and its dial, a flag overrides the choice made in the console. That
-    choice overrides the config file, until the same setting is edited there.
+    The scheduling policy and its tuning parameter (`dial`) can be set in three places. A
+    command-line flag wins over a choice made in the console. The console's choice wins over the
+    config file, until that setting is edited in the file.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -57,9 +61,11 @@ class ChoicesFile:
         return msgspec.convert(fields, SavedChoices)
 
     def overrides(self, options: ServerOptions) -> dict[str, Any]:
-        """Returns the scheduling policy and dial that the operator last chose in the console.
+        """Returns the scheduling settings that the operator last chose in the console, by name.
 
-        Either is left out if a flag sets it, or if the config's value has been edited since.
+        They are "policy" and "dial", which tunes the `boost` policy between shortest-first and
+        FIFO. Either is left out if a command-line flag sets it, or if it was edited in the config
+        since.
         """
         saved = {
             "policy": self.choices.policy if self.choices.policy in LIVE else None,
@@ -77,29 +83,38 @@ class ChoicesFile:
         return options.config.server.get(name) != self.choices.overruled.get(name)
 
     def save_override(self, name: str, value: object, options: ServerOptions) -> None:
-        """Saves the "policy" or "dial" setting that the operator has just chosen in the console.
+        """Saves a scheduling setting that the operator has just chosen in the console.
 
-        The config's value is saved with it, so that a later edit of the config can be detected.
+        It is "policy", or "dial", which tunes the `boost` policy. The config's current value is
+        saved too, so that a later edit of the config can be detected.
         """
         overruled = self.choices.overruled | {name: options.config.server.get(name)}
         self.save(overruled=overruled, **{name: value})
 
     def drop_stale_overrides(self, options: ServerOptions) -> None:
-        """Forgets the policy or dial chosen in the console, if the config has since changed it.
+        """Forgets a scheduling setting chosen in the console, if it was edited in the config since.
 
-        Otherwise that choice would return if the edit were undone.
+        Otherwise the console's choice would come back if the edit were undone. The settings are the
+        policy and `dial`, which tunes the `boost` policy.
         """
         self.save(**{name: None for name in ("policy", "dial") if self._was_edited(name, options)})
 
     def config_has_had_keys(self, config_file: Path) -> bool:
-        """Returns whether a server on this state directory has seen API keys in this config."""
+        """Returns whether this config file is on record as having contained API keys.
+
+        The record survives restarts, so that revoking the last key does not open the server to
+        everyone.
+        """
         return self.choices.keyed_config == str(config_file.resolve())
 
     def note_config_has_keys(self, config_file: Path) -> None:
         self.save(keyed_config=str(config_file.resolve()))
 
     def save(self, **changes: Any) -> None:
-        """Updates the settings and writes `choices.json`. They apply even if the write fails."""
+        """Applies `changes` to the operator's saved settings, and writes them to `choices.json`.
+
+        If the write fails, this raises `InferQueueError`, but the changes stay in effect in memory.
+        """
         choices = msgspec.structs.replace(self.choices, **changes)
         if choices == self.choices:
             return

@@ -75,7 +75,10 @@ def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Au
 def _check_access(
     options: ServerOptions, authenticator: Authenticator, warn: Callable[[str], None]
 ) -> None:
-    """Warns of a config without API keys, and refuses to serve the network without any."""
+    """Warns if the config file has no API keys, and raises if the server would be left open.
+
+    Open means that it needs no key and listens beyond loopback, without `--allow-keyless`.
+    """
     if options.config_file and not options.config.client_keys:
         if authenticator.requires_key:
             effect = (

@@ -84,9 +84,10 @@ def release_terminal() -> None:
 
 
 class HangupWatcher:
-    """Releases the terminal and calls `on_hangup` when it goes away, with or without a SIGHUP.
+    """Watches for the terminal to close, as on a dropped SSH link, with or without a SIGHUP.
 
-    Left alone, Textual would spin on the dead terminal.
+    It then redirects the standard streams and calls `on_hangup`. Otherwise Textual would spin on
+    the dead terminal.
     """
 
     def __init__(self, on_hangup: Callable[[], object]) -> None:

@@ -120,7 +120,8 @@ def _apply_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefa
 def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:
     """Loads a model, and returns its engine and the size of its KV cache in tokens.
 
-    A caller that passes `codec` must also pass the options that `open_codec` returned with it.
+    `codec` is the model's tokenizer and chat template, if `open_codec` has opened them already. In
+    that case `options` must be the copy that `open_codec` returned.
     """
     if codec is None:
         codec, options = open_codec(options)
@@ -170,7 +171,7 @@ def check_projector(options: EngineOptions) -> None:
 def kv_compatibility_stamp(engine: Engine, files: str, kv_type: str) -> str:
     """Returns a string that is equal for two engines only if they can exchange KV cache contents.
 
-    `files` is the model's `fingerprint`.
+    `files` is a hash of the model's files, from `fingerprint`. `kv_type` is the cache's data type.
     """
     if engine.source != "real":
         return engine.source

@@ -77,7 +77,7 @@ class ModelCard(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The file's name without its extension or shard number."""
+        """The name of the model's GGUF file without its extension or shard number, or "mock"."""
         return re.sub(r"(-00001-of-\d+)?\.gguf$", "", self.file) or "mock"
 
 
@@ -208,7 +208,10 @@ class Speculating(Protocol):
     def drafter(self) -> Drafter | None: ...
 
     def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
-        """Returns each request's prompt and output for the draft model, unless it has images."""
+        """Returns these requests' tokens so far (prompt and output), for the draft model to read.
+
+        Requests that have images are left out.
+        """
 
     def in_vocabulary(self, tokens: Sequence[int]) -> bool:
         """Whether a draft is not empty and has only tokens that the target model knows."""

@@ -29,7 +29,7 @@ class InferQueueReplica(ReplicaActor):
     """The actor class that Ray runs. `ps` and `ray status` show its name."""
 
     def identify(self) -> tuple[str, str]:
-        """Returns the address of the actor's node, and the digest of the code there."""
+        """Returns the actor's node's IP address, and a hash of InferQueue's source there."""
         return ray.util.get_node_ip_address(), source_digest()
 
 
@@ -85,10 +85,11 @@ class ActorClient:
             self._send_to_server(Packet(self._key, await self._actor.take.remote()))
 
     async def _ping_loop(self) -> None:
-        """Pings the actor every second, and raises when it stops answering.
+        """Pings the replica's Ray actor every second, and raises when it stops answering.
 
-        Pings have a call of their own, since other messages may be large. The wait is counted in
-        sleeps of a second, so that a suspended machine loses no actor.
+        A ping is a separate Ray call, so that it does not wait behind large messages. The timeout
+        counts one-second sleeps and not clock time, so suspending this machine does not make a
+        healthy actor look dead.
         """
         timeout_s = _LOADING_PING_TIMEOUT_S
         while True:

@@ -62,10 +62,10 @@ class ModelManifest(NamedTuple):
         )
 
     def _local_options(self, replicas_per_node: int) -> EngineOptions:
-        """Returns the engine options for this node.
+        """Returns the server's engine options for the model, adapted to this node.
 
-        A file that is not at the server's path here gets its configured name back, so it can be
-        fetched.
+        The options hold paths on the server. Where this node has no file at such a path, the name
+        from the config is used instead, so that the node can download the file.
         """
         from scheduler.backends.llama.loading.create_model_and_context import default_threads
 

@@ -44,7 +44,7 @@ async def monitor_nodes(
 ) -> None:
     """Sends the server the cluster's status every few seconds, until Ray stops on this node.
 
-    That is reported as a failure, since this process could never start another actor.
+    It then sends `JoinFailed` and returns, since this process can start no more Ray actors.
     """
     own_id = own_node_id()
     head_lost = "Ray's head does not answer, and replicas outlast it by only a minute."

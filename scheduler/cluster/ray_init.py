@@ -190,10 +190,10 @@ def _connect(options: ClusterOptions) -> None:
 
 
 def _check_nodes(options: ClusterOptions) -> None:
-    """Raises unless every node has the server's InferQueue, and enforces Ray's auth token.
+    """Raises unless every Ray node runs the server's InferQueue code and requires an auth token.
 
-    `--allow-tokenless` waives the token. A cluster without one accepts any token, so only its nodes
-    can say that it has none.
+    `--allow-tokenless` waives the second check. A cluster with authentication off accepts any
+    token, so connecting proves nothing, and each node must be asked.
     """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

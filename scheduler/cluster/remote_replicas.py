@@ -72,7 +72,10 @@ class RemoteReplicaConfig(NamedTuple):
 
 
 class RemoteReplica:
-    """The service's handle on a replica in a Ray actor. Creating the handle asks for the actor."""
+    """The server's handle on a replica that runs in a Ray actor.
+
+    The constructor asks Ray to start the actor, and does not wait for it.
+    """
 
     def __init__(
         self,
@@ -91,7 +94,10 @@ class RemoteReplica:
         driver.send(StartActor(key))
 
     def configure_actor(self, node: str, replicas_per_node: int) -> None:
-        """Tells a newly started actor which model to load, and tells the service its node."""
+        """Sends a newly started Ray actor its settings and the first model to load.
+
+        It then tells the service, the server's scheduling thread, which node the actor is on.
+        """
         find_manifest, settings, host_memory = self._config
         first_model = find_manifest("")
         config = ActorConfig(self._name, settings, host_memory, replicas_per_node, first_model)

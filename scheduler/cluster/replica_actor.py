@@ -58,7 +58,11 @@ ToActor = ActorConfig | ModelManifest | CommandBatch
 
 
 class ReplicaActor:
-    """Hosts one replica. The driver calls `put`, `take` and `ping`, each on a thread of its own."""
+    """The Ray actor that hosts one model replica.
+
+    Ray's driver calls `put` to send it commands, `take` to collect its messages and `ping` to keep
+    it alive. Each of the three runs on a thread of its own.
+    """
 
     _config: ActorConfig
     _replica: ThreadReplica
@@ -119,7 +123,10 @@ class ReplicaActor:
         self._replica = ThreadReplica(worker_config, config.name, self._queue_message)
 
     def _find_model(self, name: str) -> ServedModel:
-        """Returns a model for the worker to load, first fetching it if it is new or has changed."""
+        """Returns the named model for the worker to load, or the actor's first model for "".
+
+        The model is fetched to this node first, if it is new or has changed since its last load.
+        """
         manifest = self._manifests[name] if name else self._config.first_model
         model = self._models.get(manifest.settings.name)
         if model is None or model.version != manifest.version:

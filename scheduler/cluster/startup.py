@@ -22,7 +22,10 @@ from scheduler.serving.service import Service
 
 
 def make_join_request(options: ClusterOptions, engine: EngineOptions) -> JoinRequest:
-    """Returns the message that has the Ray driver join a cluster, for these engine options."""
+    """Returns the message that tells the Ray driver process which cluster to join.
+
+    The message also says what a replica needs, such as GPUs or CPU threads, according to `engine`.
+    """
     return JoinRequest(
         options,
         wants_gpus=engine.gpu_layers != 0,

@@ -52,10 +52,12 @@ def choose_batch_size(
 ) -> BatchSize:
     """Returns the batch size that should give the lowest mean latency, up to `cap`.
 
-    It adds the requests of `order`, the first of the `in_flight` to run, one at a time. If all of
-    them should run, the result is `cap`, so that newcomers can join. The batch includes each API
-    key's first streamed request, unless its steps would then be too slow to read or longer than
-    `fair_s`.
+    `in_flight` counts the running and waiting requests, and `order` has the first of them in
+    scheduling order. They are added to a trial batch one at a time. If it is best to run them all,
+    the result is `cap`, so that new arrivals can join.
+
+    The batch is extended to include each API key's first streamed request. It stops growing when a
+    step would take over `fair_s` seconds, or stream more slowly than a person reads.
     """
     rows = 0
     context = 0
@@ -104,8 +106,9 @@ def _readable_step_s(cost: CostModel, cells: float) -> float:
 def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
     """Returns the longest step time that is fair to every API key in the batch.
 
-    Other keys' requests may slow a key's steps as much as time-sharing the GPU by weight would, or
-    by half of `--token-gap` (`gap_s`) if that is more.
+    Each key accepts the longer of two times. One is its step time when alone, divided by its share
+    of the keys' total weight. The other is its step time when alone plus half of `gap_s`, the
+    target for inter-token latency (`--token-gap`).
     """
     if len(keys) <= 1:
         return math.inf

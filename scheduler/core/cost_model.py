@@ -103,7 +103,7 @@ class CostModel(Struct, frozen=True):
         return base_s + prompts_s + attention_s + passes_s + self.reshape_s * work.reshapes
 
     def idle_cell_s(self, rows: int) -> float:
-        """Returns how much each unused token in the KV cache slows a step of `rows` tokens.
+        """Returns the seconds that each unused KV cache cell adds to a step of `rows` tokens.
 
         It is zero except on backends that read or convert the whole KV cache in every step.
         """
@@ -129,16 +129,20 @@ class CostModel(Struct, frozen=True):
         )
 
     def with_backend_terms_of(self, other: CostModel) -> CostModel:
-        """Returns a copy with the backend-specific costs of `other`, scaled to this step time."""
+        """Returns a copy with `other`'s backend-specific overheads, such as masked attention.
+
+        They are scaled by the ratio of this cost model's one-token decode time to that of `other`.
+        """
         scale = self.batch_s(1) / max(other.batch_s(1), 1e-9)
         terms = {name: scale * getattr(other, name) for name in BACKEND_TERMS}
         return replace(self, dense=other.dense, **terms)
 
 
 def embedding_cost(cost: CostModel) -> CostModel:
-    """Derives a first cost model for an embedding or reranking model from a generating model's.
+    """Returns an initial cost model for an embedding or reranking model.
 
-    Such a model is taken to prefill four times as fast, and it keeps no KV cache.
+    `cost` is that of a text generation model. The embedding model is assumed to prefill four times
+    as fast, and to keep no KV cache.
     """
     return CostModel(
         cost.decode_s, prefill_base_s=cost.prefill_base_s / 4, prefill_s=cost.prefill_s / 4

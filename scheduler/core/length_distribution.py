@@ -49,7 +49,8 @@ class LengthDistribution:
     def from_survival(cls, survival: Floats) -> LengthDistribution:
         """Builds a distribution from the chance of exceeding each of the lengths in `EDGES`.
 
-        The values are made to fall, bounded in the tail, and rounded as a recording stores them.
+        The chances are adjusted so that they never rise with length, and so that the tail falls at
+        least as fast as a power law. They are rounded to the four digits that the event log stores.
         """
         falling = np.minimum.accumulate(np.clip(survival, _MIN_SURVIVAL, 1.0))
         tail = (GRID >= LONG_ANSWER_TOKENS) & (falling <= _TAIL_SHARE)
@@ -119,7 +120,10 @@ class LengthDistribution:
 
     @cached_property
     def _curve(self) -> tuple[Floats, Floats, Floats]:
-        """The tabulated lengths up to the cap, the survival at each, and its integral to each."""
+        """Three arrays: lengths up to `cap`, the chance of exceeding each, and its integral.
+
+        The integral runs from 0 to each length.
+        """
         edges = GRID[: len(self.survival)].copy()
         survival = np.array(self.survival)
         survival[-1] = np.interp(self.cap, edges, survival)
@@ -145,7 +149,10 @@ def interned_distribution(survival: tuple[float, ...], cap: int) -> LengthDistri
 
 
 def tokens_to_next_edge(generated: int) -> int:
-    """Returns how many more tokens an answer can generate before its Gittins index changes."""
+    """Returns how many more tokens an answer can generate before its Gittins index changes.
+
+    That index is its rank for scheduling, which changes only at the tabulated lengths in `EDGES`.
+    """
     return EDGES[min(bisect_right(EDGES, generated), len(EDGES) - 1)] - generated
 
 

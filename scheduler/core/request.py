@@ -111,7 +111,12 @@ class RequestSpec(Struct, frozen=True):
         pace: int,
         usual_token_cost: float,
     ) -> RequestSpec:
-        """Builds a request's spec, with the weight and TTFT deadline of its priority class."""
+        """Builds the unchanging facts about a request from its `Arrived` event.
+
+        Its priority class sets its TTFT deadline, and scales its fair-share weight. `pace` says
+        whether it is its conversation's first request, a quick follow-up or a slow one.
+        `usual_token_cost` is its tenant's time per token, relative to no speculative decoding.
+        """
         service_class = settings.service_class(arrival.service_class)
         key_share = None
         if arrival.key_class:
@@ -193,7 +198,10 @@ class Request:
 
     @classmethod
     def from_spec(cls, spec: RequestSpec, predicted_length: LengthDistribution) -> Self:
-        """Builds a waiting request. Its predicted length is cut off at its `max_tokens`."""
+        """Builds a waiting request from the facts fixed at its admission, and its predicted length.
+
+        The predicted length is capped at the request's `max_tokens`.
+        """
         return cls(
             spec=spec,
             id=spec.id,
@@ -299,5 +307,8 @@ class ReplicaRequest(Request):
     drafts: DraftStats | None = None
 
     def in_time_slice(self, now: float) -> bool:
-        """Returns whether the request has just resumed to meet `--max-stall`, and may run on."""
+        """Returns whether the request is briefly safe from preemption, having only just resumed.
+
+        That applies when it was resumed to keep the gap between its tokens under `--max-stall`.
+        """
         return self.slice_ends_s is not None and (now < self.slice_ends_s or self.prefilling)

@@ -46,7 +46,10 @@ class UpdateRequest(Struct, frozen=True, tag=True):
         )
 
     def apply_to(self, request: ReplicaRequest) -> None:
-        """Updates the replica's copy of the request, which must be out of the queue meanwhile."""
+        """Copies this command's predicted length and priority to the replica's request.
+
+        They change its rank, so the caller takes a waiting request out of the sorted queue first.
+        """
         request.predicted_length = interned_distribution(self.survival, self.cap)
         request.promoted = self.promoted
         request.at_front = self.at_front
@@ -64,14 +67,17 @@ class ResumeState(NamedTuple):
 
 
 class AddRequest(Struct, frozen=True, tag=True):
-    """Gives a replica a request, which the replica starts once it ranks first and fits."""
+    """Adds a request to a replica's queue, to start once it is first in line and there is room."""
 
     spec: RequestSpec
     update: UpdateRequest
     resume: ResumeState | None = None
 
     def build_request(self, prompt: Prompt | None) -> ReplicaRequest:
-        """Returns the replica's own copy of the request."""
+        """Builds the `ReplicaRequest` by which a replica's scheduler tracks the added request.
+
+        A request that is migrating from another replica begins in the preempted state.
+        """
         predicted_length = interned_distribution(self.update.survival, self.update.cap)
         request = ReplicaRequest.from_spec(self.spec, predicted_length)
         self.update.apply_to(request)
@@ -89,13 +95,19 @@ class AddRequest(Struct, frozen=True, tag=True):
 
 
 class RevokeRequest(Struct, frozen=True, tag=True):
-    """Asks a replica to give a waiting request back, unless the request has started by then."""
+    """Asks a replica to return a waiting request to the dispatcher.
+
+    The replica ignores this if the request has already started.
+    """
 
     id: int
 
 
 class MigrateRequest(Struct, frozen=True, tag=True):
-    """Asks a replica to give a preempted request back, unless the request has resumed by then."""
+    """Asks a replica to return a preempted request to the dispatcher, to resume on another replica.
+
+    The replica ignores this if the request has already resumed.
+    """
 
     id: int
     with_kv: bool  # The replica exports the request's KV state, for the next one to import.
@@ -110,7 +122,12 @@ class AbortRequest(Struct, frozen=True, tag=True):
 
 
 class SetControls(Struct, frozen=True, tag=True):
-    """Tells a replica the policy, traffic estimates, operator's holds and latency limits to use."""
+    """Tells a replica the scheduling settings to use from now on.
+
+    They are the policy, the traffic statistics by which it ranks requests, whose waiting requests
+    the operator has barred from starting, whether the server is draining, and the limits on the
+    time between an answer's tokens.
+    """
 
     policy: str
     estimates: Estimates
@@ -128,7 +145,10 @@ class SetBatchSize(Struct, frozen=True, tag=True):
 
 
 class SetFairShares(Struct, frozen=True, tag=True):
-    """Tells a replica how much work each active tenant has had, on all the replicas together."""
+    """Tells a replica how much work each active tenant has received from all replicas together.
+
+    The replica then knows which tenants are over their fair share, when it orders its queue.
+    """
 
     usage: list[ShareUsage]
 
@@ -146,7 +166,10 @@ class LoadModel(Struct, frozen=True, tag=True):
 
 
 class UnloadModel(Struct, frozen=True, tag=True):
-    """Tells a replica to unload a model. Its cache stays in host memory, unless `drop_cache`."""
+    """Tells a replica to unload a model.
+
+    The model's KV cache is offloaded to host memory for its next load, unless `drop_cache` is set.
+    """
 
     drop_cache: bool = False
 

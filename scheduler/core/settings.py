@@ -48,9 +48,10 @@ CLASSES = {
 
 
 class OffloadSize(Struct, frozen=True, kw_only=True):
-    """How much host memory a model's cached prefix takes once it is offloaded.
+    """A model's per-token and fixed byte sizes, which give an offloaded prefix's host memory.
 
-    Host memory is counted in units of `unit_bytes`, so that it compares with tokens of KV cache.
+    Results are in units of `unit_bytes`, normally one token's KV cache, so that host memory and the
+    KV cache are both counted in tokens.
     """
 
     unit_bytes: Annotated[int, Meta(ge=1)]
@@ -61,11 +62,17 @@ class OffloadSize(Struct, frozen=True, kw_only=True):
     checkpoints: bool = False  # The model can continue a prefix only from a saved state.
 
     def page_size(self, cells: int) -> int:
-        """Returns the units of host memory that the KV cache of `cells` tokens takes."""
+        """Returns the host memory that `cells` tokens of offloaded KV cache take.
+
+        The result is in units of `unit_bytes` (normally one token's KV cache), rounded up.
+        """
         return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
 
     def checkpoint_size(self, cells: int) -> int:
-        """Returns the units of host memory for a prefix's recurrent or sliding-window state."""
+        """Returns the host memory for the recurrent or sliding-window state after `cells` tokens.
+
+        The result is in units of `unit_bytes` (normally one token's KV cache), rounded up.
+        """
         window_bytes = min(cells, self.window_tokens) * self.window_bytes
         return -(-(self.state_bytes + window_bytes) // self.unit_bytes)
 
@@ -117,7 +124,11 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def displayed_kv_tokens(self) -> int:
-        """The size of the first model's KV cache as users see it, which is 0 if it has none."""
+        """The first model's KV cache size in tokens, for display: 0 if the model has no KV cache.
+
+        Such a model, an embedding model for instance, has the placeholder `NO_KV_CACHE` as its
+        size.
+        """
         return 0 if self.kv_tokens == NO_KV_CACHE else self.kv_tokens
 
     @property

@@ -25,7 +25,7 @@ class ForkSequence(NamedTuple):
 
 
 class BindRequest(NamedTuple):
-    """Makes request `id` continue from the end of a sequence in the KV cache."""
+    """Assigns KV cache sequence `seq_id` to request `id`, whose next tokens are appended to it."""
 
     id: int
     seq_id: int
@@ -85,7 +85,10 @@ class LoadCheckpoint(NamedTuple):
 
 
 class ClearState(NamedTuple):
-    """Frees an unused sequence's recurrent state or sliding window, and keeps its other cache."""
+    """Frees the recurrent state or sliding-window cache of a sequence that no request is using.
+
+    The KV cache of the sequence's full-attention layers is kept.
+    """
 
     seq_id: int
 
@@ -93,7 +96,8 @@ class ClearState(NamedTuple):
 class ExportKV(NamedTuple):
     """Copies out the KV cache of request `id`, which is migrating to another replica.
 
-    The payload is the first `cells` tokens of a sequence, if any, and then the contents of `pages`.
+    The copy holds the first `cells` tokens of sequence `seq_id`, followed by the tokens that had
+    been offloaded to `pages` of host memory.
     """
 
     id: int
@@ -124,7 +128,10 @@ CacheOp = (
 
 
 class KVLayout(NamedTuple):
-    """The page sizes of a migrating request's KV cache. Schedulers never see its bytes."""
+    """How a migrating request's KV cache is divided into pages of host memory.
+
+    A scheduler needs only these sizes, to make room. The bytes travel separately, in `KVPayload`.
+    """
 
     pages: tuple[tuple[int, int], ...]  # The position at which each page ends, and its size.
     checkpoint_size: int | None  # None if the model needs no checkpoint after the pages.
@@ -203,10 +210,10 @@ class Logprob(NamedTuple):
 
 @dataclass(slots=True)
 class RequestOutput:
-    """What an engine computed and generated for one request while it executed a plan.
+    """What an engine computed and generated for one request while it executed a `StepPlan`.
 
-    An engine may defer a batch item, for instance while an image is being encoded. It then reports
-    the request's cells unchanged, with nothing generated, and the next plan repeats the item.
+    An engine may put off a request's work, for instance while its image is being encoded. Then
+    `cells` is unchanged, nothing is generated, and the next plan asks for the same work again.
     """
 
     cells: int = 0  # How many of the request's tokens are now in the KV cache.

@@ -55,10 +55,10 @@ class ModelFileWatcher:
         return self._read_stats() != self._checked_stats or self.changed
 
     def note_loaded(self) -> None:
-        """Starts to hash a loaded model's whole files, so that any later change can be detected.
+        """Starts hashing the model's files in full on a background thread, when it is first loaded.
 
-        A change would make its prefix cache invalid. Until a model is loaded, a hash of a sample is
-        enough, so startup need not read every model.
+        From then on the model has cached KV, which any change to the files would invalidate. Before
+        that, only parts of the files are hashed, so that startup need not read every model.
         """
         if not self.was_loaded:
             self.was_loaded = True

@@ -37,7 +37,10 @@ BASELINES = _by_name(OracleSrpt(), FifoWithMemoryReserve(), StaticBatch(), FifoL
 
 
 def find_policy(name: str, simulated: bool = False) -> Policy:
-    """Returns the policy that a user named. The baselines are allowed only if `simulated`."""
+    """Returns the scheduling policy of this name, or raises an error that lists the choices.
+
+    Baseline policies, which exist only for comparison, are allowed only if `simulated` is true.
+    """
     choices = LIVE | BASELINES if simulated else LIVE
     if name in choices:
         return choices[name]

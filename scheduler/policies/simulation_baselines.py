@@ -18,7 +18,10 @@ class OracleSrpt(ShortestExpectedFirst):
 
 
 class FifoWithMemoryReserve(Fifo):
-    """FIFO that keeps some KV cache free, and restarts what overflows (arXiv 2502.07115)."""
+    """FIFO that starts a request only if a fifth of the KV cache stays free (arXiv 2502.07115).
+
+    If the KV cache fills up anyway, a preempted request loses its work and starts over.
+    """
 
     name = "protect"
     promise = "Arrival order with a fifth of memory kept free; what overflows loses its work."

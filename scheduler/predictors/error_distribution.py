@@ -36,10 +36,11 @@ def fit_errors(
 
 
 def length_distribution(log_tokens: float, spread: float, errors: Floats) -> LengthDistribution:
-    """Returns an answer's length distribution: past errors, centered on the predicted log length.
+    """Returns the distribution of an answer's length, from a prediction and past errors.
 
-    `errors` is their survival function, and is scaled by `spread`, this prediction's expected
-    error.
+    `log_tokens` is the predicted log length, and `spread` is the expected size of its error.
+    `errors` is the survival function of past errors, measured in spreads. It is stretched by
+    `spread` and centered on `log_tokens`, with a small heavy tail mixed in.
     """
     mixed = (1 - _HEAVY_TAIL_SHARE) * errors + _HEAVY_TAIL_SHARE * _HEAVY_TAIL
     survival = np.interp((LOG_GRID - log_tokens) / spread, ERROR_GRID, mixed, left=1, right=0)
@@ -47,5 +48,8 @@ def length_distribution(log_tokens: float, spread: float, errors: Floats) -> Len
 
 
 def spread_from_log(log_spread: Floats) -> Floats:
-    """Converts the predicted log of an error's size to that size, clipped to plausible bounds."""
+    """Returns `exp(log_spread)`, clipped to plausible bounds.
+
+    A spread is the length predictor's estimate of how far off its own predicted log length is.
+    """
     return np.clip(np.exp(log_spread), _MIN_SPREAD, _MAX_SPREAD)

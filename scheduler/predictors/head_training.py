@@ -68,10 +68,10 @@ class TrainingExample:
 
 
 class _LengthFit(NamedTuple):
-    """A fit of log answer length, on top of the predictions of an earlier trained head.
+    """The coefficients that predict log answer length from an already trained head's prediction.
 
-    It is `slope` times that prediction, plus the constant `level`, plus a kernel term with
-    `weights`.
+    The result is `slope` times that prediction, plus the constant `level`, plus the prompt's kernel
+    similarity to each training prompt times that prompt's entry in `weights`.
     """
 
     slope: float
@@ -201,7 +201,11 @@ def _mean_log_lengths(examples: Sequence[TrainingExample], predictions: Floats |
 def _fit_lengths(
     targets: Floats, base_predictions: Floats, inverse: Float32s, by_model: NDArray[np.bool_]
 ) -> _LengthFit:
-    """Fits log answer lengths: linearly to an earlier head's output, and the rest by kernel."""
+    """Fits log answer lengths as a linear function of `base_predictions`, plus a kernel term.
+
+    `base_predictions` come from an already trained regression head. Kernel ridge regression fits
+    the residuals of the linear part.
+    """
     centered = base_predictions[by_model] - base_predictions[by_model].mean()
     # The 2 draws the slope towards 1, so that a few examples cannot discard the base head.
     slope = (centered @ targets[by_model] + 2) / (centered @ centered + 2)
@@ -216,10 +220,11 @@ def _fit_spreads(
     kernel: Float32s,
     by_model: NDArray[np.bool_],
 ) -> tuple[Floats, float, Floats]:
-    """Learns how large an error to expect for each prompt, from the leave-one-out errors.
+    """Fits a second regression, which predicts the size of each prompt's length prediction error.
 
-    Returns the kernel weights and the intercept of the log of that size, and the survival function
-    of the errors divided by it.
+    It trains on the errors of the leave-one-out `predictions`. It returns the kernel weights and
+    the intercept that predict the log of that size. The third result is the survival function of
+    the errors, each divided by its predicted size.
     """
     answers = [
         (i, np.log(max(1, tokens)) - predictions[i], censored)

@@ -34,7 +34,10 @@ class PromptSummary:
 
     @classmethod
     def from_messages(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> PromptSummary:
-        """Summarizes a chat's messages. Keywords set the other fields, such as `max_tokens`."""
+        """Returns the parts of a chat's messages that the output length predictor reads.
+
+        Keyword arguments set the summary's other fields, such as `max_tokens`.
+        """
 
         def texts_of(*roles: str) -> list[str]:
             return [str(m.get("content") or "") for m in messages if m.get("role") in roles]

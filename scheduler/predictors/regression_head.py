@@ -104,7 +104,7 @@ class RegressionHead:
 
     @cached_property
     def identity(self) -> int:
-        """A checksum of the weights, so that corrections learned online are used only with them."""
+        """A checksum of the weights, which ties corrections learned online to this predictor."""
         return zlib.crc32(self.point_weights.tobytes())
 
     # The large arrays are stored in fewer bits, and are widened once for arithmetic.

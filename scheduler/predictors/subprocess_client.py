@@ -55,7 +55,10 @@ class PredictorProcessClient:
         return self._process.pid
 
     def request_prediction(self, id: int, prompt: PromptSummary, model: str = "") -> bool:
-        """Asks how long an answer will be. Returns False if the predictor is too far behind."""
+        """Asks the predictor how long a request's answer will be, without waiting for the reply.
+
+        Returns False, and sends nothing, if too many earlier requests are still unanswered.
+        """
         with self._lock:
             if self._unanswered >= _MAX_UNANSWERED:
                 return False

@@ -110,7 +110,10 @@ class _PredictorServer:
             self._channel.send(Health(ok=not self._load_error, text=text))
 
     def _load_head_and_encoder(self) -> None:
-        """Loads DistilBERT and its regression head. If that fails, simpler methods predict."""
+        """Loads DistilBERT, and the regression head that predicts answer lengths from its output.
+
+        A failure is recorded instead of raised, and lengths are then predicted without DistilBERT.
+        """
         name = self._setup.predictor
         try:
             self._head = RegressionHead.load(SHIPPED_HEAD if name == "distilbert" else Path(name))
@@ -127,7 +130,11 @@ class _PredictorServer:
         return self._models[model].predictor
 
     def _restore(self, model: str) -> tuple[OnlinePredictor, Path | None]:
-        """Returns a model's predictor as it was last saved, and where to save it, if anywhere."""
+        """Loads the length predictor saved for a served model, or creates a new one.
+
+        Returns it with the path to save it to. The path is None if there is no state directory, or
+        if the saved file cannot be used or replaced.
+        """
         if not self._setup.state_dir:
             return OnlinePredictor(self._head), None
         path = state_path(self._setup.state_dir, model, self._head)

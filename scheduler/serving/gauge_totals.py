@@ -31,7 +31,10 @@ class Gauges(NamedTuple):
 
 
 def with_summed_gauges(sample: ev.Sample, parts: Collection[Gauges | ev.Sample]) -> ev.Sample:
-    """Returns a copy of a metrics sample with each gauge replaced by its sum over `parts`."""
+    """Returns a copy of a periodic metrics event, with its gauges set to their sums over `parts`.
+
+    Each part holds the gauges, such as running requests, of one model or one replica.
+    """
     sums = {name: sum(getattr(part, name) for part in parts) for name in Gauges._fields}
     return replace(sample, **sums)
 
@@ -49,9 +52,11 @@ class ClusterTotals:
             by_replica.pop(replica, None)
 
     def add(self, sample: ev.Sample, replica_count: int) -> ev.Sample:
-        """Records a replica's metrics sample, and returns it with the whole cluster's gauges.
+        """Stores one replica's periodic metrics, and returns a copy with cluster-wide gauges.
 
-        The replica's own gauges move to the field `own`. Its steps, tokens and costs are unchanged.
+        The gauges, such as running requests and KV cache use, are summed over each replica's latest
+        report. The replica's own values move to the field `own`. Its counts of steps and tokens are
+        not summed.
         """
         self._latest[sample.replica] = sample
         cache = None

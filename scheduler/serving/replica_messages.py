@@ -59,7 +59,11 @@ class ModelLoaded(Struct, frozen=True, tag=True):
 
     @property
     def loaded_info(self) -> LoadedModelInfo:
-        """What the dispatcher needs of the load: the KV cache's size, offload size and format."""
+        """The facts about the loaded model that routing needs.
+
+        They are the KV cache's size in tokens, how much host memory an offloaded prefix takes, and
+        the KV cache's format, which must match for a request to migrate with its cache.
+        """
         return LoadedModelInfo(self.settings.kv_tokens, self.settings.pause, self.kv_format)
 
 

@@ -155,12 +155,13 @@ class Service:
         elapsed_s: float = 0.0,
         prepared_s: float = 0.0,
     ) -> list[int]:
-        """Queues tasks that arrived together, and returns their request ids.
+        """Queues tasks (tokenized requests) that arrived together, and returns their request ids.
 
-        The service's thread goes on in `_admit`. It calls `listener` with every update, so the
-        listener must not block. `elapsed_s` is the time since the tasks' first byte came.
-        `prepared_s` is how much of that was work, such as tokenizing, which is charged to the
-        tenant's fair share.
+        The service's thread later takes them up in `_admit`. That thread calls `listener` with each
+        task's output, so the listener must not block. `elapsed_s` is the time since the HTTP
+        request's first byte came. `prepared_s` is the part of it that was spent on work such as
+        tokenizing, and is charged to the tenant's fair share. An empty or overlong prompt raises
+        RequestError.
         """
         for task in tasks:
             self.validate_prompt(task)
@@ -187,7 +188,10 @@ class Service:
             raise ContextLengthError(len(task.tokens), context_tokens, param)
 
     def check_model_files(self, task: Task) -> None:
-        """Raises ModelError if the task's model must be loaded from files that may have changed."""
+        """Raises ModelError if a request's model is not loaded and its files may have changed.
+
+        The request was tokenized for the old files, so it might not suit the model that would load.
+        """
         model = self.catalog.model_for(task)
         if not self._models.is_loaded(model.name) and model.files.may_have_changed:
             raise ModelError.not_ready(model.name, failed=False)
@@ -265,11 +269,12 @@ class Service:
         self._replicas.check_replicas()
 
     def _stream_until_next_command(self) -> cmd.ServiceCommand:
-        """Blocks for the inbox's next command, or raises `queue.Empty` when periodic work is due.
+        """Waits for the next command to the service's thread, passing streamed tokens on meanwhile.
 
-        Streamed tokens go straight to their clients meanwhile, without a full pass of the loop.
-        They come after every step, and on a CPU any work that this thread does for them slows the
-        model down.
+        It returns the command, or raises `queue.Empty` when periodic work is due. Tokens arrive
+        after every model step, so they go to their clients from here, without a full pass of the
+        service's loop. Such a pass for each token would take CPU time from a model that runs on the
+        CPU.
         """
         is_busy = self._dispatcher.requests or self._queue_order.shows_waiting_requests
         wait_s = _BUSY_LOOP_INTERVAL_S if is_busy else _IDLE_LOOP_INTERVAL_S
@@ -436,9 +441,10 @@ class Service:
         self._inbox.put(cmd.MoveToFront(id))
 
     def set_controls(self, **changes: Any) -> None:
-        """Changes the operator's controls, such as the scheduling policy or draining.
+        """Changes the operator's settings, such as the scheduling policy or refusing new requests.
 
-        The keywords are fields of `ev.Controls`. An unknown policy raises at once.
+        The keywords are fields of `ev.Controls`. The change takes effect later, on the service's
+        thread, but an unknown policy raises at once.
         """
         with self._lock:
             controls = replace(self.controls, **changes)
@@ -447,7 +453,11 @@ class Service:
             self._inbox.put(cmd.SetControls(controls))
 
     def update_settings(self, wanted: Settings, key_limits: Sequence[ev.KeyLimits]) -> None:
-        """Applies the settings that can change while serving, and ignores the others."""
+        """Applies a reloaded config's priority classes, queue limits and inter-token time limits.
+
+        The other fields of `wanted` need a restart, and are ignored. `key_limits` describes the API
+        keys' current limits.
+        """
         settings = replace(
             self.bus.header.settings,
             classes=wanted.classes,
@@ -472,7 +482,11 @@ class Service:
         self._inbox.put(cmd.SetPinned(model, pinned))
 
     def request_unload(self, model: str, tenant: str) -> Future[str]:
-        """Asks to unload a model for an API client. The future gets the reason for any refusal."""
+        """Asks the service's thread to unload a model, on behalf of an API client of `tenant`.
+
+        It returns a future for the reason why the unload was refused, which is "" if it was
+        accepted.
+        """
         refusal = Future[str]()
         self._inbox.put(cmd.ClientUnloadModel(model, tenant, refusal))
         return refusal

@@ -23,7 +23,10 @@ from scheduler.task import Task
 
 
 class SubmitRequests(NamedTuple):
-    """Queues tasks that arrived together. `arrivals` has one event for each task."""
+    """Queues requests that arrived together, and names the listener that receives their output.
+
+    Each request is a `Task`, with its `Arrived` event at the same index of `arrivals`.
+    """
 
     arrivals: Sequence[ev.Arrived]
     tasks: Sequence[Task]
@@ -68,7 +71,11 @@ class MoveToFront(NamedTuple):
 
 
 class SetControls(NamedTuple):
-    """Sets the scheduling policy, whose requests may not start, and whether the server drains."""
+    """Applies the operator's settings for the queue.
+
+    They give the scheduling policy, the tenants whose waiting requests may not start, and whether
+    the server refuses new requests in order to drain.
+    """
 
     controls: ev.Controls
 
@@ -88,9 +95,10 @@ class ShutDown(NamedTuple):
 
 
 class SetModels(NamedTuple):
-    """Replaces the list of models to serve, which are then opened in the background.
+    """Replaces the list of models to serve.
 
-    A `SwitchCatalog` follows when they are ready.
+    The models are downloaded and sized in the background, without loading their weights. A
+    `SwitchCatalog` command then starts serving them.
     """
 
     model_specs: Sequence[ModelSpec]
@@ -98,7 +106,7 @@ class SetModels(NamedTuple):
 
 
 class SwitchCatalog(NamedTuple):
-    """Starts serving a new set of models, which the registry has opened in the background."""
+    """Starts serving a new set of models, once they are downloaded and sized in the background."""
 
     catalog: ModelCatalog
 

@@ -39,16 +39,20 @@ class DraftPattern:
     def from_counts(
         cls, prompt_tokens: int, output_tokens: int, hits: int, misses: int
     ) -> DraftPattern:
-        """Builds a model of draft acceptance from a real answer's n-gram hits and misses."""
+        """Builds a simulated answer's draft acceptance from the counts of a recorded answer.
+
+        `hits` and `misses` count its tokens that the n-gram proposer guessed rightly and wrongly.
+        """
         cycle_tokens = min(_CYCLE_TOKENS, output_tokens)
         guesses = hits + misses
         draftable_tokens = round(cycle_tokens * min(1.0, guesses / output_tokens))
         return cls(prompt_tokens, cycle_tokens, draftable_tokens, hits / guesses)
 
     def draftability_after(self, cell: int) -> tuple[bool, int]:
-        """Returns whether the token after index `cell` can be drafted.
+        """Returns whether a simulated request's token after position `cell` can be drafted.
 
-        The second value is how many tokens from there on are the same in that respect.
+        The second value is the length of the stretch of draftable, or of undraftable, tokens that
+        begins with that token.
         """
         left_in_cycle = self.cycle_tokens - (cell + 1 - self.prompt_tokens) % self.cycle_tokens
         if left_in_cycle <= self.draftable_tokens:
@@ -60,7 +64,10 @@ class DraftPattern:
         return [self.acceptance_rate**depth for depth in range(1, length + 1)]
 
     def speedup(self, work: StepWork, cost: CostModel, settings: Settings) -> float:
-        """Returns speculative decoding's speedup of this answer, in a batch of answers like it."""
+        """Returns how many times faster speculative decoding makes this simulated answer.
+
+        It assumes that every request in the batch has the same draft acceptance as this one.
+        """
         context = work.context // work.decodes if settings.small_chunks_dear else 0
         candidate = DraftCandidate(self.chances(MAX_DRAFT_TOKENS), context)
         candidates = dict.fromkeys(range(work.decodes), candidate)
@@ -73,7 +80,10 @@ class DraftPattern:
 
 
 class DraftSpeed(NamedTuple):
-    """A simulated request's tokens per step with speculative decoding, and how long that holds."""
+    """A simulated request's expected tokens per step under speculative decoding.
+
+    The rate applies for its next `valid_for_tokens` tokens.
+    """
 
     tokens_per_step: float  # This is the expected number, accepted drafts included.
     drafted: int  # The length of its draft in each step.
@@ -83,9 +93,10 @@ class DraftSpeed(NamedTuple):
 def draft_speeds(
     plan: StepPlan, patterns: Mapping[int, DraftPattern], cost: CostModel
 ) -> tuple[StepWork, dict[int, DraftSpeed]]:
-    """Chooses a simulated step's draft lengths, as the live server would.
+    """Chooses the speculative draft lengths for a simulated step, as the live server would.
 
-    Returns the step's work with those drafts, and the speed of each request that can be drafted.
+    Returns the step's work including the drafts, and, by request id, the expected tokens per step
+    of each request in the batch that has an entry in `patterns`.
     """
     budget = plan.draft_budget
     if budget is None or not patterns:

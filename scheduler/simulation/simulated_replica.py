@@ -67,7 +67,10 @@ class MultiStep:
         return self.copy_s + self.engine_s
 
     def cut(self, after_s: float) -> None:
-        """Drops the steps that would begin more than `after_s` seconds in, but never the first."""
+        """Shortens this series of steps to those that begin in its first `after_s` seconds.
+
+        At least one step is kept.
+        """
         if self.steps > 1:
             steps_begun = math.ceil((after_s - self.copy_s) / self.step_s)
             self.steps = max(1, min(self.steps, steps_begun))
@@ -82,9 +85,10 @@ class SimulatedBackend:
         self.last_cell = truth.last_cell
 
     def begin(self, plan: StepPlan, within_s: float) -> MultiStep:
-        """Times as many steps of a plan as can run before its batch changes.
+        """Returns for how many steps a scheduled batch will run unchanged, and their duration.
 
-        They also end within `within_s`, unless a single step takes longer.
+        The steps are limited to those that end within `within_s` seconds, but there is at least
+        one.
         """
         cost = self._cost
         copy_s = cost.copy_s * plan.copied_cells if plan.ops else 0.0
@@ -103,7 +107,11 @@ class SimulatedBackend:
         return MultiStep(plan, work, speeds, steps, copy_s, step_s, growth_s)
 
     def _steps_until_a_change(self, plan: StepPlan, speeds: Mapping[int, DraftSpeed]) -> int:
-        """Counts the steps until the scheduler must run, an answer ends, or drafting changes."""
+        """Returns how many steps of this batch can be simulated as one.
+
+        They stop when the scheduler must run again, an answer ends, or a request's speedup from
+        speculative decoding changes.
+        """
         steps = min(plan.steps, *(self.last_cell[item.id] - item.start for item in plan.batch))
         if speeds:
             for id, start, _, _ in plan.batch:
@@ -114,7 +122,7 @@ class SimulatedBackend:
         return steps
 
     def finish(self, multi_step: MultiStep) -> StepResult:
-        """Returns the tokens and the stops that a real engine would report after these steps."""
+        """Returns each request's new tokens from these steps, and whether its answer ended."""
         truth = self._truth
         steps = multi_step.steps
         outputs = {}
@@ -208,7 +216,11 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
     def post(
         self, model: str, command: Command, prompts: Mapping[int, Prompt | None], now: float
     ) -> None:
-        """Queues a dispatcher's command, and ends any multi-step decode after the current step."""
+        """Queues a command from the dispatcher, for the replica to handle before its next step.
+
+        If several decode steps are being simulated as one, those that have not yet begun are
+        dropped, so that the command does not wait for them.
+        """
         self._inbox.append((model, command, prompts))
         if self._running is not None:
             _, multi_step, began_s = self._running
@@ -244,7 +256,7 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         self.busy_until_s = math.inf
 
     def finish_load(self, now: float) -> SimulatedLoad | None:
-        """Marks the model that is loading as loaded if its load time has passed, and returns it."""
+        """Completes a simulated model load whose time has passed and returns it, or else None."""
         load = self._load
         if load is None or now < self.loaded_at_s:
             return None

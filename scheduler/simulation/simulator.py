@@ -45,20 +45,25 @@ _MESSAGE_DELAY_S = 0.001
 
 
 class TextBlocks(NamedTuple):
-    """A text that is known only as a run of blocks, which is enough to simulate a prefix cache.
+    """A prompt known only by the ids and lengths of its blocks of tokens, as in a trace file.
 
-    Two texts share a prefix for as long as their blocks have the same ids.
+    That is enough to simulate a prefix cache: two texts share a prefix for as long as their blocks
+    have the same ids.
     """
 
     ids: NDArray[np.intc]
     ends: NDArray[np.intc]  # The offset in tokens at which each block ends.
 
     def scaled(self, factor: float) -> TextBlocks:
-        """Returns the same blocks with every length multiplied by `factor`."""
+        """Returns a copy of this simulated text with each block's token count times `factor`."""
         return TextBlocks(self.ids, np.round(self.ends * factor).astype(np.intc))
 
     def tokens(self, count: int, rest: int) -> NDArray[np.intc]:
-        """Makes `count` fake tokens for prefix matching: each block's id repeated, then `rest`."""
+        """Returns `count` fake token ids for this text, for the simulated prefix cache to match.
+
+        Each block is its own id, repeated for the block's length. Tokens after the last block all
+        have the id `rest`.
+        """
         ends = np.minimum(np.append(self.ends, count), count)
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
@@ -154,7 +159,10 @@ class Simulation:
         return len(self._dispatcher.requests)
 
     def set_controls(self, policy: Policy, dial: float, held: bool) -> None:
-        """Switches the scheduling policy and its bias (`dial`), and holds or releases the queue."""
+        """Switches the scheduling policy in mid-simulation. With `held`, no request may start.
+
+        `dial` tunes the `boost` policy: lower is nearer to shortest-first, and higher to FIFO.
+        """
         self._dispatcher.set_controls(policy, dial, held, False)
 
     def run(self, until_s: float = math.inf, estimate_starts: bool = False) -> None:
@@ -396,8 +404,8 @@ def simulate(
 ) -> RequestLog:
     """Simulates a workload to its end, and returns the record of every request.
 
-    With `estimate_starts`, each request also gets an estimated start time, which is checked when it
-    starts.
+    With `estimate_starts`, each waiting request also gets an estimated start time, which is later
+    compared with its true start to measure the estimator's accuracy.
     """
     simulation = Simulation(requests, settings, cost)
     simulation.run(estimate_starts=estimate_starts)

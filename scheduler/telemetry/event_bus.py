@@ -51,9 +51,11 @@ class EventBus:
         return round(time.monotonic() - self._start_s, 6)
 
     def subscribe(self, may_skip: bool = True) -> Subscription:
-        """Returns a queue of events that begins with `RunStarted` and the last few minutes.
+        """Returns a new subscriber's queue of events.
 
-        Unless `may_skip` is False, the queue drops events if it is not read in time.
+        It starts with the server's `RunStarted` event, and then the events of the last few minutes.
+        If `may_skip` is True and the reader falls too far behind, its unread events are dropped and
+        replaced by a snapshot of the server's state.
         """
         with self.lock:
             backlog = [self.header, *chain.from_iterable(self._history)]

@@ -19,7 +19,10 @@ def without_private_text(event: ev.AnyEvent) -> ev.AnyEvent:
 
 
 def without_any_text(event: ev.AnyEvent) -> ev.AnyEvent:
-    """Returns an event without any prompt, answer or error message, which may quote a schema."""
+    """Returns an event with every prompt, answer and request's error message removed.
+
+    Error messages are removed because they may quote a client's JSON Schema.
+    """
     if isinstance(event, ev.Ended) and event.outcome == "failed":
         return replace(event, reason="error")
     return _strip_text(event, all_requests=True)

@@ -95,7 +95,11 @@ class PrometheusMetrics:
         self._ttft = histogram("first_token")
 
     def update(self) -> None:
-        """Counts the new events. Call this between scrapes, or the event bus may drop some."""
+        """Updates the metrics from the server's events that were published since the last call.
+
+        Call it regularly and not only on a scrape, since the event bus keeps only so many unread
+        events.
+        """
         with self._lock:
             for event in self._subscription.take():
                 self._count_event(event)
@@ -112,7 +116,11 @@ class PrometheusMetrics:
             return generate_latest(self._registry)
 
     def _count_event(self, event: ev.AnyEvent) -> None:
-        """Updates the metrics for one event. Call this before the request log applies the event."""
+        """Updates the metrics for one server event.
+
+        Call this before `_request_log` applies the event, since some metrics compare the event with
+        the request's previous state.
+        """
         match event:
             case ev.Arrived():
                 self._offered.inc()

@@ -38,7 +38,10 @@ def served_s(record: ev.RequestRecord, now: float) -> float:
 
 
 def draft_hits_and_misses(record: ev.RequestRecord) -> tuple[int, int]:
-    """Returns how many confident n-gram draft tokens of a finished answer were right, and wrong."""
+    """Returns a finished request's counts of right and wrong n-gram speculation guesses.
+
+    Only guesses that the proposer was confident of count, whether or not a step verified them.
+    """
     drafts = record.end.drafts if record.end else None
     return (drafts.foreseen, drafts.missed) if drafts else (0, 0)
 
@@ -224,9 +227,9 @@ class RequestLog:
             record.losses += 1
 
     def _note_if_overtaken(self, record: ev.RequestRecord) -> None:
-        """Records how long a waiting request had waited when a newer one last overtook it.
+        """Records how long a waiting request had waited when a newer one last started before it.
 
-        Reports count a request as starved by that time, and not by its whole wait.
+        Reports judge starvation by that time, so a long wait in plain arrival order does not count.
         """
         if not is_waiting(record):
             return
@@ -242,9 +245,9 @@ def _copy(record: ev.RequestRecord) -> ev.RequestRecord:
 
 
 def _append_answer_text(record: ev.RequestRecord, text: str, drafted: ev.TextSpans) -> None:
-    """Appends new output to the end of an answer that the console shows, and trims its start.
+    """Appends new output to a request's record, which keeps only an answer's end, for display.
 
-    `drafted` gives the spans of the new text that came from speculative decoding.
+    `drafted` gives the character ranges of `text` that came from speculative decoding.
     """
     old_length = len(record.answer)
     record.answer = (record.answer + text)[-_ANSWER_TAIL_CHARS:]

@@ -93,7 +93,9 @@ class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_cla
 def parse_request_id(id: str, run: str | None) -> RequestQuery:
     """Parses the id that a user gives to `iq-console explain` into a search for that request.
 
-    It is a number such as "#12", or any id from the response, all of which share 24 hex digits.
+    The id is either the request's number in the console, such as "#12", or an id from its HTTP
+    response. The `x-request-id`, the response's `id` and its tool calls' ids all contain the same
+    24 hex digits, which are what is searched for.
     """
     number = re.fullmatch(r"#?([0-9]{1,15})", id.strip())
     if number:
@@ -146,7 +148,10 @@ def _matches(event: ev.Arrived | ev.HttpRequestRefused, query: RequestQuery) -> 
 def _find_record(
     event: ev.AnyEvent, request_log: RequestLog, query: RequestQuery
 ) -> ev.RequestRecord | None:
-    """Returns the record of the request being searched for, if this event first shows it."""
+    """Returns the record of the request that matches `query`, if `event` introduces it, or None.
+
+    The event is the request's arrival, or a snapshot of the requests in flight.
+    """
     if isinstance(event, ev.Arrived) and _matches(event, query):
         return request_log.live[event.id]
     if isinstance(event, ev.Snapshot):  # The recording's part with the arrival has been deleted.
@@ -155,7 +160,10 @@ def _find_record(
 
 
 class _WaitTracker:
-    """Follows events to split one request's wait by cause, and among the requests that ran then."""
+    """Follows a server's events to account for the time that one request spent waiting.
+
+    It totals that time by wait reason, and also by the requests and tenants that ran meanwhile.
+    """
 
     def __init__(self, record: ev.RequestRecord, request_log: RequestLog) -> None:
         self._record = record
@@ -173,7 +181,11 @@ class _WaitTracker:
         self.other_answers: list[int] = []
 
     def advance_to(self, t: float) -> None:
-        """Attributes the wait up to time `t` to its current cause and the running requests."""
+        """Moves the clock to `t`, and counts the time passed if the explained request was waiting.
+
+        The time is charged to the current wait reason. It is also charged to the requests that were
+        running, unless the operator was keeping the request from starting.
+        """
         seconds = max(0.0, t - self._now)
         self._now = max(t, self._now)
         if not seconds or not is_waiting(self._record):
@@ -190,9 +202,9 @@ class _WaitTracker:
             self.blockers.setdefault(number, Blocker(number, tenant)).ran_s += seconds
 
     def observe(self, event: ev.AnyEvent) -> None:
-        """Updates who is running, and why the request waits, from the run's next event.
+        """Updates the running requests and the explained request's wait reason from one event.
 
-        The request log must have applied the event already.
+        The caller must already have applied the event to the `RequestLog` that this tracker reads.
         """
         arrival = self._record.arrival
         live = self._request_log.live
@@ -209,9 +221,9 @@ class _WaitTracker:
             self._running.pop(event.id, None)
 
     def _update_reason(self, event: ev.Ranked) -> None:
-        """Reads why the request waits from a published order of the queue.
+        """Takes the explained request's wait reason from an event that lists the queue in order.
 
-        The first reason that it gets also covers its wait until then.
+        Any time that it waited before it was first listed is charged to that reason too.
         """
         for place in event.places:
             if place.id == self._record.arrival.id:
@@ -301,6 +313,9 @@ def _explain_admitted(
 
 
 def _longest_first(seconds: dict[str, float]) -> dict[str, float]:
-    """Sorts seconds of waiting by size, and labels those with no known cause "in turn"."""
+    """Sorts a mapping of causes to seconds waited, with the longest wait first.
+
+    Time with no known cause is labeled "in turn", meaning an ordinary wait in the queue.
+    """
     names = sorted(seconds, key=lambda name: -seconds[name])
     return {name or "in turn": seconds[name] for name in names}

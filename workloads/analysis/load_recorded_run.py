@@ -78,13 +78,17 @@ class RecordedRun:
 
     @property
     def begins_at(self) -> float:
-        """The Unix time at which the recording begins: after the run, if parts were deleted."""
+        """The Unix time from which the recording has events.
+
+        This is later than the server's start if the oldest rotated log files were deleted.
+        """
         return self.header.started_at + self.begins_s
 
     def report_inputs(self) -> Iterator[ReportInput]:
         """Yields the run's header, metrics and requests, in the order that `ReportBuilder` needs.
 
-        Requests come in order of arrival, each after the change of policy that it started under.
+        Requests come in order of arrival. Each change of scheduling policy is yielded before the
+        first request that started after it.
         """
         yield self.header
         yield ev.RunEnded(t=self.request_log.now)

@@ -54,7 +54,10 @@ class QueueingStats:
         return self._earlier_runs_s + max(0.0, self._last_end_s - self._first_arrival_s)
 
     def next_run(self) -> None:
-        """Ends the current server run's time span, since the next run's clock starts from 0."""
+        """Marks the end of one server run's events, before those of the next run are added.
+
+        The run's duration is added to the total, since the next run's clock starts again from 0.
+        """
         self._earlier_runs_s = self._span_s
         self._last_sample = None
         self._first_arrival_s = math.inf

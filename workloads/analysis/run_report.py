@@ -32,7 +32,10 @@ class GroupSummary(Summary, frozen=True, kw_only=True):
 
 
 class KvUse(Struct, frozen=True):
-    """The mean and peak KV cache that running, preempted or idle sequences held while steps ran."""
+    """The mean and peak KV cache held by one class of sequences: running, preempted or idle.
+
+    It covers only the time in which the model was running steps.
+    """
 
     mean_tokens: float
     peak_tokens: int
@@ -54,8 +57,8 @@ class KvReport(Struct, frozen=True):
 class Report(Struct, frozen=True):
     """What `iq-console report` prints: latency, throughput and KV use, in all and by group.
 
-    The fields are the keys of its JSON. Over several server runs, `run`, `model`, the slots and the
-    KV cache's size are those of the last.
+    The fields are the keys of the report's JSON. If the report spans server restarts, `run` (the
+    server's id), `model`, the slots and the KV cache's size are those after the last start.
     """
 
     source: ev.Source

@@ -99,9 +99,9 @@ def usage_from_record(store: UsageStore, recordings: FolderArchive, period: Peri
 
 
 def widen_to_quarter_hours(period: Period, recordings: FolderArchive) -> Period:
-    """Rounds a period's ends out to whole quarter hours, where the event logs there are gone.
+    """Returns `period`, with an end rounded out to a quarter hour if its event logs are gone.
 
-    Only the stored quarter-hour totals can cover such an end.
+    Without those logs, usage is known only from totals that are stored per quarter hour.
     """
     first = Period(_previous_quarter(period.since), _next_quarter(period.since))
     last = Period(_previous_quarter(period.until), _next_quarter(period.until))
@@ -139,9 +139,10 @@ def _rows_from_events(
 def _build_report(
     rows: Iterable[_UsageRow], source_by_run: dict[str, ev.Source], data_since: float
 ) -> UsageReport:
-    """Sums rows of usage by tenant, by model and in all.
+    """Sums rows of request and token counts into a report, by tenant, by model and overall.
 
-    Reading `rows` may fill in `source_by_run`, so that is used only afterwards.
+    `source_by_run` says whether each server run had a real or a mock engine. `rows` may be a
+    generator that fills it in, so it is read only after them.
     """
     tenants = defaultdict[str, UsageCounts](UsageCounts)
     models = defaultdict[str, UsageCounts](UsageCounts)
@@ -177,7 +178,10 @@ def _totals(counts: UsageCounts) -> UsageTotals:
 
 
 def _wait_percentiles(counts: UsageCounts) -> Percentiles:
-    """Reads percentiles from the histogram of waits. The mean and the maximum are exact."""
+    """Returns the mean, p50, p95, p99 and maximum of completed requests' waits, in seconds.
+
+    The percentiles come from a histogram, so only the mean and the maximum are exact.
+    """
     completed = counts.totals["completed"]
     if not completed:
         return Percentiles()

@@ -55,7 +55,7 @@ class Evaluator:
     def score(
         self, predictor: OnlinePredictor, examples: Sequence[TrainingExample]
     ) -> list[ScoredPair]:
-        """Predicts each example's output length beside the true one, without learning from any."""
+        """Returns each example's predicted and true output lengths, without any training."""
         inputs = self._featurize(predictor, examples)
         return [_score(predictor, *pair) for pair in zip(inputs, examples, strict=True)]
 
@@ -109,9 +109,10 @@ class Evaluator:
 
 
 def _train_baseline(predictor: OnlinePredictor, examples: list[TrainingExample]) -> None:
-    """Trains the predictor's prompt-length baseline, on the answers that models wrote if any.
+    """Trains the part of a predictor that estimates output length without reading the prompt.
 
-    No embeddings are given, so the parts that read the prompt's text learn nothing.
+    Examples with human-written answers are used only if there are no others. No embeddings are
+    given, so the parts that read the prompt's text learn nothing.
     """
     examples = [example for example in examples if not example.human_written] or list(examples)
     random.Random(0).shuffle(examples)

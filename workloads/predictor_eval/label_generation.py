@@ -62,7 +62,10 @@ class _Job(NamedTuple):
 
 
 def model_identity(path: Path) -> dict[str, Any]:
-    """Fingerprints a model's file, so that measuring answer lengths never resumes with another."""
+    """Returns a model file's name, its size and a hash of its first 16 MiB.
+
+    These keep an interrupted measurement of answer lengths from resuming with a different model.
+    """
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()
     return {"name": path.stem, "bytes": path.stat().st_size, "sha256_first_16_mib": digest}

@@ -25,7 +25,8 @@ _MAX_EXAMPLES_BY_PEOPLE = 4000
 def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
     """Reads a file's prompts and their output lengths, as examples for the length predictor.
 
-    A request is skipped if it has no text, or if the model did not choose where its answer ended.
+    A request is skipped, with a warning, if it lacks its prompt or output length, or if that length
+    was forced, as in a benchmark. It raises if no request is left.
     """
     rows = list(read_rows(path, warn))
     usable = [row for row in rows if row.messages and row.output_tokens and not row.forced_length]
@@ -48,11 +49,12 @@ def read_examples(path: Path, warn: Warn) -> list[TrainingExample]:
 
 
 def _example(row: WorkloadRow, verbosity: dict[str, float]) -> TrainingExample:
-    """Turns one prompt and its answers' lengths into a training example.
+    """Turns one prompt and its answers' lengths into a training example for the length predictor.
 
-    If several models answered it, one reference model's lengths are the labels. The others' become
-    extra evidence (`hints`), after a correction by `verbosity`, which is each model's mean log
-    length over the file.
+    If several models answered the prompt, one is picked as the reference, and its lengths are the
+    labels. The other models' log lengths are kept as `hints`, shifted by the difference between
+    each one's `verbosity` and the reference's. `verbosity` is a model's mean log length in the
+    file.
     """
     if not row.lengths_by_model:
         return TrainingExample(row.prompt_summary, ((row.output_tokens or 1, row.censored),))
@@ -115,7 +117,10 @@ def assign_folds(examples: Sequence[TrainingExample], folds: int, seed: int) -> 
 
 
 def shuffle_lengths_among(examples: Sequence[TrainingExample], seed: int) -> list[TrainingExample]:
-    """Gives each prompt another prompt's answers, so that there is nothing left to predict."""
+    """Returns the examples with their output lengths shuffled at random among the prompts.
+
+    This is a control for evaluation: a predictor trained on them should do no better than chance.
+    """
     donors = random.Random(seed).sample(examples, len(examples))
     return [
         replace(donor, prompt=example.prompt)

@@ -78,9 +78,10 @@ class Sessions:
         return row
 
     def add(self, session: object, row: WorkloadRow, delay_s: float | None) -> None:
-        """Adds the next request of a conversation, with the earlier ones in front of its prompt.
+        """Appends a request to the conversation `session`, and prepends the history to its prompt.
 
-        It is sent `delay_s` after the previous answer, unless it has a time of its own.
+        A follow-up is sent `delay_s` after the previous answer ends. If `delay_s` is None, it is
+        sent at its own timestamp, or with no delay if it has none.
         """
         turns = self._turns.setdefault(session, [])
         if not turns:
@@ -105,14 +106,19 @@ class Sessions:
             yield from turns
 
     def _blocks_of(self, row: WorkloadRow) -> TextBlocks:
-        """Returns the ids of a prompt's prefix cache blocks, or one new id for the whole prompt."""
+        """Returns a prompt as blocks: ids that stand in for its text in the simulated prefix cache.
+
+        If the request has no blocks yet, its whole prompt becomes one block with a new id.
+        """
         ids = np.array([next(self._block_ids)], np.intc)
         return row.blocks or TextBlocks(ids, np.array([row.prompt_length], np.intc))
 
     def _with_history_as_blocks(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
-        """Builds a follow-up's prompt, which has no text, as blocks for the simulated prefix cache.
+        """Returns the follow-up `row` with the history prepended, for prompts that have no text.
 
-        They are the previous prompt's blocks, one block for its answer, and the new message's.
+        The prompt is given as blocks, which are ids that stand in for text in the simulated prefix
+        cache: those of the previous prompt (`last`), one for its answer, and those of the new
+        message.
         """
         history = self._blocks_of(last)
         new = self._blocks_of(row)

@@ -104,7 +104,10 @@ class FooterFilter:
         return is_note or is_statistic or _is_subtotal_label(field, label)
 
     def _add_to_sums(self, cells: list[str]) -> bool:
-        """Adds a CSV row to the columns' sums, and returns whether it looks like their total."""
+        """Adds a CSV row's token counts to the running sums of their columns.
+
+        Returns whether the row looks like a totals row, because its counts equal the sums above it.
+        """
         matches = []
         for column, total in self._sum_by_column.items():
             with suppress(BadValueError, IndexError):

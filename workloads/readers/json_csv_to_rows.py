@@ -82,7 +82,10 @@ def canonical_field(name: str) -> str | None:
 
 
 def reference_model(lengths_by_model: Mapping[str, object]) -> str:
-    """Chooses whose output lengths to use, where a dataset has several models' for one prompt."""
+    """Returns the name of the model whose output lengths to use, where a dataset has several.
+
+    That is `_REFERENCE_MODEL` if the dataset has it, and otherwise the first one listed.
+    """
     return (
         _REFERENCE_MODEL if _REFERENCE_MODEL in lengths_by_model else next(iter(lengths_by_model))
     )
@@ -104,7 +107,8 @@ class RecordConverter:
     def rows(self, record: Any, line: int) -> Iterator[WorkloadRow]:
         """Recognises which tool wrote a JSON object or CSV row, and yields the requests in it.
 
-        Those of an aiperf session are held back for `session_rows`.
+        The turns of a multi-turn session from the aiperf benchmark tool are stored instead, for
+        `session_rows` to yield once the whole file is read.
         """
         if isinstance(record, str) and record.strip():
             record = {"prompt": record}
@@ -135,7 +139,11 @@ class RecordConverter:
     def _aiperf_rows(
         self, record: dict[str, Any], line: int, session: object
     ) -> Iterator[WorkloadRow]:
-        """Yields a request in aiperf's format, or holds it back if it is part of a session."""
+        """Yields the request in a record in the format of aiperf, NVIDIA's benchmark tool.
+
+        A turn of a multi-turn `session` is stored instead, for `session_rows` to yield once the
+        whole file is read.
+        """
         if record.keys() & aiperf_inputs.MEDIA_FIELDS:
             self.warnings["images, audio and video are left out."].append(line)
             if not record.keys() & {"text", "texts"}:
@@ -263,7 +271,10 @@ def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wrapped_records(record: dict[str, Any]) -> list[Any]:
-    """Returns the requests inside a wrapper such as {"data": [...]}, or raises if it is none."""
+    """Returns the list of requests inside a wrapper object such as {"data": [...]}.
+
+    Raises `BadValueError` if the object is not such a wrapper.
+    """
     lists = [value for value in record.values() if isinstance(value, list) and value]
     if len(lists) == 1 and all(isinstance(item, dict) and _known_fields(item) for item in lists[0]):
         return lists[0]
@@ -293,7 +304,7 @@ def _has_unitless_time(record: dict[str, Any]) -> bool:
 def _default_time_unit_s(record: dict[str, Any]) -> float | None:
     """Returns the seconds in one unit of a trace's timestamps, going by its field names.
 
-    None means that only the size of the number can tell.
+    It returns None for Azure's traces, where the unit must be guessed from a timestamp's size.
     """
     names = {_normalized(key) for key in record}
     if {"timestamp", "inputlength"} <= names:  # Mooncake counts milliseconds.
@@ -304,7 +315,12 @@ def _default_time_unit_s(record: dict[str, Any]) -> float | None:
 
 
 def _chat_rows(row: WorkloadRow, messages: list[Message]) -> Iterator[WorkloadRow]:
-    """Yields a chat as one request or, if it is a finished transcript, one for each answer."""
+    """Yields the requests for a chat's messages, as copies of `row`.
+
+    Usually that is one request. A chat that ends with an assistant message, and has no stated
+    output length, is a transcript. It gives a request for each assistant message, with the messages
+    before that one as the prompt.
+    """
     answers = [i for i, message in enumerate(messages) if i > 0 and message["role"] == "assistant"]
     is_transcript = answers and messages[-1]["role"] == "assistant" and row.output_tokens is None
     if not is_transcript:

@@ -87,9 +87,10 @@ class NumberParser:
         return int(number)
 
     def seconds(self, name: str, value: Any, unit_s: float | None) -> float:
-        """Parses an arrival time into seconds, from a date or a number of `unit_s` seconds each.
+        """Parses a request's arrival time, which is a date or a number, into seconds.
 
-        If no unit is given, a number in the range of spreadsheets' date serials counts days.
+        A number is multiplied by `unit_s`, the seconds in its unit. If `unit_s` is None, the unit
+        is seconds, or days if the number looks like a spreadsheet's serial date.
         """
         if isinstance(value, str):
             is_number = _NUMBER.fullmatch(_DIGIT_SPACING.sub("", value))
@@ -164,7 +165,8 @@ class NumberParser:
     def _day_comes_first(self) -> bool:
         """Whether this file writes the day before the month, as in "14/03/2024".
 
-        Any date past the 12th settles that. If the file has only one date, it makes no difference.
+        Any day above 12 settles that. Failing that, it raises `BadValueError` if the file has
+        several different dates, and assumes month first if all rows share one.
         """
         ambiguous: dict[tuple[int, int], str] = {}
         with open_text(self._path) as file:

@@ -117,8 +117,9 @@ class PrefixBlocks:
     def logged_call_row(self, row: WorkloadRow, record: dict[str, Any]) -> WorkloadRow:
         """Adds token counts and block hashes to a request from LMCache/lmcache-agent-trace.
 
-        The log does not say when an answer ended, so the whole gap between two calls of a session
-        counts as think time.
+        A session's later calls become follow-ups, each sent a delay (`think_s`) after the previous
+        answer ends. The log does not say when answers ended, so that delay is the whole gap between
+        the two calls, up to `MAX_THINK_S`.
         """
         session = str(record["session_id"])
         prompt = row.messages[-1]["content"]

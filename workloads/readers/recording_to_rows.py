@@ -93,9 +93,11 @@ def _was_interrupted(record: RequestRecord) -> bool:
 
 
 def _early_exit(record: RequestRecord) -> ExternalEnd | None:
-    """Returns when and how a request was cancelled, failed or rate limited, to replay that.
+    """Returns when and how a recorded request was cancelled, failed or was rate limited.
 
-    A full queue and a queue timeout are left to the simulation, which may have other limits.
+    A simulation then ends the request in the same way. The result is None if the request completed
+    or the server stopped. It is also None after a full queue or a queue timeout, which the
+    simulation decides by its own limits.
     """
     end = record.end
     if end is None or end.outcome in ("completed", "timed_out") or _was_interrupted(record):
@@ -140,9 +142,10 @@ def _conversation_rows(turns: list[_Turn]) -> Iterator[WorkloadRow]:
 def _continued_blocks(
     earlier: TextBlocks | None, shared_tokens: int, new_id: int, total_tokens: int
 ) -> TextBlocks:
-    """Returns the prefix cache blocks of a text that begins like an earlier one.
+    """Returns the block ids and end positions of a text that begins like an earlier text.
 
-    They are the earlier text's blocks up to `shared_tokens`, and one new block for the rest.
+    The first `shared_tokens` keep the earlier text's block ids, so that a simulated prefix cache
+    hits on them. The rest is one block with the id `new_id`.
     """
     ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
     kept = int(np.searchsorted(ends, shared_tokens)) + 1 if shared_tokens else 0

@@ -131,7 +131,11 @@ class CapacityPlanner:
         )
 
     def _suggested_kv_tokens(self) -> int:
-        """Returns a KV cache size that holds the largest request, and two average full batches."""
+        """Returns a KV cache size in tokens: the largest request, plus two average ones per slot.
+
+        A workload of agent sessions gets the largest cache that fits, since their prefixes can fill
+        it.
+        """
         if self.search.counts_agents:  # Agents' cached prefixes can use all that there is.
             return self.fit.max_kv_tokens
         scenario = self.search.scenario
@@ -199,8 +203,8 @@ class CapacityPlanner:
     ) -> ExtraGpu:
         """Simulates the server with one more GPU, to find how much more traffic it sustains.
 
-        It uses the default scheduling policy if that was compared, and otherwise the last one
-        given.
+        `capacities` has the results without that GPU, by scheduling policy. The simulation uses
+        `settings.policy` if it is among them, and otherwise the last of them.
         """
         policy = settings.policy if settings.policy in capacities else list(capacities)[-1]
         without_it = replace(settings, policy=policy)
@@ -285,5 +289,9 @@ class CapacityPlanner:
 
 
 def _traffic_carried(capacity: PolicyCapacity) -> float:
-    """Returns the most traffic that a policy sustains: concurrent agents, or requests a second."""
+    """Returns the most traffic that a scheduling policy sustains within the latency goal.
+
+    That is a number of concurrent agent sessions for an agent workload, and otherwise requests a
+    second.
+    """
     return capacity.agents or capacity.rate_per_s

@@ -39,7 +39,10 @@ _OBJECTIVE = re.compile(
 
 
 def is_due_to_rejections(figure_s: float) -> bool:
-    """Whether a latency statistic is huge only because rejected requests count as endless."""
+    """Whether a latency statistic is huge only because some requests were rejected.
+
+    A rejected request is given an enormous latency, so that it misses any latency goal.
+    """
     return figure_s > _REJECTED_S / 1e6
 
 
@@ -169,9 +172,9 @@ class CapacitySearch:
         return PolicyCapacity(LOADS[highest_met] * capacity_per_s, LOADS[highest_met])
 
     def _most_agents(self, settings: Settings) -> PolicyCapacity:
-        """Finds the most concurrent agents that meet the latency goal, to within a sixteenth.
+        """Finds how many simulated agents the server can serve at once within the latency goal.
 
-        It doubles their number until the goal is missed, and then bisects.
+        It doubles their number until the goal is missed, and then bisects to within about 6%.
         """
         rows = self.scenario.rows
         turns_per_agent = len(rows) / len(conversation_ranges(rows))

@@ -91,8 +91,8 @@ def simulate_policies(
 ) -> dict[str, PolicyResult]:
     """Simulates each scheduling policy once for each random seed, on the same requests.
 
-    `score_etas` also estimates when each request will start, to measure how often that holds.
-    `on_run` is called after each simulation.
+    With `score_etas`, each simulation also predicts its requests' start times, so that the accuracy
+    of those predictions can be measured. `on_run` is called after each simulation.
     """
     results: dict[str, list[_SeedResult]] = {name: [] for name in policies}
     common_latencies_s: dict[str, list[float]] = {name: [] for name in policies}

@@ -147,9 +147,9 @@ def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]
 
 
 def _survival(sorted_sample: Floats, scale: float = 1.0) -> Floats:
-    """Returns, for each length on `GRID`, the smoothed share of a sample that is longer.
+    """Returns the smoothed survival function of some observed values, each multiplied by `scale`.
 
-    The sample's values are first multiplied by `scale`.
+    That is the fraction of them that exceed each answer length in `GRID`.
     """
     lengths = GRID[:, None] * _SMOOTHING_FACTORS / scale
     not_longer = np.searchsorted(sorted_sample, lengths, side="right").mean(axis=1)

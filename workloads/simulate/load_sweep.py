@@ -15,10 +15,10 @@ _SINGLE_BURST_S = 5.0
 
 
 def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
-    """Chooses the arrival pattern for a sweep over request rates: the file's own, or Poisson.
+    """Chooses the arrival times for a sweep over request rates: the workload file's, or Poisson.
 
-    The file's own times are best, since stretching or squeezing them keeps their bursts. Within a
-    single burst the times are only jitter, so such a file gets Poisson arrivals.
+    The file's times are preferred, since scaling them to each rate keeps their bursts. If all its
+    requests arrive in one short burst, their times are only noise, so Poisson arrivals are used.
     """
     return "file" if arrival_span_s(rows) > _SINGLE_BURST_S else "poisson"
 

@@ -24,11 +24,11 @@ def add_workload_models(
     max_loaded: int | None,
     swap_s: float | None,
 ) -> Settings:
-    """Adds each model that a workload's requests name to the settings, to simulate model swaps.
+    """Returns `settings` with each model that the workload names, so that swaps are simulated.
 
-    That is done for a server's recording. Any other file is simulated as one model, unless
-    `--max-loaded` or `--swap` is given. `recorded` is the settings of the run that `--cost` takes
-    step times from.
+    A workload that is not a server's recording is simulated as one model, unless `max_loaded` or
+    `swap_s` is given. If step times come from a recording (`--cost`), `recorded` holds that
+    server's settings, and its models' settings are reused.
     """
     first_rows: dict[str, WorkloadRow] = {}
     for row in rows:

@@ -72,9 +72,9 @@ class TrafficWindow:
 
 @dataclass(frozen=True)
 class PolicyFigures:
-    """The latencies and throughput of a server's recent requests under one policy, in seconds.
+    """The latencies, in seconds, and the throughput of recent requests under one policy.
 
-    An unfinished request counts with its time so far.
+    For an unfinished request, the time since its arrival counts as its latency.
     """
 
     mean: float  # The mean latency.
@@ -112,7 +112,10 @@ class WhatIfResult:
 
     @property
     def simulation_error(self) -> float:
-        """The relative error in mean latency when the simulator replays what really ran."""
+        """The simulator's relative error in mean latency, where 0.1 means 10% too high.
+
+        It compares the real latency with a simulation under the policies that were really in force.
+        """
         return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
 
     def wait_change(self, policy: str) -> float:
@@ -121,10 +124,11 @@ class WhatIfResult:
         return self.policies[policy].wait / fifo_s - 1 if fifo_s else 0.0
 
     def suggestion(self) -> tuple[str, float] | None:
-        """Returns a clearly better policy, with the share of mean latency that it would save.
+        """Returns a policy that beats the current one, and the fraction of mean latency it saves.
 
-        The gain must be well above the simulation's error, and must not cost the tail or starve
-        more requests. If no policy is that good, the result is None.
+        The saving must be well above the simulator's own error. The policy must not raise p99
+        latency by more than a quarter, or starve more requests. If no policy qualifies, the result
+        is None.
         """
         current = self.policies.get(self.current_policy)
         if current is None or not current.mean or self.requests < _MIN_REQUESTS:
@@ -145,8 +149,8 @@ class WhatIfResult:
 def recent_records(records: Sequence[RequestRecord], now: float) -> list[RequestRecord]:
     """Chooses which of a live server's recent requests to simulate, in order of arrival.
 
-    A simulation starts with an empty server. So if the real server was empty at some moment in the
-    first half of the window, the window begins there.
+    A simulation starts with an empty server. So if a request in the older half arrived while the
+    real server was empty, the result begins with the first such request.
     """
     ordered = sorted(filter(_needs_service, records), key=lambda record: record.arrival.id)
     first = next((i for i, r in enumerate(ordered) if r.arrival.t >= now - _WINDOW_S), len(ordered))
@@ -164,7 +168,7 @@ def recent_records(records: Sequence[RequestRecord], now: float) -> list[Request
 
 
 def _needs_service(record: RequestRecord) -> bool:
-    """Whether a request has used the engine or still may, and so is worth simulating."""
+    """Whether a request is worth simulating: it has produced output, or has not yet ended."""
     was_embedded = record.arrival.inputs and record.service_s
     return bool(record.generated or record.end is None or was_embedded)
 
@@ -216,9 +220,9 @@ def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
 
 
 def _had_one_policy(window: TrafficWindow) -> bool:
-    """Whether the operator left the policy and its tuning alone for all of the recent traffic.
+    """Whether the scheduling policy and its setting were the same for all the recent requests.
 
-    A queue that was put on hold at any time counts as a change.
+    It is also False if the operator stopped all waiting requests from starting at any time.
     """
     start_s = window.records[0].arrival.t
     earlier = [controls for controls in window.controls if controls.t <= start_s]
@@ -231,9 +235,10 @@ def _had_one_policy(window: TrafficWindow) -> bool:
 
 
 def _draw_requests(records: Sequence[RequestRecord]) -> list[list[SimulatedRequest]]:
-    """Returns up to four versions of the requests to simulate, for sampling unknown lengths.
+    """Returns up to four copies of the request list, each to be simulated separately.
 
-    Each version gives the unfinished answers other output lengths, drawn from their predictions.
+    An unfinished request's output length is unknown, so each copy gives it a different one, drawn
+    from its predicted distribution. If every request has ended, there is one copy.
     """
     max_draws = 1 if all(record.end for record in records) else _MAX_DRAWS
     count = min(max_draws, max(1, _REQUESTS_IN_ALL_DRAWS // len(records)))
@@ -291,9 +296,9 @@ def _simulated_request(
 def _figures(
     runs: Sequence[Sequence[RequestRecord]], ids: Sequence[int], now: float
 ) -> PolicyFigures:
-    """Computes one policy's latencies and throughput, pooled over several runs of the same traffic.
+    """Computes one policy's latencies and throughput, pooled over simulations of the same traffic.
 
-    `ids` are the real requests' ids, in the order of each run's records.
+    `ids` are the real requests' ids, in the order of each simulation's records.
     """
     records = [record for run in runs for record in run]
     waits_s = np.array([waited_s(record, now) for record in records])

@@ -66,9 +66,10 @@ class Scenario:
         return cls(rows, predictions, predictor)
 
     def without_unused_cache(self) -> Scenario:
-        """Turns off the simulated prefix cache if prompts share no more than the chat template.
+        """Returns this workload without prompt block hashes, if a prefix cache would not help.
 
-        That halves the simulation's work.
+        That is when the prompts share no more than the chat template. Without the hashes no prefix
+        cache is simulated, which halves the simulation's work.
         """
         for row in self.rows:
             shared_tokens = row.blocks.ends[:-1].max(initial=0) if row.blocks else 0
@@ -130,10 +131,10 @@ class Scenario:
         return max(request.prompt_tokens + request.output_tokens for request in requests)
 
     def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
-        """Returns the requests a second that the server can finish when its batch is always full.
+        """Returns how many requests per second the server can finish when its batch is always full.
 
-        This is the rate that a load of 1 stands for. It is worked out from the model of step times,
-        as the replicas divided by the mean time for which a request occupies one.
+        Simulated loads are given as fractions of this rate. It is the number of replicas divided by
+        the mean seconds of a replica's time that one request uses, according to `cost`.
         """
         kv_tokens_each = self.mean_kv_tokens()
         if settings.auto_slots:

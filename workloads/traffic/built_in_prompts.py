@@ -41,9 +41,10 @@ def all_prompts() -> list[WorkloadRow]:
 
 
 def draw(count: int, mix: PromptMix, generator: random.Random) -> list[WorkloadRow]:
-    """Draws built-in prompts that ask for short, medium and long answers in the shares of `mix`.
+    """Returns `count` random built-in prompts, which ask for short, medium or long answers.
 
-    No prompt is repeated until all those of its group have been used.
+    `mix` sets the proportions of those three groups. No prompt is repeated until all those of its
+    group have been used.
     """
     sizes = [size for size, share in _PROPORTIONS[mix].items() for _ in range(share)]
     generator.shuffle(sizes)

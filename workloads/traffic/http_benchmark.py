@@ -90,7 +90,10 @@ class BenchTarget:
     async def send_all(
         self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
     ) -> tuple[list[RequestTiming], str]:
-        """Sends the workload, and returns each request's timing and the engine: mock or real."""
+        """Sends the workload, and returns each request's timing and either "mock" or "real".
+
+        "mock" means that the server only simulates a model.
+        """
         schedule = build_schedule(rows, traffic, seed)
         repeats = repeat_numbers(schedule)
         timings = [RequestTiming(r.arrival_s, is_follow_up=r.is_follow_up) for r in schedule]
@@ -146,7 +149,11 @@ class BenchTarget:
             raise InferQueueError("The URL or the API key cannot be sent. Check both.") from None
 
     async def _identify(self, client: httpx.AsyncClient) -> tuple[str, str]:
-        """Asks /v1/models which model to use, and whether the engine is "mock" or "real"."""
+        """Asks /v1/models, and returns the model to benchmark and either "mock" or "real".
+
+        "mock" means that the server only simulates a model. Raises `InferQueueError` if no
+        OpenAI-compatible server answers.
+        """
         try:
             response = await client.get("/v1/models", timeout=10)
             listed = response.raise_for_status().json()["data"]

@@ -65,7 +65,10 @@ class LoadGenerator:
     def send_burst(
         self, count: int, mix: PromptMix = "mixed", rows: Sequence[WorkloadRow] = ()
     ) -> None:
-        """Sends `count` requests at once, drawn from `rows` or else from the built-in prompts."""
+        """Submits `count` test requests at once, chosen at random from a workload file's `rows`.
+
+        With no rows, it uses the built-in prompts of the kind that `mix` names.
+        """
 
         def send() -> None:
             shuffled = self._random.sample(rows, len(rows))
@@ -76,7 +79,10 @@ class LoadGenerator:
         self._timer.after(0, send)
 
     def repeat_burst(self) -> int:
-        """Sends the last burst again with the same seeds, and returns how many requests it had."""
+        """Submits the last burst of test requests again, with the same sampling seeds.
+
+        It returns the number of requests, or raises `InferQueueError` if there has been no burst.
+        """
         if not self._last_burst:
             raise InferQueueError("There has been no burst to repeat. Press b first.")
         return len(self._service.submit(self._last_burst))
@@ -95,7 +101,11 @@ class LoadGenerator:
             self._timer.after(0, arrive)
 
     def play_workload(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> None:
-        """Sends each conversation's first request at its time, and each next after an answer."""
+        """Schedules a workload's requests to be submitted, and returns at once.
+
+        A conversation's first request is sent at its arrival time. Each later one waits for the
+        answer to the one before.
+        """
         schedule = build_schedule(rows, traffic, seed)
         self._unsent += len(schedule)
         turns_by_time: dict[float, list[_Turn]] = {}
@@ -108,7 +118,11 @@ class LoadGenerator:
             self._timer.after(arrival_s, partial(self._send_turns, turns_by_time[arrival_s]))
 
     def _send_turns(self, turns: list[_Turn]) -> None:
-        """Submits requests that are due together, and has each answer trigger its follow-up."""
+        """Submits workload requests that have the same arrival time, in one call.
+
+        When an answer ends, the next request of its conversation is scheduled. A request that was
+        cancelled in a recorded workload is cancelled again after the same delay.
+        """
         sent: list[_Turn] = []
         tasks: list[Task] = []
         for turn in turns:
@@ -192,9 +206,10 @@ class LoadGenerator:
         return self._random.choices(codec.encode(_FILLER), k=count)
 
     def _forced_tokens(self, row: WorkloadRow) -> int | None:
-        """Returns the length to force on the answer, or None to let the model choose it.
+        """Returns how many tokens a test request must generate, or None to let the model decide.
 
-        The answer to filler text, and any answer of the mock engine, has no natural length.
+        A length is forced where there is no natural one: for a row with no messages, whose prompt
+        is filler text, and on the mock engine.
         """
         if not row.messages:
             return max(1, row.output_tokens or 1)
@@ -209,7 +224,10 @@ class LoadGenerator:
 
 
 class _Turn(NamedTuple):
-    """One request of a workload that is being sent, with the schedule in which to find the next."""
+    """One request of a workload being played, with its place in the workload's list of requests.
+
+    That place is how the next request of the same conversation is found.
+    """
 
     rows: Sequence[WorkloadRow]
     schedule: Sequence[ScheduledRequest]
@@ -217,7 +235,10 @@ class _Turn(NamedTuple):
     row: WorkloadRow  # Its row, with the conversation so far in the messages.
 
     def next_turn(self, answer: str) -> _Turn | None:
-        """Returns the conversation's next request, with `answer` in its history, or None."""
+        """Returns the conversation's next request, or None if this request was its last.
+
+        `answer` is the model's reply to this request, and is added to the next one's chat history.
+        """
         position = self.position + 1
         if position == len(self.schedule) or not self.schedule[position].is_follow_up:
             return None

@@ -38,13 +38,19 @@ class TrafficSpec:
     def from_flags(
         cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **fields: Any
     ) -> TrafficSpec:
-        """Builds the spec from the command line, where `--rate` alone means Poisson arrivals."""
+        """Builds a `TrafficSpec` from command-line options.
+
+        Without a `pattern`, arrivals are Poisson if a rate is given, and otherwise the file's own.
+        """
         default_pattern: ArrivalPattern = "poisson" if rate_per_s else "file"
         return cls(pattern=pattern or default_pattern, rate_per_s=rate_per_s, **fields)
 
 
 class ScheduledRequest(NamedTuple):
-    """When to send one request of a workload. A schedule keeps each conversation together."""
+    """When to send one request of a workload.
+
+    In a schedule, which is a list of these, the turns of a conversation are adjacent and in order.
+    """
 
     row_index: int
     # The time at which its conversation starts. Infinity means "when another conversation ends".
@@ -96,7 +102,11 @@ def repeat_numbers(schedule: Sequence[ScheduledRequest]) -> list[int]:
 def _conversations_for_agents(
     conversations: list[range], agents: int, requests: int, seed: int
 ) -> list[range]:
-    """Picks conversations in a shuffled cycle, until there are enough for agents and requests."""
+    """Picks the conversations for `agents` simulated clients, each running one at a time.
+
+    It cycles through `conversations` in a shuffled order, until it has at least one for each client
+    and at least `requests` turns in all.
+    """
     order = cycle(np.random.default_rng([seed, 3]).permutation(len(conversations)).tolist())
     chosen: list[range] = []
     while len(chosen) < agents or requests > 0:
@@ -108,7 +118,12 @@ def _conversations_for_agents(
 def _apply_pattern(
     times: Floats, turns_each: float, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> Floats:
-    """Returns conversations' start times: drawn at random, or the file's scaled to a rate."""
+    """Returns the time at which each conversation starts, under `traffic`'s arrival pattern.
+
+    For the "file" pattern these are `times`, the file's own, scaled to any requested rate. Other
+    patterns draw them at random. The rate counts requests, so it is divided by `turns_each`, the
+    mean number of turns in a conversation.
+    """
     span_s = np.ptp(times)
     rate_per_s = traffic.rate_per_s
     if traffic.pattern == "file":

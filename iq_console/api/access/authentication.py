@@ -41,9 +41,10 @@ def is_loopback(host: str) -> bool:
 
 
 class KeyState:
-    """The rate limiter of one API key, and the threads and quotas of its owner (its tenant).
+    """One API key's rate limiter, with the resources of the tenant that owns the key.
 
-    All of a tenant's keys share the same `threads` and `quotas`.
+    `threads` prepare the tenant's requests, and `quotas` cap its use of the HTTP server, such as
+    its connections. All of a tenant's keys share those two.
     """
 
     def __init__(self, key: ApiKey | None) -> None:
@@ -130,9 +131,10 @@ class Authenticator:
             raise ApiError(403, f"Only a metrics key may read these. {advice}", "wrong_key")
 
     def with_requested_class(self, caller: Caller, requested: str) -> Caller:
-        """Moves a sender to the priority class that the request asks for, such as "batch".
+        """Returns a request's sender, moved to the priority class `requested`, such as "batch".
 
-        A request can only lower its priority: a class above that of its API key is ignored.
+        A request can only lower its priority, so a class above that of its API key is ignored. An
+        unknown class raises a 400.
         """
         if not requested:
             return caller
@@ -157,11 +159,11 @@ class Authenticator:
         return len(busy - {key_state.threads})
 
     def connection_share(self, key_state: KeyState, busy_left: int) -> float:
-        """Returns how many connections a tenant's requests may occupy at once.
+        """Returns how many HTTP connections the tenant that owns an API key may occupy at once.
 
-        `busy_left` is how many more the whole server can take. A tenant of average fair-share
-        weight may hold that many, so its limit shrinks as it opens more, and some always remain for
-        the other tenants.
+        `busy_left` is how many more connections the whole server can take. The limit is that number
+        times the tenant's fair-share weight over the mean weight. It thus shrinks as the server
+        fills, which leaves room for other tenants. A server's only tenant may use every connection.
         """
         key = key_state.rate_limiter.key
         if key is None or len(self._tenant_weights) == 1:
@@ -169,9 +171,10 @@ class Authenticator:
         return math.ceil(busy_left * self._tenant_weights[key.tenant] / self._mean_weight)
 
     async def delay_rejection(self, key_state: KeyState) -> None:
-        """Waits before a 429 is sent, if its key is retrying in a loop while others are served.
+        """Sleeps before a 429 is sent, if the API key keeps retrying while other tenants are busy.
 
-        Hundreds of rejections a second would take CPU time from the model.
+        That slows the client down. Hundreds of rejections a second would take CPU time from the
+        model.
         """
         others_busy = self.count_other_busy_tenants(key_state) > 0
         delay_s = key_state.rate_limiter.rejection_delay_s(others_busy)

@@ -222,10 +222,11 @@ class RateLimiter:
 def _group_by_shared_limit(
     limiters: Sequence[RateLimiter], limit_field: str
 ) -> Iterable[list[RateLimiter]]:
-    """Splits a tenant's API keys into the groups that each share one allowance of a limit.
+    """Groups the rate limiters of a tenant's API keys, so that each group shares one allowance.
 
-    `limit_field` names the limit, such as "tokens_per_minute". Keys that are alike in every setting
-    share it. So do keys with the same value for it, if one of them sets `shares_limits`.
+    `limit_field` names the limit, such as "tokens_per_minute". Keys are grouped if all their
+    settings are equal. They are also grouped if just this limit is equal, and one of them sets
+    `shares_limits`. Keys without the limit are left out.
     """
     keys = {
         limiter: limiter.key
@@ -302,9 +303,10 @@ class RateLimitReservation:
         answer.reserved = still_needed
 
     def finish_answer(self, index: int, total_tokens: int) -> None:
-        """Settles an ended answer with the rate limiter: it costs `total_tokens` of output.
+        """Ends the accounting of a request's answer number `index`, and frees its reserved tokens.
 
-        A negative total refunds the prompt of an answer that never ran.
+        The charge to the tokens-a-minute limit is corrected to `total_tokens`, and the answer stops
+        counting as in flight. A negative total refunds the prompt of an answer that never ran.
         """
         answer = self._answers[index]
         self.rate_limiter.reserved_tokens -= answer.reserved

@@ -51,7 +51,10 @@ class QuotaUsage:
         self._caller = caller
 
     def fits(self, size: int) -> bool:
-        """Whether this request could use `size` within its tenant's and end user's limits."""
+        """Whether this request's use of a quota (bytes or connections) could grow to `size`.
+
+        The tenant's limit applies. One end user of a shared API key gets only a fraction of it.
+        """
         quota = self.quota
         growth = size - self.size
         if is_end_user(self._caller):
@@ -75,11 +78,11 @@ class QuotaUsage:
 
 
 def grow_request_memory(memory: QuotaUsage, size: int) -> None:
-    """Raises the memory that a parsed request is charged for to `size`, or raises a 429.
+    """Raises a request's charge against its tenant's memory quota to `size` bytes.
 
-    `size` is that of its tokens and images, or of its response. The raw body has already waited for
-    memory, so the request is rejected only if it has more than doubled and no longer fits its
-    tenant's quota.
+    The request was first charged for its raw body, and `size` is what its parsed prompt or its
+    response takes. This raises a 429 only if `size` is not small, is over twice the present charge,
+    and exceeds the quota.
     """
     if size > max(SMALL_BODY_BYTES, 2 * memory.size) and not memory.fits(size):
         raise request_memory_error(memory)

@@ -72,9 +72,9 @@ class TenantThreads:
     ) -> tuple[Result, float]:
         """Reads a request's body, and has `prepare` parse and tokenize it on a tenant's thread.
 
-        It returns the result of `prepare(body)`, and the seconds that the call took. The call is
-        retried with backoff while the request's model is being replaced. `memory` is left charging
-        the body's size to the tenant's quota.
+        Returns the result of `prepare(body)`, and the seconds that it took. `prepare` is retried
+        with backoff while the request's model is being replaced. `memory` counts this request's
+        bytes against the tenant's memory quota, and still holds the body's size on return.
         """
         async with AsyncExitStack() as permits:
             body = await self._read_body(request, tenant, memory, permits)
@@ -101,7 +101,7 @@ class TenantThreads:
     ) -> bytearray:
         """Reads and decompresses a request's body, or raises if it is too large or too slow.
 
-        Once a body passes `SMALL_BODY_BYTES`, reading waits until its tenant has memory for it.
+        Once a body passes `SMALL_BODY_BYTES`, reading waits for room in the tenant's memory quota.
         """
         declared_bytes = int(request.headers.get("content-length", 0))
         if declared_bytes > MAX_BODY_BYTES_WITH_IMAGES:
@@ -177,9 +177,9 @@ class TenantWorkerThread:
         count_other_busy_tenants: Callable[[], int],
         work: Callable[[], Result],
     ) -> tuple[Result, float]:
-        """Runs `work` on the thread once it is free, and returns its result and running time.
+        """Runs `work` on the thread once it is free, and returns its result and its seconds.
 
-        If the client disconnected during the wait, the work is skipped.
+        If the client disconnected during the wait, it raises `ClientDisconnect` instead.
         """
         queued_s = time.monotonic()
         async with self._turn(tenant):
@@ -203,7 +203,10 @@ class TenantWorkerThread:
 
     @asynccontextmanager
     async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        """Holds the thread for one job like a lock, and adds the time held to its user's total."""
+        """Locks the worker thread for one job, and adds the job's time to its end user's total.
+
+        Of the jobs that wait for the lock, the one whose user has the lowest total goes first.
+        """
         waiter = _Waiter(tenant, anyio.Event())
         self._waiters.append(waiter)
         self._wake_next_waiter()

@@ -28,10 +28,10 @@ def body_too_large_error() -> ApiError:
 
 
 def discounted_size(data: bytes | bytearray) -> int:
-    """Returns how many bytes some JSON counts as against a size limit, where base64 counts less.
+    """Returns the size of some JSON for the request size limit, with base64 data discounted.
 
-    So a body of images may be larger than a body of text. The text is estimated as four times the
-    bytes that are outside base64's alphabet.
+    The discount lets a body of images be larger than a body of text. The JSON is not parsed: the
+    amount of ordinary text is estimated as four times the bytes outside base64's alphabet.
     """
     text_bytes = 4 * len(data.translate(None, _BASE64_ALPHABET))
     return min(len(data), max(len(data) // _BASE64_DISCOUNT, text_bytes))

@@ -39,10 +39,10 @@ class ConnectionTable:
 
 
 class Connection:
-    """One open TCP connection, with whose it is and whether it is idle, for the connection limit.
+    """One open TCP connection, with its owner and whether it is idle, for the connection limit.
 
-    It counts against the client's address at first, and then against the tenant whose API key it
-    last carried.
+    At the limit, the owner with the most idle connections loses one. The owner is the client's
+    address at first, and then the tenant whose API key the connection last carried.
     """
 
     def __init__(self, table: ConnectionTable, owner: str, abort: Callable[[], None]) -> None:

@@ -53,7 +53,8 @@ def decode_body(
 ) -> Body:
     """Decodes a request's JSON body into the msgspec type `struct`, or raises a 400.
 
-    A request that sets a field named in `unsupported` is rejected, with that entry's advice.
+    `unsupported` maps field names to advice. A request that sets one of those fields gets a 400
+    that quotes the advice.
     """
     try:
         fields = decode_json_object(body.removeprefix(_UTF8_BOM))

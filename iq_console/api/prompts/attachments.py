@@ -76,7 +76,11 @@ class Attachments:
         return f"{_TAG}{len(self._items) - 1};"
 
     def mark_all_old(self) -> None:
-        """Marks the attachments so far as history: an unreadable one gets a note, and not a 400."""
+        """Marks every attachment added so far as belonging to an earlier message of the chat.
+
+        If the model cannot read one of them, a note replaces it, and the request does not get a
+        400.
+        """
         self._old_count = len(self._items)
 
     def resolve(
@@ -126,7 +130,10 @@ class Attachments:
         return resolved, images
 
     def _surplus_images(self, messages: Sequence[Message], new: Set[int]) -> set[int]:
-        """Returns the numbers of the oldest images, which must go to stay within `MAX_IMAGES`."""
+        """Returns the indexes of the oldest images, to leave out of a chat with over `MAX_IMAGES`.
+
+        They are left out several at a time. Those in `new`, which the user has just sent, are kept.
+        """
         inline = []
         for message in messages:
             for number in _placeholder_numbers(message):

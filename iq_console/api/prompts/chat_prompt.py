@@ -61,7 +61,10 @@ class ToolChoice(NamedTuple):
 
 
 class DialectNames(NamedTuple):
-    """One API's prefixes for ids, and its names for the fields that error messages blame."""
+    """The names that differ between the HTTP APIs, such as OpenAI's and Anthropic's.
+
+    They are the prefixes of generated ids, and the request fields that error messages point to.
+    """
 
     id_prefix: str
     messages_param: str = "messages"
@@ -109,7 +112,10 @@ class ChatRequest:
 def build_chat_generation(
     chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
-    """Validates, renders and tokenizes a chat, into one scheduler task for each of `n` answers."""
+    """Validates, renders and tokenizes a chat, and returns what to submit to the scheduler.
+
+    The result has one generation task for each of the `n` answers that the client asked for.
+    """
     codec = served_model.codec
     sent_count = len(chat.messages)  # `resolve_chat` may add a message.
     chat = resolve_chat(chat, params, served_model, caller)
@@ -172,7 +178,10 @@ def count_prompt_tokens(
 
 
 def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> ServedModel:
-    """Returns the model that a chat names. If it names none, images go to a vision model."""
+    """Returns the served model called `name`.
+
+    If no model is named and the chat has images, it picks a model that supports images.
+    """
     has_images = chat.attachments.has_images
     return catalog.find(name, supports=lambda codec: codec.supports_images or not has_images)
 
@@ -248,7 +257,7 @@ def render_chat(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
 
 
 def past_tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    """Returns an entry for the `tool_calls` of an earlier assistant message."""
+    """Returns one item of an assistant message's `tool_calls`, for a call in the chat's history."""
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
@@ -350,7 +359,10 @@ def _chat_sampling(
 
 
 def _grammar_param(chat: ChatRequest) -> str:
-    """Returns the request field to blame if a structured answer's grammar does not compile."""
+    """Returns the request field that the error should name if the chat's grammar does not compile.
+
+    That is `tools` if a tool call is required, and otherwise the field with the response schema.
+    """
     return "tools" if chat.tool_choice.required else chat.names.schema_param
 
 

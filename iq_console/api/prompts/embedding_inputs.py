@@ -30,7 +30,11 @@ EmbeddingInput = str | Sequence[int]
 
 
 class _Segments(NamedTuple):
-    """The tokens of one text to embed or pair to rerank. Only a BERT pair has a second segment."""
+    """The tokens of one text to embed, or of one query and document to rerank.
+
+    `second` holds the document for a reranker with no template, such as BERT. Otherwise it is
+    empty.
+    """
 
     first: Sequence[int]
     second: Sequence[int] = ()

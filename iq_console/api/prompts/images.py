@@ -30,7 +30,7 @@ _MAX_BASE64_CHARS = image_decoding.MAX_BYTES * 7 // 5
 
 
 class TokenizedPrompt(NamedTuple):
-    """A prompt's tokens and images. The positions that an image fills hold negative tokens."""
+    """A prompt's token ids and images. Negative ids fill the positions that an image occupies."""
 
     tokens: array[int]
     images: tuple[ImageInput, ...] = ()
@@ -53,7 +53,11 @@ class PromptImages:
         return bool(self._data_by_marker)
 
     def add(self, encoded: object) -> str:
-        """Decodes an image from base64 or a `data:` URL, and returns a stand-in for the text."""
+        """Stores an image given as base64 or a `data:` URL, and returns its marker string.
+
+        The caller puts the marker in the prompt's text where the image belongs. Invalid or
+        oversized data raises an HTTP error.
+        """
         if not isinstance(encoded, str) or not encoded:
             raise invalid_value(self._param, "an image lacks its data. Send it inline, as base64")
         prefix = _DATA_URL_PREFIX.match(encoded)

@@ -39,9 +39,10 @@ class ReasoningFields(SamplingFields, kw_only=True):
 
     @property
     def budget_for_effort(self) -> int | None:
-        """The limit on reasoning tokens that the effort implies: 0 if it is "none", or else None.
+        """The limit on reasoning tokens: 0 if the requested effort is "none", otherwise no limit.
 
-        The limit is needed because not every chat template can turn reasoning off.
+        No limit is given as None. The 0 is needed because not every chat template can turn
+        reasoning off.
         """
         return 0 if self.effort == "none" else None
 

@@ -91,8 +91,8 @@ _BiasPairs = Annotated[
 class SamplingFields(Struct, kw_only=True):
     """The sampling parameters and output limits in a request's body, for all of the APIs.
 
-    Many fields are another server's name for the field above them. `__post_init__` merges those. A
-    sampling field that is None takes the model's own default.
+    Many fields are synonyms from other servers, such as llama-server's `n_cmpl` for `n`, and
+    `__post_init__` merges them. A sampling field that is None takes the model's own default.
     """
 
     unsupported_fields: ClassVar[dict[str, UnsupportedField]] = UNSUPPORTED_SAMPLING_FIELDS

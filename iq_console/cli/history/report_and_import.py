@@ -104,9 +104,10 @@ def report(
 def _open_inputs(
     recording: Path | None, db: str | None, run: str | None, period: "Period | None"
 ) -> Iterator[tuple[Iterator["ReportInput"], float]]:
-    """Yields the events and requests to report on, and the Unix time from which none is missing.
+    """Yields an iterator of a report's events and requests, and the Unix time they start from.
 
-    The runs of a period are streamed. Without a period, one run is read whole.
+    Data from before that time may have been deleted. With a `period`, all the server runs in it are
+    streamed. Otherwise one run is loaded whole, from a recording or from PostgreSQL.
     """
     from scheduler.telemetry.recordings.search_past_runs import BULK_EVENT_TYPES, report_inputs
     from workloads.analysis.load_recorded_run import RecordedRun

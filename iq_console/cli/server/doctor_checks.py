@@ -114,7 +114,11 @@ def check_state_dir(state_dir: Path) -> str:
 
 
 def check_config(path: Path | None, problem: str) -> str:
-    """Reports how many API keys the config has, or raises `problem`, the error from reading it."""
+    """Returns a phrase for `doctor` that says how many API keys the config file has.
+
+    `problem` is the error message from an earlier attempt to read the file, or "". If there is one,
+    it is raised as an `InferQueueError`.
+    """
     if problem:
         raise InferQueueError(problem)
     if path is None:

@@ -120,7 +120,7 @@ class ModelChecks:
         return f"speculative decoding is on, with drafts from {sources}"
 
     def check_memory(self) -> str | tuple[str, dict[str, Any]]:
-        """Checks that the first model fits in memory, with the KV cache of a real server."""
+        """Checks that the first configured model fits in memory, with the KV cache it would get."""
         if self._is_mock:
             return "the mock needs none"
         from scheduler.backends.llama.loading import device_layout
@@ -226,7 +226,10 @@ class ModelChecks:
 
     @cached_property
     def _gpus(self) -> list[Device]:
-        """The GPUs of one replica. On a cluster that is one GPU, assumed to be like our first."""
+        """The GPUs that one replica would use: all of this machine's, except on a Ray cluster.
+
+        A cluster's replica has one GPU, which is assumed to be like this machine's first.
+        """
         from scheduler.backends.llama.devices import gpus
 
         return gpus()[:1] if self._cluster else gpus()
@@ -239,10 +242,10 @@ class ModelChecks:
 
     @cached_property
     def _bare_model(self) -> tuple[Codec, EngineOptions]:
-        """The first model's tokenizer and options, without a projector, draft or custom template.
+        """The first model's tokenizer and options, with no mmproj, draft model or custom template.
 
-        Other checks report faults in those files, so such a fault must not fail the checks that use
-        this.
+        Those three files have checks of their own. Leaving them out keeps one bad file from also
+        failing unrelated checks.
         """
         return self._open(replace(self._engine, mmproj=None, draft=None, chat_template=None))
 

@@ -168,10 +168,11 @@ def server_options(
 
 
 def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "ServerOptions":
-    """Returns the options that the flags and the config file give together.
+    """Loads the config file, and returns the server options that it and the flags give together.
 
-    `build` calls `server_options` with the command line's flags. The config may also set a flag
-    that only one command has, such as `ascii`; that value is stored in `context.params`.
+    `build` makes the options from the command line's flags, plus any keyword arguments from the
+    config. A config setting that is not a server option, such as the console's `ascii`, is written
+    to `context.params` for the running command to read.
     """
     from iq_console.config.config_file import Config, load_config
 

@@ -124,10 +124,11 @@ def _parse_gpu_memory(text: str) -> int:
 def _choose_traffic(
     setup: SimulationSetup, agents: int | None, rate: float | None
 ) -> "TrafficSpec":
-    """Returns the traffic whose limit `plan` searches for: concurrent agents, or a request rate.
+    """Returns the kind of load that `plan` sizes a server for: concurrent agents or request rate.
 
-    A workload that is mostly follow-up turns of conversations is taken to be agents, unless
-    `--rate` is given. The result's `agents` is then 0 if `--agents` was not given.
+    It is agents if `--agents` is given, or if `--rate` is not and most of the workload's requests
+    are follow-up turns. In the second case the result's `agents` is 0, as no number was asked for.
+    Giving both flags raises `InferQueueError`.
     """
     if agents and rate:
         raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")

@@ -56,7 +56,10 @@ class SimulationSetup:
         return self.with_traffic(rate_per_s=rate_per_s, speed=1.0)
 
     def with_scalable_arrivals(self) -> "SimulationSetup":
-        """Unless --arrivals was given, choose an arrival pattern that makes sense at any rate."""
+        """Returns this setup with an arrival pattern whose rate can be varied, for a load sweep.
+
+        If the user chose a pattern with `--arrivals`, the setup is returned unchanged.
+        """
         from workloads.simulate.load_sweep import scalable_pattern
 
         if self.pattern_given:
@@ -264,9 +267,10 @@ def _parse_policies(text: str) -> list[str]:
 
 
 def _choose_cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
-    """Returns the model of step times that `--cost` names, and a description of it.
+    """Returns the cost model of step times that `--cost` names, its description, and settings.
 
-    For a model that is fitted to a recording, that run's settings are returned too.
+    The settings are those of the recorded server run that the cost model was fitted to. They are
+    None for a built-in cost model.
     """
     from workloads.analysis.load_recorded_run import RecordedRun
 
@@ -288,7 +292,11 @@ def _choose_cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
 def _adjust_rows(
     rows: list["WorkloadRow"], scale: float, max_tokens: int | None, config: "Config"
 ) -> list["WorkloadRow"]:
-    """Applies `--scale`, `--max-tokens` and the config's tenant weights to a workload."""
+    """Returns a workload's requests with the flags and the config applied to each.
+
+    `--scale` resizes their prompts, and `--max-tokens` caps their answers. A request whose
+    tenant has an API key in the config gets that key's fair-share settings.
+    """
     keys = {key.tenant: key for key in config.keys}
     adjusted = []
     for row in rows:

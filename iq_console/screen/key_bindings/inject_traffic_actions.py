@@ -96,7 +96,7 @@ def _set_steady_rate(app: ActionContext, per_s: float) -> None:
 
 
 def _starting_rate(dashboard: DashboardState) -> float:
-    """Returns a first rate for test traffic: requests a second that keep the server 80% busy."""
+    """Returns the initial rate of test traffic: the requests a second that give 80% load."""
     header = dashboard.request_log.header
     cost = dashboard.cost_model
     if header is None or cost is None:

@@ -65,7 +65,11 @@ def switch_policy(app: ActionContext, policy: str) -> None:
 
 
 def scale_dial(app: ActionContext, factor: float) -> None:
-    """Scales the boost policy's dial, which runs from shortest-first (low) to FIFO (high)."""
+    """Multiplies the `boost` scheduling policy's one setting, its dial, by `factor`.
+
+    A low value schedules nearly shortest-first, and a high one nearly FIFO. The new value is
+    clamped to its range, and sent to the server.
+    """
     dial = float(f"{app.ui.dashboard.request_log.controls.dial * factor:.2g}")
     dial = min(MAX_DIAL, max(MIN_DIAL, dial))
     notice = f"boost's dial is at {dial:g}: lower favours short requests, higher is nearer FIFO."
@@ -81,10 +85,10 @@ def toggle_admission_hold(app: ActionContext) -> None:
 
 
 def quit_or_go_back(app: ActionContext) -> None:
-    """Leaves a replay for the live server, or closes the console.
+    """Handles the quit key: returns from a replay to the live server, or closes the terminal UI.
 
-    A console that runs the server in its own process asks whether to stop the server or to detach.
-    It stops the server unasked only if that is idle and has no API.
+    If the server runs in the UI's own process, a menu asks whether to stop it or leave it running.
+    The server is stopped without asking only if it has no request in flight and serves no HTTP API.
     """
     ui = app.ui
     request_log = ui.dashboard.request_log
@@ -225,7 +229,11 @@ def unload_model(app: ActionContext) -> None:
 
 
 def toggle_model_pin(app: ActionContext) -> None:
-    """Pins the selected model in memory, or unpins it. Asks first if the models do not all fit."""
+    """Pins the selected model so that it stays loaded, or unpins it.
+
+    If the served models do not all fit in memory together, it asks before pinning, since requests
+    will fail for any model that does not fit beside this one.
+    """
     model = _require_model(app.ui)
     if model is None:
         return

@@ -143,9 +143,9 @@ def compare_next_policy(app: ActionContext) -> None:
 
 
 def pan_timeline(app: ActionContext, direction: int) -> None:
-    """Scrolls the Timeline view back or forward in time, by a quarter of its width.
+    """Scrolls the Timeline view back (-1) or forward (1) in time, by a quarter of its width.
 
-    Once it reaches the present, it scrolls on by itself.
+    A view that is scrolled up to the present goes back to following the current time.
     """
     ui = app.ui
     start_s, end_s = timeline.time_range(ui)

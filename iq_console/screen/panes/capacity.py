@@ -43,12 +43,12 @@ LAB_PARAMETERS = (
 
 
 def draw_load(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the last five minutes' utilisation and Little's law, and how much more traffic fits."""
+    """Draws the last five minutes' load: utilisation, Little's law and room for more traffic."""
     return ui.memoized(("load", width), lambda: _load_content(ui.dashboard, width))
 
 
 def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
-    """Computes the pane that `draw_load` caches."""
+    """Builds the pane of the last five minutes' utilisation, Little's law and spare capacity."""
     title = f"Last 5 minutes  {dashboard.source_label}"
     records, samples = dashboard.recent_activity(_WINDOW_S)
     header = dashboard.request_log.header

@@ -23,7 +23,10 @@ _STYLE_BY_KIND = {
 
 
 def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the log entries that match the filter, and keeps the scroll from passing the oldest."""
+    """Draws the log entries that match the operator's filter, newest at the bottom.
+
+    It also clamps `ui.log_scroll`, so that the view cannot scroll past the oldest entry.
+    """
     dashboard = ui.dashboard
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
     on_cluster = bool(dashboard.request_log.replicas)

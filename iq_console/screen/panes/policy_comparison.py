@@ -30,7 +30,11 @@ def _no_result_yet(ui: UiState, title: str, width: int) -> PaneContent:
 
 
 def _policy_marker(ui: UiState, policy: str, wide: bool = True) -> str:
-    """Returns "◀ live" for the server's current policy, and "◀ if" for one picked to compare."""
+    """Returns the label beside a policy's name in the comparison of simulated policies.
+
+    It is "◀ live" for the server's current policy, and "◀ if" for the one that the operator has
+    picked to compare with it.
+    """
     if policy == ui.dashboard.request_log.controls.policy:
         return "◀ live" if wide else "◀"
     if policy == ui.compared_policy:

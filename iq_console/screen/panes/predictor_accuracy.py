@@ -52,7 +52,9 @@ def _was_cut_off(record: RequestRecord) -> bool:
 def _scored_requests(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
     """Returns the latest finished requests, each with its predicted and actual output length.
 
-    Requests that the length predictor did not answer for are left out.
+    Requests are left out if their length was known in advance or a default was assumed, since
+    neither tests the length predictor. So are those with a forced length, unless the model is the
+    mock.
     """
     # A forced length says nothing about the predictor, but a mock run has no other kind to show.
     include_forced = ui.dashboard.source_label == "MOCK"

@@ -25,7 +25,10 @@ _JUST_ARRIVED_S = 2.0
 
 
 def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
-    """Says in a few words why a queued request is waiting, such as "paused for ann"."""
+    """Returns a few words on why a queued request waits.
+
+    For example, "paused for ann" means that it was preempted for a request of the user ann.
+    """
     reason = dashboard.wait_reasons()[record.arrival.id]
     if record.phases[-1][1] == "paused" and reason not in _REASONS_SHOWN_OVER_A_PAUSE:
         preempted_for_request = record.gave_way_to is not None

@@ -297,7 +297,10 @@ def wait_bars_rows(ui: UiState) -> RowDemand:
 
 
 def draw_wait_bars(ui: UiState, width: int, height: int) -> PaneContent:
-    """Draws the wait and service time of the running and latest finished requests, on one scale."""
+    """Draws a bar for each running or recently finished request, all on one time scale.
+
+    Each bar shows the time that the request waited, and then the time that it ran.
+    """
     dashboard = ui.dashboard
     finished = (r for r in reversed(dashboard.request_log.ended) if r.started_s is not None)
     records = ui.filter_requests([*dashboard.running(), *islice(finished, 200)])[:height]
@@ -306,7 +309,7 @@ def draw_wait_bars(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _wait_bars_content(ui: UiState, records: list[RequestRecord], width: int) -> PaneContent:
-    """Computes the pane that `draw_wait_bars` caches."""
+    """Builds the pane that has a bar for each request, split into waiting and running time."""
     content = PaneContent(title="Wait / service", legend_colours=PHASE_LEGEND_COLOURS)
     if not records:
         content.lines = [Text("No request has run yet.", "dim")]

@@ -210,10 +210,11 @@ def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestR
 
 
 def _runs_to_compare(ui: UiState, burst: list[RequestRecord]) -> list[_BurstRun]:
-    """Returns the two runs of a burst of test requests to show side by side, if there are two.
+    """Returns two timelines of a burst of test requests to show side by side, or else none.
 
-    A repeated burst is shown beside its earlier real run, unless the operator has picked a policy
-    to compare. Any other is shown beside its simulation under another policy.
+    If the operator sent the same burst twice, they are the two real runs. If not, or if the
+    operator has picked a policy to compare with, they are the real run and a simulation of it under
+    another scheduling policy.
     """
     if not burst:
         return []

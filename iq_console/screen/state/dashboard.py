@@ -52,7 +52,11 @@ def predicted_lengths(record: ev.RequestRecord) -> LengthDistribution:
 
 
 def sender_name(record: ev.RequestRecord) -> str:
-    """Returns a request's tenant, or "injected" or "typed" if the operator made the request."""
+    """Returns the name to show as a request's sender, which is normally its tenant.
+
+    The operator's own requests show as "injected" if they are test traffic, and as "typed" if the
+    prompt was typed into the console.
+    """
     arrival = record.arrival
     if arrival.tenant == "local" and arrival.origin in ("injected", "typed"):
         return arrival.origin
@@ -211,7 +215,7 @@ class DashboardState:
 
     @property
     def source_label(self) -> str:
-        """The word that says what produced the figures: REAL, MOCK or SIMULATED."""
+        """What produced the figures: REAL (a model), MOCK (a fake engine) or SIMULATED."""
         header = self.request_log.header
         return header.source.upper() if header else ""
 
@@ -259,7 +263,8 @@ class DashboardState:
     def slots(self) -> int:
         """The number of requests that the loaded models can run at once.
 
-        Beside other models, an embedding or reranking model adds only its running requests.
+        If several models are served, an embedding or reranking model counts for the requests that
+        it is running now, and not for its limit.
         """
         models = self.models()
         if len(models) == 1:
@@ -274,10 +279,10 @@ class DashboardState:
 
     @property
     def batch_limit(self) -> BatchLimit | None:
-        """What limits the automatic batch size on most replicas: "compute", "memory" or "cap".
+        """What limits the batch size under `--slots auto` on most replicas, or None without it.
 
-        It is None without `--slots auto`. The replicas report only once a second, so the queued
-        requests' wait reasons decide whether the limit is memory.
+        The value is "compute", "memory", or "cap" for the configured maximum. Replicas report their
+        limit only once a second, so it is "memory" whenever a queued request is waiting for memory.
         """
         if not any(model.settings.auto_slots for model in self.models()):
             return None
@@ -298,8 +303,8 @@ class DashboardState:
     def queue(self) -> list[ev.RequestRecord]:
         """Returns the waiting and preempted requests, in the order that they will be served.
 
-        Of those whose place the server has not published yet, preempted ones come first, and new
-        ones last.
+        The server may not have published a request's queue position yet. Such a request is put at
+        the front if it has been preempted, and at the back if it is new.
         """
         if self._queue is None:
             live = self.request_log.live
@@ -340,10 +345,11 @@ class DashboardState:
         return self._wait_reasons
 
     def _wait_reason(self, record: ev.RequestRecord, unavailable: Mapping[str, str]) -> str:
-        """Returns the code for why a request waits, which is usually the server's latest.
+        """Returns the code for why a request waits, normally as the server last published it.
 
-        The server reports on a long queue only now and then. So a hold by the operator, a model
-        that is not loaded and a preemption are taken from the current state.
+        For a long queue that can be out of date. So three reasons are worked out here instead: the
+        operator has paused the queue or the tenant, the model is not loaded, or the request has
+        been preempted.
         """
         controls = self.request_log.controls
         arrival = record.arrival
@@ -395,17 +401,26 @@ class DashboardState:
         return by_replica
 
     def peak_waiting(self) -> int:
-        """Returns the last few seconds' longest queue, which keeps a pane's height steady."""
+        """Returns the greatest queue length in the last few seconds.
+
+        Panes are sized by this, so that their heights do not jump with every request.
+        """
         sampled = (sample.waiting for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.queue()), *sampled])
 
     def peak_running(self) -> int:
-        """Returns the last few seconds' largest batch, which keeps a pane's height steady."""
+        """Returns the greatest number of running requests in the last few seconds.
+
+        Panes are sized by this, so that their heights do not jump with every request.
+        """
         sampled = (sample.running for sample in self._samples_newest_first(_PEAK_WINDOW_S))
         return max([len(self.running()), *sampled])
 
     def recent_activity(self, span_s: float) -> tuple[list[ev.RequestRecord], list[ev.Sample]]:
-        """Returns the requests in flight during the last `span_s`, and its periodic statistics."""
+        """Returns the requests that were in flight in the last `span_s` seconds.
+
+        The second value is the server's periodic metrics reports from the same period.
+        """
         start_s = self.now - span_s
         ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= start_s]
         samples = [sample for sample in self.samples if sample.t >= start_s]

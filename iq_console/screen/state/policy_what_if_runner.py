@@ -81,9 +81,10 @@ class WhatIfRunner:
             self._process.close(0)
 
     def _start_if_due(self, dashboard: DashboardState, low_cpu: bool) -> None:
-        """Starts a simulation if the traffic has changed and the cool-down is over.
+        """Starts simulating the recent traffic under every policy, if a new result is due.
 
-        A burst of requests cuts the cool-down short, once their output lengths are predicted.
+        One is due when the traffic has changed, and the pause that limits the simulations' CPU use
+        is over. A burst of requests cuts the pause short, once their output lengths are predicted.
         """
         predicted_count, unpredicted_count = _count_predictions(dashboard)
         if unpredicted_count < _MIN_BURST:
@@ -154,23 +155,23 @@ class WhatIfRunner:
 
 
 def _count_predictions(dashboard: DashboardState) -> tuple[int, int]:
-    """Counts the requests at the front of the queue with a predicted length, and without one."""
+    """Returns two counts of the first queued requests: with a predicted length, and without."""
     head = dashboard.queue()[:MAX_REQUESTS]
     predicted = sum(1 for record in head if record.prediction and record.prediction.by != "prior")
     return predicted, len(head) - predicted
 
 
 def _traffic_fingerprint(dashboard: DashboardState) -> tuple[object, ...]:
-    """Returns a value that changes with the traffic, so that the same is not simulated twice."""
+    """Returns a value that changes with the traffic, to avoid repeating a simulation."""
     request_log = dashboard.request_log
     second = int(dashboard.now) if request_log.live else None
     return sum(request_log.totals.values()), request_log.controls, second
 
 
 def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
-    """Returns the recent requests to simulate, without those of tenants lately put on hold.
+    """Returns the recent requests to simulate, except those of tenants that were lately paused.
 
-    The operator caused their waits, so those say nothing about a scheduling policy.
+    The operator caused those tenants' waits, so the waits say nothing about a scheduling policy.
     """
     held_tenants: set[str] = set()
     for controls in reversed(dashboard.controls_history):
@@ -203,10 +204,10 @@ def _traffic_window(
 
 
 def _measured_settings(dashboard: DashboardState, settings: Settings) -> Settings:
-    """Returns the settings to simulate, with the measured step costs, load times and replica count.
+    """Returns the settings to simulate, with the measured speeds, load times and replica count.
 
-    The first chat model gets no step costs here, because the simulation fits its own to the steps
-    that it is sent.
+    The main model's speed (its cost model) is left as None, because the simulation fits one itself
+    from that model's measured step times.
     """
     load_times_s = {model.name: model.last_event.load_s for model in dashboard.models()}
     models = []

@@ -123,9 +123,10 @@ class UsageTracker:
     def usage_by_key(
         self, request_log: RequestLog, delayed: DelayedRequests, now: float
     ) -> list[TenantUsage]:
-        """Returns each API key's recent usage and fair share, with its end users' nested in it.
+        """Returns each API key's recent usage and fair share, with its end users nested under it.
 
-        `delayed` holds the requests kept waiting, which decide who is shown as blocking others.
+        `delayed` holds the requests being kept waiting. It is used to flag the tenants that take
+        more than their share of slots at those requests' expense.
         """
         if request_log.header is None:
             return []
@@ -189,8 +190,8 @@ class UsageTracker:
 def _assign_fair_shares(keys: list[TenantUsage], settings: Settings) -> None:
     """Sets each recently active API key's fair share of the server, in proportion to its weight.
 
-    This follows the scheduler's rule. A key's weight is multiplied by that of its priority class,
-    and by its number of active end users, up to the key's `crowd` setting. Those users split the
+    As in the scheduler, a key's weight is multiplied by that of its priority class, and by its
+    number of active end users. The key's `crowd` setting caps that number. The end users split the
     key's share equally.
     """
     active_keys = [key for key in keys if key.recent.admitted]
@@ -218,10 +219,10 @@ def _mark_blockers(
     settings: Settings,
     delayed: DelayedRequests,
 ) -> None:
-    """Flags the API keys and end users that exceed their fair share of slots while others wait.
+    """Sets `blocks_others` on the API keys and end users over their share of slots as others wait.
 
-    Each model has its own slots, so each is judged apart: once between keys, and once between end
-    users.
+    Each model has its own slots, so the check is made for each model. It is made twice: once
+    comparing API keys, and once comparing end users.
     """
 
     def model_of(record: ev.RequestRecord) -> str:
@@ -250,10 +251,10 @@ def _find_blockers(
 ) -> list[str]:
     """Returns the tenants over their fair share of slots, if a tenant under its share is waiting.
 
-    `waiting` holds pairs of a tenant and a wait reason. The slots are split among only the tenants
-    that run or wait now. Slots do not divide evenly, so a tenant may round its share up, unless it
-    has been well over its share in the last minutes. If such a tenant is itself waiting for being
-    over its share, nobody else is blamed for that wait.
+    `waiting` holds pairs of a tenant and a wait reason. The slots in use are divided among the
+    tenants that run or wait now. Each may round its share up to a whole slot, except a heavy user:
+    one that has been well over its share in the last minutes. A heavy user that waits because of
+    fair sharing does not count as waiting.
     """
     present = [rows[name] for name in slots_held.keys() | {name for name, _ in waiting}]
     total_fair_share = sum(row.fair_share or 0.0 for row in present) or 1.0

@@ -101,14 +101,15 @@ class UiState:
 
     @property
     def can_control_server(self) -> bool:
-        """Whether the operator's keys can change a running server now."""
+        """Whether the console may control a server: it is live, not a replay, and not read-only."""
         return self.live is not None and self.replay is None and not self.read_only
 
     @property
     def policy_to_compare(self) -> str:
         """The scheduling policy whose simulation is shown beside the server's current one.
 
-        That is the operator's pick, or else boost, or FIFO if the server already uses boost.
+        It is the one that the operator picked. The default is the `boost` policy, which favors
+        short requests, or `fifo` if the server already uses `boost`.
         """
         if self.compared_policy in LIVE:
             return self.compared_policy
@@ -125,7 +126,7 @@ class UiState:
         self._notice_expires_at = time.monotonic() + _NOTICE_SHOWN_S
 
     def memoized(self, key: Hashable, compute: Callable[[], Item]) -> Item:
-        """Returns `compute()`, reusing the result until the dashboard, filter or sort changes."""
+        """Returns `compute()`, cached under `key` until the data shown, filter or sort changes."""
         return self.dashboard.memoized((key, self.filter, self.sorts.get(self.view)), compute)
 
     @property
@@ -175,7 +176,10 @@ class UiState:
         return [record for record in records if wanted in searchable_text(record)]
 
     def diagnosis(self) -> Diagnosis:
-        """Returns the server's bottleneck over the last minute, cached between statistics."""
+        """Returns what limited the server's performance over the last minute.
+
+        The result is cached until the server's next periodic report of metrics.
+        """
         key = (id(self.dashboard), self.dashboard.last_sample.seq)
         if self._diagnosis is None or self._diagnosis_key != key:
             self._diagnosis = _diagnose_last_minute(self.dashboard)

@@ -39,7 +39,7 @@ class PaneContent:
     def add_selectable_row(
         self, line: Text, width: int, kind: ClickKind, value: object, selected: object
     ) -> None:
-        """Appends a clickable table row, highlighted if its id `value` is the selected one."""
+        """Appends a clickable table row whose id is `value`, highlighted if it is `selected`."""
         self.add_click_target(0, width, kind, value)
         if value == selected:
             line = Text(line.plain, "reverse bold")
@@ -61,5 +61,5 @@ class RowDemand(NamedTuple):
 
     @classmethod
     def for_table(cls, rows: int, minimum: int, preferred: int, stretch: int = 0) -> RowDemand:
-        """Returns the height to ask for a table of `rows` lines, never more than that."""
+        """Returns a pane's request for screen rows, capped at its table's length, `rows`."""
         return cls(min(rows, minimum), min(rows, preferred), rows, stretch)

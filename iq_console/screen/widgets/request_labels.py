@@ -32,7 +32,10 @@ def add_request_row(
 
 
 def sender_label(record: RequestRecord, width: int) -> Text:
-    """Returns who sent a request, for a table. A too wide `api-key/end-user` is cut to the user."""
+    """Returns a table cell that says who sent a request.
+
+    A name of the form `api-key/end-user` is shortened to the end user if it exceeds `width`.
+    """
     name = sender_name(record)
     if name != record.arrival.tenant:
         return Text(name, "italic")

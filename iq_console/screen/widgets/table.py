@@ -48,7 +48,10 @@ class Table:
         return any(column and column.name == name for column in self._columns)
 
     def row(self, *cells: str | Text) -> Text:
-        """Formats a row from a cell for every column, including the columns that were dropped."""
+        """Formats one row of the table as a line of text.
+
+        Pass a cell for every column. The cells of columns that did not fit the width are ignored.
+        """
         parts: list[str | Text] = []
         gap = 0  # Adjacent spaces become one part, since each part of a line takes time to draw.
         for column, cell in zip(self._columns, cells, strict=True):

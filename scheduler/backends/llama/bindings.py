@@ -79,9 +79,10 @@ native_function("ggml_set_abort_callback", POINTER, _AbortCallback)(_abort_callb
 
 
 def attends_per_sequence() -> bool:
-    """Whether the newest context computes attention over each sequence's own KV cells alone.
+    """Whether the latest llama.cpp context attends over each sequence's own KV cells alone.
 
-    Otherwise every token goes over the whole used KV cache. llama.cpp says which only in its log.
+    Otherwise attention reads every occupied cell for every token. The answer is parsed from
+    llama.cpp's log, since no function reports it.
     """
     lines = [text for _, text in list(log_messages) if "over K/V rows" in text]
     return bool(lines) and lines[-1].endswith("enabled")

@@ -207,10 +207,11 @@ class LlamaDrafter:
         return sequence
 
     def _assign_sequence(self, id: int) -> _DraftSequence:
-        """Gives a new request the idle sequence that shares the longest prefix with it.
+        """Assigns a new request an idle sequence of the draft model's KV cache, and returns it.
 
-        A prefix counts only if it is over half of the sequence, so that a shared system prompt
-        does not evict another conversation. With no such match, the oldest sequence is taken.
+        It takes the one that shares the longest prefix with the request, or else the oldest. A
+        prefix counts only if it is over half of the sequence, so that a shared system prompt does
+        not evict another conversation.
         """
         tokens, scope = self._requests[id]
         shared_tokens = {}
@@ -258,9 +259,9 @@ class LlamaDrafter:
         return not status
 
     def _evict_for(self, num_tokens: int, inputs: Mapping[_DraftSequence, Sequence[int]]) -> None:
-        """Evicts other sequences from the draft model's KV cache until `num_tokens` more fit.
+        """Evicts sequences from the draft model's KV cache until `num_tokens` more tokens fit.
 
-        Idle sequences go first, and those in `inputs` are kept.
+        Those of finished requests go first. Those in `inputs`, about to be decoded, are kept.
         """
         for sequence in sorted(self._sequences, key=lambda s: s.request_id in self._requests):
             used_cells = sum(len(s.tokens) for s in self._sequences)

@@ -311,10 +311,11 @@ class LlamaEngine:
             self._prepare_costly_samplers(costly_items, result)
 
     def _prepare_costly_samplers(self, items: list[BatchItem], result: StepResult) -> None:
-        """Prepares slow samplers, such as grammars, up to a time budget for each API key.
+        """Does the slow part of sampling, such as grammar masks, before a step's forward pass.
 
-        All streams wait for a step, so a key's requests beyond its budget are deferred to a later
-        one. The request that has gone longest without a token is first.
+        The whole batch waits for this work, so each API key has a time budget per step. A request
+        that is over its key's budget, or not ready, skips the step, as noted in `result`. Requests
+        that have gone longest without a token are prepared first.
         """
         spent_s = defaultdict[str, float](float)
         for item in sorted(items, key=lambda item: self._requests[item.id].last_sampled_at):
@@ -401,7 +402,7 @@ class LlamaEngine:
         return loaded
 
     def _describe(self, loaded: LoadedModel) -> ModelInfo:
-        """Returns a loaded model's info, with its name, chat format, draft model and notices."""
+        """Returns a loaded model's info, adding its name, chat format, draft model and warnings."""
         chat = self.codec.chat
         notices = [*loaded.info.notices, chat.template_error, chat.warning]
         if self._options.draft and self._options.speculates and not loaded.draft_rows:

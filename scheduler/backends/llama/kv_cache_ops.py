@@ -109,7 +109,11 @@ class SequenceTable:
             self._position_lags[seq_id] = (*earlier, (cell, cell - position))
 
     def truncate(self, seq_id: int, cells: int) -> None:
-        """Cuts a sequence's KV cache back a few tokens, to `cells`, as after a rejected draft."""
+        """Cuts a sequence's KV cache to its first `cells` tokens, as after a rejected draft.
+
+        It is meant for removing only a few tokens. If llama.cpp refuses, the sequence is marked
+        invalid, so that its request is recomputed.
+        """
         start = self.position(seq_id, cells)
         if not bindings.memory_seq_rm(self._memory, self.llama_id(seq_id), start, -1):
             self.invalid.add(seq_id)
@@ -197,7 +201,12 @@ class SequenceTable:
         return tuple(lag for lag in self._position_lags[seq_id] if lag[0] <= cell)
 
     def _update_position_lags(self, op: ops.CacheOp) -> None:
-        """Copies, cuts or drops images' M-RoPE position offsets, as a KV operation requires."""
+        """Updates the M-RoPE position offsets of the sequences and pages that `op` affects.
+
+        An image takes fewer positions than KV cells, so the positions after it lag the cell
+        indices. Those offsets must follow the cells when they are forked, trimmed, offloaded or
+        restored.
+        """
         sequence_lags = self._position_lags
         page_lags = self._host.position_lags
         match op:

@@ -26,7 +26,8 @@ def excess_work_s(view: QueueView) -> float:
 def is_at_a_limit(view: QueueView) -> bool:
     """Returns whether the queue has reached its limit on length or on seconds of work.
 
-    This is the quick check: unlike `exceeded_limit`, it counts requests that could start at once.
+    This is a quick check that may overestimate. It includes queued requests that could start at
+    once, which `exceeded_limit` leaves out.
     """
     max_queue = view.settings.max_queue
     return (max_queue is not None and len(view.queue) >= max_queue) or excess_work_s(view) > 0
@@ -100,11 +101,12 @@ def request_to_reject_instead(newcomer: Request, view: QueueView, limit: str) ->
 def _newest_over_share(
     newcomer: Request, rivals: list[Account], view: QueueView, by_work: bool, by_key: bool
 ) -> Request | None:
-    """Returns the newest unstarted request of the tenant in `rivals` that uses most of the queue.
+    """Returns a queued request to reject so that `newcomer` can be admitted, or None.
 
-    Returns None if that tenant would be left with less than the newcomer's. Use is seconds of
-    queued work if `by_work`, and otherwise requests in flight, divided by the tenant's weight. It
-    is summed over whole API keys if `by_key`.
+    It is the newest unstarted request of the tenant in `rivals` with the largest share of the
+    queue. The result is None if losing it would leave that tenant a smaller share than the
+    newcomer's tenant. A share is seconds of queued work if `by_work`, or else requests in flight,
+    divided by the tenant's weight. With `by_key`, all the end users of an API key count as one.
     """
     queue = view.queue
     usage: dict[Account, float]

@@ -34,7 +34,7 @@ _RANK = attrgetter("rank")
 
 
 class _Choice(NamedTuple):
-    """When a model's batch sizes were last chosen, and for what load."""
+    """When a model's batch sizes were last chosen, and for how many requests and replicas."""
 
     at_s: float = -math.inf
     in_flight: int = 0
@@ -42,7 +42,10 @@ class _Choice(NamedTuple):
 
 
 class AutoBatchSizer:
-    """Chooses each replica's batch size again, when the load changes or the choice grows old."""
+    """Chooses the maximum batch size of each replica, for models run with `--slots auto`.
+
+    It chooses again when the number of requests or replicas changes, or after a fixed time.
+    """
 
     def __init__(self) -> None:
         self._last_choices: dict[str, _Choice] = {}  # by model
@@ -50,7 +53,10 @@ class AutoBatchSizer:
     def changes(
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> Iterator[tuple[ModelInstance, BatchSize]]:
-        """Yields each replica's model whose batch size should change, with its new size."""
+        """Yields each instance whose batch size should change, with the new size.
+
+        An instance is one model on one replica.
+        """
         sized = (each for each in instances if each.settings.auto_slots and each.accepts_requests)
         for model, group in group_by_model(sized).items():
             queue = view.queue.for_model(model)

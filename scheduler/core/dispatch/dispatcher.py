@@ -81,11 +81,11 @@ class Dispatcher(DispatcherStatus):
         predicted_by: str,
         cache_hint: int | PromptFingerprint = 0,
     ) -> ev.Ended | None:
-        """Queues a request with its predicted length, or returns the event of its rejection.
+        """Queues a new request, and returns None, or its `Ended` event if it is rejected.
 
-        `predicted_by` names the length predictor. `cache_hint` is the prompt's block hashes where
-        prefix caching is on. A simulation that has no token ids passes the length of the cache hit
-        instead.
+        `predicted_by` names the predictor that gave `predicted_length`. With prefix caching on,
+        `cache_hint` is the prompt's block hashes. A simulation has no token ids, and passes the
+        number of cached prompt tokens instead.
         """
         view = self._view
         view.now = max(view.now, arrival.t)
@@ -122,7 +122,8 @@ class Dispatcher(DispatcherStatus):
     def _check_admission(self, request: DispatcherRequest) -> ev.Ended | None:
         """Applies admission control to a new request, and returns its rejection or None.
 
-        If the queue is full, it may reject the queued requests of a heavier user instead.
+        If the queue is full, queued requests of a tenant with a larger share of the queue may be
+        rejected to make room for the new one.
         """
         view = self._view
         if view.draining:
@@ -148,7 +149,10 @@ class Dispatcher(DispatcherStatus):
         return None
 
     def _retry_after_s(self, request: Request) -> float:
-        """Returns the time until the queue could take a rejected request, or 0 if it is unknown."""
+        """Returns a rejected request's Retry-After: the seconds until the queue should have room.
+
+        The result is 0 if that time cannot be estimated.
+        """
         view = self._view
         if not self._eta.can_estimate(request, view):
             return 0.0
@@ -183,7 +187,8 @@ class Dispatcher(DispatcherStatus):
     def decide(self, now: float) -> dict[str, list[Command]]:
         """Runs one round of timeouts, model swaps, batch sizing and routing.
 
-        Returns the commands to deliver, by the name of the model instance that they are for.
+        Returns the commands for the caller to deliver. They are keyed by the name of the model
+        instance (one model on one replica) that must get them.
         """
         view = self._view
         view.now = now
@@ -212,7 +217,10 @@ class Dispatcher(DispatcherStatus):
         return self._outbox.take_events()
 
     def _end_expired_requests(self) -> None:
-        """Ends the requests that have timed out, or that no remaining replica's KV cache fits."""
+        """Ends the requests that have timed out in the queue, or that no longer fit anywhere.
+
+        A request stops fitting when every replica with a large enough KV cache has gone.
+        """
         view = self._view
         now = view.now
         for request in self._timeouts.take_expired(now):
@@ -228,7 +236,11 @@ class Dispatcher(DispatcherStatus):
             self.end_request(request.id, "failed", why, now)
 
     def _update_promotions(self) -> None:
-        """Lets the policy promote requests that have aged or near a deadline, or demote them."""
+        """Asks the policy which queued requests to promote or demote, and re-ranks those.
+
+        A promoted request goes ahead of the others, because it has waited too long or is near its
+        deadline.
+        """
         view = self._view
         for request in list(view.policy.review(view)):
             view.queue.remove(request)
@@ -237,7 +249,10 @@ class Dispatcher(DispatcherStatus):
             self._priority_changed(request)
 
     def _swap_models(self) -> None:
-        """Orders due model loads and unloads, and fails requests whose model cannot be loaded."""
+        """Tells replicas to load or unload models as needed.
+
+        It also fails every request for a model that cannot be loaded.
+        """
         for model in order_swaps(self._replicas, self._view, self._router.is_placed):
             for id in [id for id, request in self._requests.items() if request.model == model]:
                 self.end_request(id, "failed", "model", self._view.now)
@@ -273,7 +288,10 @@ class Dispatcher(DispatcherStatus):
                 self._take_back(request, stats.kv_layouts.get(id))
 
     def _apply_progress(self, instance: ModelInstance, stats: SchedulerStats) -> None:
-        """Updates the running requests' token counts, and charges the work to the fair shares."""
+        """Copies the running requests' token counts from a replica's report.
+
+        Each request's new seconds of work count against its tenant's fair share.
+        """
         queue = self._view.queue
         advanced = False
         for id, computed, generated, work_s, draft_savings in stats.progress:
@@ -338,7 +356,11 @@ class Dispatcher(DispatcherStatus):
         self._outbox.publish(event)
 
     def _take_back(self, request: DispatcherRequest, kv_layout: KVLayout | None = None) -> None:
-        """Makes a request routable again, after its replica has given it back or has died."""
+        """Makes a request routable again, after its replica has given it back or has died.
+
+        A request that was being aborted ends instead. `kv_layout` describes the KV cache that the
+        replica exported for the request, if any.
+        """
         view = self._view
         if request.id in self._aborting:  # No replica is left to confirm the abort.
             outcome, reason = self._aborting[request.id]
@@ -373,7 +395,10 @@ class Dispatcher(DispatcherStatus):
             self._finish(replace(ended, retry_after_s=retry_after_s))
 
     def _finish(self, ended: ev.Ended) -> None:
-        """Removes an ended request, updates the length and traffic statistics, and publishes it."""
+        """Removes an ended request from the dispatcher, and publishes its `Ended` event.
+
+        It also updates the statistics on output lengths and traffic.
+        """
         view = self._view
         request = self._requests.pop(ended.id)
         was_running = view.running.pop(request.id, None) is not None
@@ -403,10 +428,11 @@ class Dispatcher(DispatcherStatus):
     def queue_positions(
         self, now: float, limit: int | None, quoted: bool
     ) -> tuple[ev.QueuePosition, ...]:
-        """Returns the first `limit` waiting requests, each with a wait reason and an ETA range.
+        """Returns the first `limit` waiting requests, each with why it waits and when it may start.
 
-        With `quoted`, the ETAs count as published, and are scored against the real starts to
-        calibrate later ones. Without it, the call changes nothing.
+        The start is estimated as a range of times. Pass `quoted` if users will be shown the ranges:
+        they are then compared with the real starts, to calibrate later estimates. Otherwise the
+        call changes nothing.
         """
         return self._eta.positions(self._view.at(now), limit, quoted)
 
@@ -417,10 +443,11 @@ class Dispatcher(DispatcherStatus):
             self._priority_changed(request)
 
     def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
-        """Applies the operator's controls, and sorts the queue again if the order may change.
+        """Applies the operator's scheduling settings, and re-sorts the queue if need be.
 
-        `dial` moves `boost` between shortest-first and FIFO. With `held` no request starts, and
-        with `draining` no new one is admitted.
+        A low `dial` makes the `boost` policy nearly shortest-first, and a high one nearly FIFO.
+        While `held` is true, no waiting request starts. While `draining` is true, new requests are
+        rejected.
         """
         view = self._view
         view.held = held
@@ -449,7 +476,10 @@ class Dispatcher(DispatcherStatus):
         self._replicas.send_controls(self._view)
 
     def configure(self, configured: ev.Configured) -> None:
-        """Applies new models, limits, classes and weights, to the requests in flight too."""
+        """Applies a new config: its models, queue limits, priority classes and API key weights.
+
+        Requests already in flight get the new weights and the new queue timeout too.
+        """
         settings = configured.settings
         models_changed = settings.models != self.settings.models
         self._view.settings = settings
@@ -487,7 +517,7 @@ class Dispatcher(DispatcherStatus):
     # Replicas and their models.
 
     def add_replica(self, name: str, info: LoadedModelInfo, model: str | None = None) -> None:
-        """Adds a replica that has one model loaded: the first, unless `model` names another."""
+        """Adds a replica that has loaded `model`, or the first configured model if that is None."""
         self._replicas.add_replica(name, info, model, self._view.now)
         self._initialize(self.instances_on(name))
 
@@ -502,9 +532,10 @@ class Dispatcher(DispatcherStatus):
     ) -> None:
         """Removes a replica that has died, and puts its waiting requests back in the queue.
 
-        Its started requests fail, unless `resumes`: they then count as preempted since `silent_s`
-        ago, and resume elsewhere. `generated` gives a request's output tokens by id, for a caller
-        that knows of later tokens than the dispatcher does.
+        Its started requests fail, unless `resumes` is true. They then resume on another replica,
+        and count as preempted from when this one stopped responding, `silent_s` seconds ago. A
+        request that has lost too many replicas fails anyway. `generated` maps a request's id to its
+        count of output tokens, in case the dispatcher's own count is behind.
         """
         self._view.now = max(self._view.now, now)
         for instance in self.instances_on(name):
@@ -528,7 +559,11 @@ class Dispatcher(DispatcherStatus):
         self._replicas.remove_replica(name)
 
     def set_replica_draining(self, name: str, draining: bool) -> None:
-        """Starts or stops draining a replica, which then gives back its queued requests."""
+        """Starts or stops draining a replica.
+
+        A draining replica finishes its running requests, and gives back those that have not
+        started.
+        """
         self._replicas.set_draining(name, draining)
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
@@ -553,11 +588,17 @@ class Dispatcher(DispatcherStatus):
         self._replicas.load_failed(name, cause, now)
 
     def block_load(self, name: str, why: str, now: float) -> None:
-        """Forbids a replica to load a model, for this reason. An empty reason allows it again."""
+        """Forbids one replica to load one model, or allows it again if `why` is empty.
+
+        `name` identifies that pair of replica and model, and `why` is the reason for the ban.
+        """
         self._replicas.block_load(name, why, now)
 
     def _initialize(self, instances: list[ModelInstance]) -> None:
-        """Sends the current policy, estimates and fair shares to new or newly loaded models."""
+        """Sends the current scheduling settings to models that replicas have just added or loaded.
+
+        It also sends the forecast of prefix reuse, and marks the fair shares as due for sending.
+        """
         self._replicas.send_controls(self._view, instances)
         forecast = SetReuseForecast(self._conversations.reuse_forecast)
         self._replicas.send_if_loaded(instances, forecast)

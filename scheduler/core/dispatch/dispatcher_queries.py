@@ -35,12 +35,19 @@ class DispatcherStatus:
 
     @property
     def queue_length(self) -> int:
-        """How many requests are queued or preempted, without those of tenants that are on hold."""
+        """How many requests are queued or preempted.
+
+        It leaves out tenants on hold, whose requests the operator has forbidden to start.
+        """
         return len(self._view.queue)
 
     @property
     def waiting_count(self) -> int:
-        """How many admitted requests are not running: queued, preempted or held by the operator."""
+        """How many admitted requests are not running.
+
+        This counts the queued, the preempted, and those of tenants that the operator has put on
+        hold.
+        """
         return len(self._requests) - len(self._view.running)
 
     def waiting_in_order(self) -> Iterator[Request]:
@@ -56,7 +63,10 @@ class DispatcherStatus:
         return self._view.queue.shares.in_flight.copy()
 
     def has_work(self, model: str) -> bool:
-        """Returns whether a model has running or queued requests, apart from tenants on hold."""
+        """Returns whether a model has running or queued requests.
+
+        Queued requests do not count if the operator has forbidden their tenant to start any.
+        """
         is_running = any(instance.running for instance in self.instances_of(model))
         return is_running or bool(self._view.queue.for_model(model))
 
@@ -91,7 +101,10 @@ class DispatcherStatus:
 
     @property
     def estimates(self) -> Estimates:
-        """The first model's statistics of speed and recent traffic, which rank its requests."""
+        """The step times and recent traffic statistics of the first configured model.
+
+        The scheduling policy uses them to rank that model's requests.
+        """
         return self._view.estimates
 
     # Models and replicas.
@@ -102,7 +115,7 @@ class DispatcherStatus:
         return self._replicas.models
 
     def cost_of(self, model: str) -> CostModel:
-        """Returns the model of step times that estimates the work of this model's requests."""
+        """Returns the cost model, which predicts step times, for the LLM named `model`."""
         return self._replicas.cost_of(model)
 
     @property
@@ -110,7 +123,10 @@ class DispatcherStatus:
         return self._replicas.replica_names
 
     def instances(self) -> list[ModelInstance]:
-        """Returns every model instance on every replica. Any thread may call this."""
+        """Returns a `ModelInstance`, the state of one model on one replica, for every such pair.
+
+        Any thread may call this.
+        """
         return self._replicas.instances()
 
     def instances_of(self, model: str) -> list[ModelInstance]:
@@ -120,7 +136,10 @@ class DispatcherStatus:
         return self._replicas.instances_on(replica)
 
     def find_instance(self, name: str) -> ModelInstance | None:
-        """Returns the model instance named "replica/model", or None if either has been removed."""
+        """Returns the state of one model on one replica, given a name of the form "replica/model".
+
+        The result is None if the replica or the model has been removed.
+        """
         return self._replicas.find(name)
 
     def is_replica_draining(self, name: str) -> bool:

@@ -1,7 +1,7 @@
-"""Sends the fair shares' counters to the replicas, each of which sees only its own work.
+"""Copies each tenant's fair-share usage to the replicas, since each sees only its own work.
 
-With several replicas, an update goes along with other commands where there are any. It gets a
-message of its own only a few times a second, so that one replica's step does not wake all the rest.
+With several replicas, an update is attached to commands that a replica is being sent anyway. It is
+sent alone at most four times a second, so that one replica's step does not wake all the rest.
 """
 
 from __future__ import annotations
@@ -32,9 +32,10 @@ class ShareUpdater:
         self._has_changed = True
 
     def note_multi_tenant_work(self) -> None:
-        """Marks the replicas' fair-share counters as out of date, if there are several copies.
+        """Marks every copy of the tenants' fair-share usage as stale, unless there is only one.
 
-        It is called when one replica has done work while several tenants were active.
+        Call it when a replica has done work while several tenants were active. Each model on each
+        replica has a copy, and counts its own work in it, so a sole copy is already current.
         """
         if self._replicas.instance_count > 1:
             self._has_changed = True

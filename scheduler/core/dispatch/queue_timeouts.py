@@ -46,14 +46,20 @@ class QueueTimeouts:
 
 
 class OversizedRequests:
-    """Finds the requests that no longer fit anywhere, once only small replicas are left."""
+    """Finds waiting requests that are too long for the KV cache of every remaining replica.
+
+    That happens when a cluster loses its large GPUs after the requests were admitted.
+    """
 
     def __init__(self) -> None:
         # For each such model: its largest instance, and since when it has had no full-sized one.
         self._undersized: dict[str, tuple[ModelInstance, float]] = {}
 
     def update(self, instances: Iterable[ModelInstance], now: float) -> None:
-        """Finds the models left with only small KV caches, after replicas come, go or drain."""
+        """Notes which models have no replica with a full-sized KV cache, and since when.
+
+        Call it after replicas join, leave or start draining. Draining replicas are not counted.
+        """
         before = self._undersized
         self._undersized = {}
         serving = (instance for instance in instances if not instance.draining)
@@ -66,7 +72,12 @@ class OversizedRequests:
     def expired(
         self, requests: Collection[Request], is_placed: Callable[[Request], bool], now: float
     ) -> list[tuple[Request, str]]:
-        """Returns the requests that waited in vain for a larger replica, each with its error."""
+        """Returns the requests to fail as too long for every replica, each with its error message.
+
+        A model's requests are spared until it has lacked a full-sized KV cache for
+        `OVERSIZED_WAIT_S` seconds, since a larger replica may yet join. Requests that are already
+        on a replica are skipped.
+        """
         expired = []
         for model, (largest, since_s) in self._undersized.items():
             if now < since_s + OVERSIZED_WAIT_S:

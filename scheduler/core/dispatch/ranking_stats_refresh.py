@@ -20,7 +20,11 @@ _LONG_QUEUE = 256
 
 
 class EstimateRefresher:
-    """Owns the history of completed requests, from which the policies' `Estimates` are computed."""
+    """Keeps a history of completed requests, and recomputes `Estimates` from it when due.
+
+    `Estimates` are the statistics of a model's speed and recent traffic by which the scheduling
+    policy ranks waiting requests.
+    """
 
     def __init__(self, replicas: ReplicaTable) -> None:
         self._replicas = replicas
@@ -35,7 +39,11 @@ class EstimateRefresher:
         return self._history.estimates(models, dial, max(1, replicas.serving_count))
 
     def refresh_if_due(self, view: QueueView, dial: float) -> dict[str, Estimates] | None:
-        """Returns new traffic estimates if they are due and would change the ranks, else None."""
+        """Returns each model's recomputed statistics for ranking requests, if they are due.
+
+        It returns None if they are not due, or are so close to those in use that sorting the queue
+        again is not worthwhile.
+        """
         if not self._is_stale:
             return None
         queued = len(view.queue)
@@ -49,9 +57,9 @@ class EstimateRefresher:
         return estimates
 
     def usual_token_cost(self, arrival: Arrived, model: str) -> float:
-        """Returns a new request's expected time per token, relative to no speculative decoding.
+        """Returns a new request's expected time per token, where 1 is the time without speculation.
 
-        It goes by how much speculative decoding has sped up the same tenant's recent answers.
+        The estimate comes from how much speculative decoding sped up the tenant's recent answers.
         """
         return self._history.draft_savings.expected_token_cost(arrival, model)
 
@@ -62,7 +70,10 @@ class EstimateRefresher:
             self._is_stale = True
 
     def note_capacity_changed(self) -> None:
-        """Makes the estimates stale, because the number of replicas or their speed has changed."""
+        """Marks the statistics that rank requests as due to be recomputed.
+
+        It is called when the number of replicas or their speed has changed.
+        """
         self._is_stale = True
 
     def note_steps(self, steps: int) -> None:

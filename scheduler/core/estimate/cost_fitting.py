@@ -110,7 +110,11 @@ class CostFitter:
         return period
 
     def end_warm_up(self) -> None:
-        """Blends the step times measured at warm-up into the prior, so later fits keep them."""
+        """Blends the decode times measured at warm-up into the initial guess of the cost model.
+
+        Every later fit is pulled towards that guess, so these times count even after their
+        measurements have aged out.
+        """
         self.close_period()
         scale = self._usual.batch_s(8) / self._prior.batch_s(8)
         scaled_prior = self._prior.scaled(scale, scale)
@@ -163,17 +167,21 @@ class _MovingRate:
 
 
 def _updated_slowdown(slowdown: float, seconds: float, expected_s: float) -> float:
-    """Moves a slowdown factor towards the ratio of some steps' time to their expected time."""
+    """Returns `slowdown`, a moving average of measured over expected step time, updated once.
+
+    The new measurement is of steps that took `seconds`, and would usually take `expected_s`.
+    """
     weight = min(0.2, seconds / _SLOWDOWN_WINDOW_S, 2 * slowdown * expected_s / _SLOWDOWN_WINDOW_S)
     # The ratio is capped, since one stalled step, as in a stopped process, is no change of speed.
     return slowdown + weight * (min(seconds / expected_s, 8 * slowdown) - slowdown)
 
 
 def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostModel:
-    """Fits a cost model to measured steps, by non-negative least squares.
+    """Fits a cost model, which predicts step times, by non-negative least squares.
 
-    The unknowns are factors on the prior's terms, each weakly pulled towards 1. So a term that the
-    measurements leave open keeps the prior's proportions, and a term that is zero stays zero.
+    `prior` is the initial guess. Each unknown multiplies one of its coefficients, and is weakly
+    pulled towards 1. So coefficients that the measurements do not determine keep their proportions
+    in `prior`, and one that is zero there stays zero.
     """
     from scipy.optimize import nnls
 
@@ -197,8 +205,9 @@ def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostMod
 def _design_row(measured: MeasuredSteps) -> list[float]:
     """Returns the row of the least-squares design matrix for one group of measured steps.
 
-    The table of step times is fitted as the rises between batch sizes, so that non-negative
-    coefficients keep it from ever falling. The `_LINEAR_TERMS` follow the rises.
+    The first columns are for the increase in decode time from each of `BATCH_SIZES` to the next.
+    Their coefficients are non-negative, so a larger batch is never fitted as quicker. The other
+    columns are for `_LINEAR_TERMS`, such as the time for each prefilled token.
     """
     work = measured.work
     rises = [
@@ -221,10 +230,11 @@ def _well_measured_indexes(measurements: Collection[MeasuredSteps]) -> set[int]:
 
 
 def _optimistic_where_unmeasured(cost: CostModel, measured_indexes: Collection[int]) -> CostModel:
-    """Lowers the costs of batch sizes that have not been measured, so that they will be tried.
+    """Returns the cost model with lower decode times for batch sizes that were never measured.
 
-    A batch size that seemed expensive would never be chosen, and so its true cost never learned. So
-    its extra rows cost as little as the measured rows below, but at least half of what was fitted.
+    A batch size that seemed slow would never be chosen, so its true time would never be learned.
+    Its time is therefore extrapolated linearly from the smaller, measured sizes. The increase over
+    the last of those is kept between half and all of the fitted increase.
     """
     fitted = cost.decode_s
     table = list(fitted)

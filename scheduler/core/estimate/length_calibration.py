@@ -43,7 +43,12 @@ class LengthCalibration:
     def correct(
         self, id: int, predicted: LengthDistribution, by: str, model: str = ""
     ) -> LengthDistribution:
-        """Returns a request's predicted length, corrected by the past errors of predictor `by`."""
+        """Returns a request's predicted output length distribution, corrected for past errors.
+
+        `by` names the predictor that made it, and only that predictor's errors on `model` are used.
+        Exact lengths and placeholders come back unchanged. Otherwise the prediction is remembered,
+        so that `record_answer` can measure its error.
+        """
         if by in _UNCORRECTED_SOURCES or len(predicted.survival) < len(GRID):
             return predicted
         errors = self._errors[model, by]
@@ -61,7 +66,7 @@ class LengthCalibration:
 
 
 class _PredictorErrors:
-    """The distribution of one predictor's recent errors for one model."""
+    """The distribution of one output-length predictor's recent errors, for one served model."""
 
     def __init__(self) -> None:
         # Each answer is its predicted log median, its true log length, and whether it was cut off.
@@ -77,7 +82,11 @@ class _PredictorErrors:
         self._seen += 1
 
     def correct(self, predicted: LengthDistribution, log_median: float) -> LengthDistribution:
-        """Replaces a prediction's spread by the predictor's real errors, more as more are seen."""
+        """Returns a blend of a predicted length distribution and one made from past errors.
+
+        The second is the predictor's measured errors, applied to the predicted median
+        (`log_median`). Its weight grows from 0 towards 1 as more answers finish.
+        """
         if self._seen - self._seen_at_fit > min(64, self._seen_at_fit // 8):
             self._fit()
         if not self._seen_at_fit:

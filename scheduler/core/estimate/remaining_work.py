@@ -72,12 +72,18 @@ class Estimates:
 
     @property
     def window_s(self) -> float:
-        """The largest head start under `boost`. No request is passed by one this much newer."""
+        """The largest head start in the queue that the `boost` policy can give a short request.
+
+        So `boost` never ranks a request ahead of one that arrived more than this much earlier.
+        """
         return self.boost_s(self.token_s * _MIN_INDEX_TOKENS)
 
     @property
     def slack_s(self) -> float:
-        """The seconds of work by which a tenant may lead another, under fair shares."""
+        """How many more seconds of GPU time a tenant may get than the least served waiting tenant.
+
+        Beyond that lead, fair sharing puts the other tenants' requests first.
+        """
         return _SLACK_SIZES * self.mean_size_s
 
     def prefill_s(self, request: Request) -> float:
@@ -96,11 +102,12 @@ class Estimates:
         return self.prefill_s(request) + self.token_s * request.token_cost * tokens
 
     def gittins_index_s(self, request: Request) -> float:
-        """Returns a request's Gittins index: its seconds of work per chance of finishing soon.
+        """Returns a request's Gittins index in seconds, by which policies rank it, lowest first.
 
-        This takes the place of remaining time when an answer's length is uncertain. While the
-        prefix cache is thrashing, a cache miss counts as extra work, since it evicts other
-        conversations, whose recomputation evicts more.
+        The index stands in for the remaining work when the answer's length is uncertain. It is the
+        expected work of running the request a while longer, divided by the chance that it finishes
+        in that while. When the prefix cache is thrashing, an uncached prompt is charged extra,
+        because prefilling it evicts other conversations.
         """
         upfront_s = self.prefill_s(request)
         if self.recompute_share and request.prefilling:
@@ -116,9 +123,10 @@ class Estimates:
         return self.token_s * max(token_cost * index, _MIN_INDEX_TOKENS)
 
     def boost_s(self, index_s: float) -> float:
-        """Returns how many seconds earlier `boost` treats a request as having arrived.
+        """Returns a request's head start in seconds under the `boost` scheduling policy.
 
-        The smaller the request's Gittins index (its expected work), the larger the head start.
+        The policy is FIFO, with this much subtracted from each arrival time. `index_s` is the
+        request's Gittins index, roughly its remaining work: less work gets a larger head start.
         """
         return -math.log(-math.expm1(-self.gamma * index_s)) / (self.gamma * self.replicas)
 
@@ -138,10 +146,11 @@ class Estimates:
 
 
 def decay_rate(sizes: Floats) -> float:
-    """Returns gamma, the rate at which `boost`'s head start falls with a request's work.
+    """Returns gamma, the rate at which a request's head start falls as its work grows.
 
-    It is the positive root of gamma = rate * (E[exp(gamma * size)] - 1), over a sample of requests'
-    work, where `rate` is the arrival rate at the assumed load (Yu and Scully, arXiv 2404.08826).
+    The `boost` policy gives that head start in the queue. Gamma is the positive root of gamma =
+    rate * (E[exp(gamma * size)] - 1), where `size` ranges over a sample of requests' seconds of
+    work, and `rate` is the arrival rate at an assumed load (Yu and Scully, arXiv 2404.08826).
     """
     load = _ASSUMED_LOAD
     mean = float(sizes.mean())
@@ -204,9 +213,10 @@ class TrafficHistory:
     ) -> dict[str, Estimates]:
         """Returns each model's current statistics of speed and traffic, by the model's name.
 
-        All the models get the same mean request size and `boost` decay rate, so that ranks and fair
-        shares compare across them. Those two come only from the models that generate text, if there
-        are any, since an embedding model's many small requests would shrink every boost to nothing.
+        Two values are common to all models, so that their requests can be ranked together: the mean
+        work per request, and gamma, the rate at which the `boost` policy's head start falls with
+        work. `dial` multiplies gamma. Embedding and reranking models are left out of both values if
+        any model generates text, since their many tiny requests would erase every head start.
         """
         traffic = {model.name: self._traffic(model, cost) for model, cost in models}
         generating = [model.name for model, _ in models if model.kind == "generates"]
@@ -270,19 +280,19 @@ class TrafficHistory:
 
 
 def _cell_s(cost: CostModel, model: ModelSettings) -> float:
-    """Returns the time that each token of a request's context adds to each of its output tokens.
+    """Returns the seconds that one more token of context adds to the cost of each output token.
 
-    That is its attention, plus a share of the step's fixed cost, since a full KV cache takes no
-    more requests.
+    One part is the attention over that token. The other is a share of the step's fixed time, in
+    proportion to the KV cache taken, because a longer context leaves room for fewer requests.
     """
     return cost.context_s + cost.batch_s(1) / model.kv_tokens
 
 
 def _outlier_scale_factors(outputs: Floats) -> Floats:
-    """Returns a factor for each answer's length that scales down outliers, and is 1 for the rest.
+    """Returns a multiplier for each answer's length: below 1 to cap an outlier, and otherwise 1.
 
-    An answer that looped until its context was full would otherwise decide the boosts, the slack of
-    the fair shares and the typical context for the next few thousand requests.
+    Without the cap, one answer that looped until its context was full would skew the traffic
+    statistics, and so the queue's order, for the next few thousand requests.
     """
     longest = max(LONG_ANSWER_TOKENS, _RUNAWAY_FACTOR * np.quantile(outputs, 0.9, method="lower"))
     return np.asarray(longest / np.maximum(outputs, longest), dtype=np.float64)

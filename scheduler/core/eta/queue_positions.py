@@ -31,15 +31,27 @@ class QueueEta:
         self._estimators[request.model].note_arrival(request)
 
     def forget_eta(self, request: Request) -> None:
-        """Leaves a request's published ETA unscored: it ended, or its length or policy changed."""
+        """Forgets the start time quoted for a request, so that it does not calibrate later quotes.
+
+        Call it when the request ends, or when its predicted length or the scheduling policy
+        changes.
+        """
         self._estimators[request.model].forget_eta(request)
 
     def score_eta(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its first ETA, or None if it was given none."""
+        """Returns whether a request started inside the first time range quoted for its start.
+
+        Both an early and a late start give False, and None means that no range was quoted. The call
+        also forgets that range, and recalibrates later ones.
+        """
         return self._estimators[request.model].score_eta(request, now)
 
     def can_estimate(self, request: Request, view: QueueView) -> bool:
-        """Returns whether a request can get an ETA, which holds, drains and bad loads prevent."""
+        """Returns whether a request's start time can be estimated.
+
+        It cannot while the operator has paused the queue or the request's tenant, or the server is
+        draining. Nor can it if every replica is draining or has trouble loading the model.
+        """
         instances = predictable_instances(self._replicas.instances_of(request.model), view)
         return bool(instances) and not view.queue.is_held(request)
 
@@ -52,7 +64,9 @@ class QueueEta:
     ) -> tuple[QueuePosition, ...]:
         """Returns the first `limit` waiting requests, in order of their estimated start times.
 
-        Requests with no estimate come after the others, and those of tenants on hold come last.
+        Requests with no estimate come after the others, and those of tenants that the operator has
+        paused come last. With `quoted`, the estimates are kept, to be compared with the real
+        starts.
         """
         running = view.running.values()
         running_s = sum(view.estimates_of(request.model).size_s(request) for request in running)
@@ -77,9 +91,10 @@ class QueueEta:
         return tuple(islice(chain(heapq.merge(*by_model, key=start_order), held), limit))
 
     def _soonest_unload_range_s(self, view: QueueView) -> tuple[float, float]:
-        """Returns the 80% range of the time until some loaded model can be swapped out.
+        """Returns an 80% interval for the seconds until some loaded model can be swapped out.
 
-        Under a policy that never preempts, that is only once its running answers have ended.
+        A policy that never preempts must let the model's running requests finish first. The result
+        is (0, 0) if the policy preempts, or if a model is already loading.
         """
         instances = self._replicas.instances()
         if view.policy.pauses or any(instance.state == "loading" for instance in instances):

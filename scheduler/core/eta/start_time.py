@@ -58,7 +58,7 @@ _MIN_RANGE_S = 0.05
 
 
 class SwapDelay(NamedTuple):
-    """The further wait of a model's requests if another model must be swapped out first."""
+    """The figures that estimate how long a model's requests wait for other models to make room."""
 
     other_work_s: float  # The expected work of the other models' queues, and of all that runs.
     drain_range_s: tuple[float, float]  # The range of the time until a model can be unloaded.
@@ -69,8 +69,9 @@ def predictable_instances(
 ) -> list[ModelInstance]:
     """Returns the replicas of a model on which a request's start time can be estimated.
 
-    There are none while the queue is on hold, or the server drains and may stop first. Nor does a
-    replica count if its last load of the model failed, or has taken twice the expected time.
+    The list is empty while the operator has paused the queue, or the server is shutting down. A
+    replica is left out if its last load of the model failed, or if its current load has taken twice
+    the expected time.
     """
     if view.held or view.draining:
         return []
@@ -99,13 +100,18 @@ class StartTimeEstimator:
         self._recent.append(request)
 
     def forget_eta(self, request: Request) -> None:
-        """Leaves a request's published ETA unscored: it ended, or its length or policy changed."""
+        """Forgets the start time range first published for a request, so it is never scored.
+
+        Call it when the request ends without starting, or its predicted length or the policy
+        changes.
+        """
         self._quoted.pop(request.id, None)
 
     def score_eta(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its first published ETA, and learns from that.
+        """Returns whether a request started inside the first time range published for it.
 
-        Returns None if the request was never given an ETA.
+        An early start is a miss, like a late one. The result is None if no range was published. The
+        call also forgets that range, and recalibrates later ones.
         """
         eta = self._quoted.pop(request.id, None)
         if eta is None:
@@ -127,9 +133,10 @@ class StartTimeEstimator:
         quoted: bool,
         swap_delay: SwapDelay,
     ) -> list[QueuePosition]:
-        """Returns the first `limit` queued requests, each with a wait reason and an ETA range.
+        """Returns the first `limit` queued requests, each with why it waits and when it may start.
 
-        With `quoted`, each request's first ETA is kept, to be scored when the request starts.
+        The start time is a range. If `quoted` is True, clients will see the ranges, so each
+        request's first one is kept for `score_eta` to compare with its real start.
         """
         order = list(islice(view.queue.in_order(), limit))
         if not order:
@@ -201,7 +208,10 @@ class StartTimeEstimator:
 
 
 def next_free_slot_s(view: QueueView) -> float:
-    """Returns the median time until a slot is free, leaving out one that is about to be taken."""
+    """Returns the median estimate of the seconds until a running request ends and frees a slot.
+
+    If nothing runs yet, the first queued request is about to, so its running time is returned.
+    """
     head = None if view.running else view.queue.head()
     if head is not None:
         return float(np.median(_draw_service_s(head, view, _step_s(view))))
@@ -265,9 +275,10 @@ def _add_swaps(
 
 
 def _draw_slots_free_s(view: QueueView) -> Floats:
-    """Samples when each slot becomes free: a row for each Monte Carlo draw, a column for a slot.
+    """Samples the seconds until each slot is free, as an array of Monte Carlo draws by slots.
 
-    Only running requests' slots count, because whatever blocks the queue, it moves when one ends.
+    Empty slots are left out while any request runs: a blocked queue moves only when a running
+    request ends. If no request runs, every slot is free at once.
     """
     if not view.running:
         return np.zeros((_DRAWS, view.settings.slots * view.replicas))
@@ -297,7 +308,10 @@ def _size_and_key(
     policy: Policy,
     estimates: Estimates,
 ) -> tuple[float, float]:
-    """Returns the expected work and sort key of a hypothetical request arriving at time 0."""
+    """Returns the expected seconds of work and the queue sort key of a made-up request.
+
+    The request arrives at time 0. It stands for future arrivals, which may overtake waiting ones.
+    """
     spec = RequestSpec(
         id=0,
         arrival_s=0.0,

@@ -16,8 +16,10 @@ def wait_reasons(
 ) -> Iterator[str]:
     """Yields a word for why each request in `order`, the head of one model's queue, is waiting.
 
-    An operator's hold, an unloaded model, a full KV cache and the fair shares come first. Only
-    where none applies is the reason the policy's own, or the request's expected work.
+    The first cause that applies wins: the operator has stopped requests from starting, the model is
+    not available, the request was moved to the front, something such as a full KV cache blocks a
+    free slot, its tenant is over its fair share, or it was preempted. Failing those, the scheduling
+    policy gives the reason, or else the request's expected work beside that of the others does.
     """
     # For each slot that is free, one request at the head waits for something other than a slot.
     obstacles = [
@@ -55,10 +57,11 @@ def wait_reasons(
 
 
 def _size_reasons(order: Sequence[Request], view: QueueView) -> Iterator[str]:
-    """Yields whether each request overtakes older ones, is overtaken, or keeps its arrival order.
+    """Yields a word for how each waiting request's expected work has moved it in the queue.
 
-    "prompt" means overtaken mainly because of a long prefill. The words compare a request with its
-    neighbors, because the same length is short in one part of the queue and long in another.
+    "overtakes" means that it is ahead of an older, longer request. "overtaken" means that a newer,
+    shorter one is ahead of it, and "prompt" means the same when most of its own work is prefill.
+    "in turn" means neither.
     """
     estimates = view.estimates
     # These are pairs of an id and a size. Ids rise with arrival, so the largest pair is the newest.

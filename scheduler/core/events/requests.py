@@ -144,7 +144,8 @@ class Progress(Event, frozen=True, kw_only=True, tag="progress"):
 class QueuePosition(Struct, frozen=True, array_like=True):
     """A waiting request, the reason why it waits, and an 80% range for the time of its start.
 
-    The range is empty if no start can be estimated, as when the operator holds the request.
+    The range is empty if no start can be estimated, as when the operator has blocked the request
+    from starting.
     """
 
     id: Count
@@ -153,7 +154,10 @@ class QueuePosition(Struct, frozen=True, array_like=True):
     latest_s: Seconds
 
     def starts_in_s(self, now: float) -> tuple[float, float] | None:
-        """Returns the ETA as a range of seconds from `now`, or None if it is unknown or past."""
+        """Returns the earliest and latest estimated start, in seconds from `now`.
+
+        The result is None if there is no estimate, or if the whole range has passed.
+        """
         if self.reason == "held" or self.latest_s <= max(now, self.earliest_s):
             return None
         return max(0.0, self.earliest_s - now), self.latest_s - now

@@ -45,7 +45,7 @@ class ModelInfo(Struct, frozen=True):
 
 
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
-    """The first event of a run, which says what is served and how."""
+    """The first event after a server starts, which gives its model, settings and address."""
 
     format: int
     source: Source
@@ -57,11 +57,15 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
 
 
 class RunEnded(Event, frozen=True, kw_only=True, tag="run_ended"):
-    """The last event of a run that stopped cleanly."""
+    """The last event of a server that shuts down cleanly."""
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):
-    """The operator's current policy, holds, drain and test traffic, published on each change."""
+    """The operator's settings, published on each change.
+
+    They are the scheduling policy, whose waiting requests may not start, whether new requests are
+    rejected, and the rate of test traffic.
+    """
 
     policy: str
     dial: Annotated[float, Meta(gt=0)]
@@ -72,7 +76,7 @@ class Controls(Event, frozen=True, kw_only=True, tag="controls"):
 
 
 class KeyLimits(Struct, frozen=True, omit_defaults=True):
-    """The weight, class and rate limits of one API key. It holds nothing of the secret itself."""
+    """One API key's fair-share weight, priority class and rate limits, without its secret."""
 
     tenant: str
     weight: Annotated[float, Meta(gt=0)] = 1.0
@@ -116,14 +120,17 @@ class ReplicaChanged(Event, frozen=True, kw_only=True, tag="replica_changed"):
 
 
 class Mark(Event, frozen=True, kw_only=True, tag="mark"):
-    """A note on the run's timeline, for an operator's action or a demo's caption."""
+    """A timestamped note in the event stream, such as an operator's action or a demo's caption."""
 
     kind: str
     text: str
 
 
 class Status(Event, frozen=True, kw_only=True, tag="status"):
-    """The health of a part of the server: the worker, predictor, recording or database."""
+    """Whether one part of the server works, with a message for the operator.
+
+    The part is the model worker, the length predictor, the event recording or the usage database.
+    """
 
     part: str
     ok: bool

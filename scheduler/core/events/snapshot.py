@@ -51,7 +51,11 @@ class RequestRecord(Struct, omit_defaults=True):
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
-    """The state that a run's events add up to so far: live requests, totals and controls."""
+    """A server's state at one moment, which stands in for all its earlier events.
+
+    It has the unfinished requests, the running totals, the operator's settings, and the state of
+    the models and replicas.
+    """
 
     live: tuple[RequestRecord, ...]
     totals: dict[str, Count]

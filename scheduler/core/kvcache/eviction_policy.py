@@ -50,7 +50,12 @@ class EvictionPolicy:
         self._needs_checkpoints = needs_checkpoints
 
     def value(self, node: PrefixNode, start: int) -> CacheValue:
-        """Returns how much evicting a cached prefix from position `start` on would lose."""
+        """Returns the eviction sort key of a node's cached tokens from position `start` on.
+
+        The key is a level and a score, and the lowest key is evicted first. Tokens that no request
+        needs have the lowest level, and score their chance of reuse times the time to recompute
+        one.
+        """
         if node.claims:
             claimants = [request for request, end in node.claims.items() if end > start]
             if any(request in self._host_reservations for request in claimants):
@@ -72,10 +77,11 @@ class EvictionPolicy:
         return IDLE, density * (self.cost.prompt_s(1, node.end) or 1.0)
 
     def should_offload(self, node: PrefixNode, start: int, value: CacheValue, size: int) -> bool:
-        """Returns whether to copy evicted tokens to host memory, or else to drop them.
+        """Returns True to copy evicted KV cache to host memory, or False to drop it.
 
-        It weighs the copy's time against the recomputing that it is likely to save. The tokens are
-        the node's from `start` on, and would take `size` of host memory.
+        It weighs the copy's time against the recomputing that the copy is likely to save. The
+        evicted tokens are the node's from position `start` on. `value` is their eviction sort key,
+        and `size` is the host memory that they would take, counted in tokens.
         """
         if self._is_unusable(node, start):
             return False

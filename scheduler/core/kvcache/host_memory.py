@@ -67,7 +67,10 @@ class HostMemory:
 
     @property
     def idle_limit(self) -> int:
-        """How many tokens of unused prefixes host memory may hold, even with no limit set."""
+        """The most tokens of unused prefixes that host memory may hold.
+
+        That is host memory's limit or, if it has none, a fixed multiple of the KV cache's size.
+        """
         return self._default_limit if self.limit is None else self.limit
 
     def set_limit(self, cells: int) -> None:
@@ -106,10 +109,12 @@ class HostMemory:
         return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
 
     def victim_for(self, size: int, value: CacheValue, tenant: str) -> PrefixNode | None:
-        """Picks the cached prefix to evict from host memory for a new page, or None if none should.
+        """Picks the prefix to evict from host memory so that a new page fits, or returns None.
 
-        A prefix goes only if its tenant is less protected by its quota than the new page's, or is
-        equally protected and the prefix is worth no more.
+        The new page has `size` tokens and belongs to `tenant`. `value` is the worth of keeping it.
+        A prefix is picked only if quotas protect its tenant less than `tenant`, or if they protect
+        both equally and the prefix is worth no more. One reserved for a preempted request is never
+        picked.
         """
         protections = {}
         if self._quotas.has_several_tenants:
@@ -128,7 +133,10 @@ class HostMemory:
         return None if priority.is_reserved or priority > new_priority else node
 
     def victim_over_limit(self) -> PrefixNode | None:
-        """Picks a prefix to evict if host memory is over its limit, even a preempted request's."""
+        """Picks a prefix to evict if host memory is over its limit, and otherwise returns None.
+
+        As a last resort it picks a prefix that is reserved for a preempted request.
+        """
         if self.cells <= self.idle_limit:
             return None
         lowest = self._lowest_priority(self._quotas.protections(self.cells_by_tenant))
@@ -152,7 +160,10 @@ class HostMemory:
         return min(candidates, key=itemgetter(0), default=None)
 
     def _top_of(self, heap: _Heap) -> tuple[CacheValue, PrefixNode] | None:
-        """Returns a heap's least valuable offloaded prefix, fixing stale entries on the way."""
+        """Returns the least valuable prefix in one tenant's eviction heap, with its value, or None.
+
+        On the way it removes entries that are no longer evictable, and updates values that rose.
+        """
         while heap:
             pushed_value, serial, node = heap[0]
             if node not in self.nodes or not (node.checkpoints or can_drop_last_page(node)):
@@ -165,7 +176,11 @@ class HostMemory:
         return None
 
     def _value_of(self, node: PrefixNode) -> CacheValue:
-        """Returns the value of what a prefix would lose next: its last page, or a saved state."""
+        """Returns the worth of keeping the part of a prefix that would be evicted next.
+
+        That part is its last offloaded page if the page can be dropped, and otherwise its earliest
+        checkpoint of recurrent or sliding-window state.
+        """
         start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
         return self._eviction.value(node, start)
 

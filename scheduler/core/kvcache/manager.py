@@ -78,7 +78,7 @@ class KVCacheManager:
 
     @property
     def has_pending_work(self) -> bool:
-        """Whether the engine has cache operations to run, or some cache hits need a new lookup."""
+        """Whether KV cache operations are queued, or a waiting request's cache hit is stale."""
         return self.store.has_ops or bool(self.stale_claims)
 
     def take_ops(self) -> list[CacheOp]:
@@ -122,7 +122,11 @@ class KVCacheManager:
     def cells_left_after(
         self, request: ReplicaRequest, without: Sequence[ReplicaRequest] = ()
     ) -> int:
-        """Returns the KV cache tokens left if `request` starts and `without` are preempted."""
+        """Returns how many tokens of KV cache would be free or evictable if `request` started.
+
+        The running requests in `without` are taken to be preempted first. A negative result means
+        that the request would not fit.
+        """
         running_cells = self._paths.cells
         leaving = None
         if without:
@@ -136,7 +140,11 @@ class KVCacheManager:
         return self.capacity - max(running_cells, window_cells)
 
     def protected_cells(self, takers: Collection[ReplicaRequest]) -> dict[str, int]:
-        """Returns how many of each tenant's cached tokens its quota shields from these requests."""
+        """Returns, by tenant, how many unused cached tokens `takers` should not evict.
+
+        `takers` are the requests that need the space. Tokens are protected if they are within their
+        tenant's quota of the KV cache, and its quota of host memory could not hold them.
+        """
         return protected_idle_cells(self.store, self.capacity, takers)
 
     def _window_cells(self, without: Sequence[ReplicaRequest] = ()) -> int:
@@ -167,9 +175,10 @@ class KVCacheManager:
     def shared_with_running(
         self, request: ReplicaRequest, leaving: Counter[PrefixNode] | None = None
     ) -> int:
-        """Returns how many tokens of a waiting request's cache hit running requests already use.
+        """Returns how many tokens of a waiting request's prefix cache hit are in running requests.
 
-        `leaving` counts, for each prefix-tree node, the running requests that would be preempted.
+        Those tokens need no new space. To ask what would hold after a preemption, pass `leaving`:
+        for each prefix-tree node, how many of the requests that use it would be preempted.
         """
         match = self.claims.match_of(request)
         if match is None:
@@ -185,11 +194,12 @@ class KVCacheManager:
     def allocate(
         self, request: ReplicaRequest, offload_idle: bool = False, spare_cells: int = 0
     ) -> list[CacheOp]:
-        """Allocates a starting request's KV cache: pins and restores its hit, and adds the rest.
+        """Allocates the KV cache for a request that is starting, and pins its prefix cache hit.
 
-        `offload_idle` also moves unused prefixes to host memory. `spare_cells` are freed first, for
-        the running requests to grow into. The operations that free those are returned, and the rest
-        stay queued.
+        Any offloaded part of the hit is restored from host memory. With `offload_idle`, unused
+        prefixes are moved to host memory too. Before all that, `spare_cells` tokens are freed for
+        the running requests to grow into. Only the engine operations which free those tokens are
+        returned. The others stay queued for `take_ops`.
         """
         assert request not in self.stale_claims
         store = self.store
@@ -232,7 +242,10 @@ class KVCacheManager:
             self._paths.grow(leaf, cells)
 
     def keep_free(self, cells: int) -> None:
-        """Evicts unused prefixes until `cells` tokens are free, as far as tenants' quotas allow."""
+        """Evicts unused prefixes until `cells` tokens of KV cache are free.
+
+        It frees fewer rather than evict prefixes that a tenant's cache quota protects.
+        """
         if self.store.free < cells:
             protected = sum(self.protected_cells(self._allocations).values())
             cells = max(0, min(cells, self.available - protected))
@@ -269,7 +282,11 @@ class KVCacheManager:
         return min((at for at in positions if at > request.computed), default=self.capacity + 1)
 
     def prefill_rank(self, request: ReplicaRequest) -> Rank:
-        """Returns a prefill's priority: the best rank of its request and any that wait for it."""
+        """Returns the priority of a running request's prefill, where the lowest rank goes first.
+
+        The request inherits the rank of any more urgent request that is waiting to reuse the prefix
+        being prefilled.
+        """
         leaf = self._allocations[request].leaf
         waiting = (other.rank for other, wanted in leaf.claims.items() if wanted > leaf.resident)
         return min((request.rank, *waiting))
@@ -298,7 +315,8 @@ class KVCacheManager:
     def can_reserve_host_memory(self, request: ReplicaRequest, cells: int) -> bool:
         """Returns whether `cells` tokens of host memory can be reserved for a preempted request.
 
-        It must fit beside the other reservations, and beside other tenants' cache within quota.
+        The reservation may displace cached prefixes, but not other reservations, and not the
+        prefixes that other tenants' cache quotas protect.
         """
         host = self.store.host
         if host.limit is None:
@@ -334,7 +352,10 @@ class KVCacheManager:
         self.claims.forget_root_if_empty(request)
 
     def discard(self, request: ReplicaRequest, all_idle: bool) -> None:
-        """Drops a running request's own KV cache, and with `all_idle` every unused prefix too."""
+        """Drops a running request's unshared KV cache, instead of keeping it for reuse.
+
+        With `all_idle`, every cached prefix that no other running request uses is dropped too.
+        """
         leaf = self._allocations[request].leaf
         self._unpin(request, None)
         if all_idle:
@@ -350,10 +371,11 @@ class KVCacheManager:
     def _unpin(
         self, request: ReplicaRequest, value: CacheValue | None, turn_kind: int | None = None
     ) -> None:
-        """Turns a running request's KV cache into an unused prefix, which eviction may take.
+        """Turns a running request's KV cache into an unused prefix, which may then be evicted.
 
-        `value` is the eviction value of a recurrent state saved at its end, or None if the prefix
-        will not be reused.
+        For a recurrent or sliding-window model, the final state is also saved to host memory, with
+        `value` as its eviction priority. None means that the prefix will not be reused, so no state
+        is saved.
         """
         store = self.store
         leaf = self._allocations.pop(request).leaf

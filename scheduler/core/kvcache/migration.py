@@ -9,9 +9,10 @@ from scheduler.core.step_plan import ExportKV, KVLayout
 
 
 def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
-    """Queues a copy of a preempted request's KV cache for migration, and returns its layout.
+    """Has the engine copy out a preempted request's KV cache, to move it to another replica.
 
-    This replica keeps the tokens cached too. Returns None if they cannot be copied out.
+    The copy is only queued here, and the tokens stay cached on this replica too. The result lists
+    the token ranges and sizes of the copy's parts, or is None if no copy can be made.
     """
     cache.claim(request)
     match = cache.claims.match_of(request)
@@ -47,9 +48,10 @@ def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None
 
 
 def import_kv(cache: KVCacheManager, request: ReplicaRequest, layout: KVLayout) -> None:
-    """Puts the KV cache that a migrated request brought into host memory, before its first lookup.
+    """Adds the KV cache of a request from another replica to this replica's cache in host memory.
 
-    If host memory has no space, nothing is imported, and the request will recompute its tokens.
+    Call it before the request's first prefix cache lookup, which then finds those tokens. If host
+    memory has no space, nothing is imported, and the request will recompute its tokens.
     """
     if not cache.can_reserve_host_memory(request, layout.size):
         return

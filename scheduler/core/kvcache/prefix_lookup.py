@@ -21,7 +21,10 @@ _MAX_ROOTS = 16384
 
 @dataclass(slots=True)
 class _Claim:
-    """A waiting request's prefix cache hit, and the tree nodes that know the request wants it."""
+    """A waiting request's prefix cache hit, and the tree nodes that list the request as a user.
+
+    Those nodes are not pinned, but they are among the last to be evicted.
+    """
 
     match: PrefixMatch
     nodes: list[PrefixNode]  # Every node that lists the request in its `claims`.
@@ -77,7 +80,10 @@ class PrefixClaims:
             self._claims[request].nodes.append(node)
 
     def note_new_prefill(self, parent: PrefixNode, leaf: PrefixNode) -> None:
-        """Flags for a new lookup the waiting requests that share a prefix with a new prefill."""
+        """Marks waiting requests for a new cache lookup if a prefill just begun could serve them.
+
+        That prefill is computing the tree node `leaf`, a child of `parent`.
+        """
         for request in parent.claims:
             match = self._claims[request].match
             worthwhile = _shortest_hit_to_wait_for(request, match)
@@ -126,7 +132,11 @@ class PrefixClaims:
 
 
 def _shortest_hit_to_wait_for(request: ReplicaRequest, match: PrefixMatch) -> int:
-    """Returns the shortest shared prefix for which a request would wait on another's prefill."""
+    """Returns how long a prefix must be for a request to wait while another request prefills it.
+
+    Waiting avoids computing a shared prefix twice. The prefix must be `MIN_SHARED_TOKENS` longer
+    than `match`, the request's present cache hit, or cover all of its tokens but the last.
+    """
     return min(match.cells + MIN_SHARED_TOKENS, request.tokens - 1)
 
 

@@ -39,9 +39,11 @@ class PinnedPrefixes:
         return node
 
     def restore(self, last: PrefixNode, cells: int) -> PrefixNode:
-        """Restores a pinned cache hit from host memory, and returns the node that ends the hit.
+        """Copies the offloaded parts of a cache hit from host memory back into the KV cache.
 
-        Pages are restored whole, so the part of the last page beyond position `cells` is unpinned.
+        The hit is the first `cells` tokens of the prefix-tree path to `last`, which the caller has
+        protected from eviction. Pages are restored whole, so any tokens past the hit are split off
+        and made evictable. Returns the node that now ends the hit.
         """
         for node in reversed(last.path()):
             if node.pages:
@@ -53,10 +55,10 @@ class PinnedPrefixes:
         return upper
 
     def add_leaf(self, request: ReplicaRequest, parent: PrefixNode, spare_cells: int) -> PrefixNode:
-        """Gives a request a new leaf of the prefix tree, for the tokens after its cache hit.
+        """Adds and returns a prefix-tree leaf for a request's tokens after its cache hit.
 
-        The caller has set `spare_cells` of KV cache aside. They are freed once the leaf has its
-        own.
+        `parent` is the node that ends the hit. `spare_cells` is how many KV cells the caller has
+        reserved for the time being. They are released once the leaf's own cells are allocated.
         """
         _mark_abandoned_branches(parent, request.spec.conversation)
         start = parent.end
@@ -86,7 +88,9 @@ class PinnedPrefixes:
     ) -> None:
         """Makes a stopped request's prefix evictable, and frees the KV cache that it never filled.
 
-        The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
+        For the eviction policy, each node records the time of this use and, unless it is None,
+        `turn_kind`: a category of chat turn that predicts how soon the next turn comes. With
+        `compact`, nodes that no longer branch are merged.
         """
         path = leaf.path()
         for node in path:
@@ -105,7 +109,11 @@ class PinnedPrefixes:
             self._compact([node for node in path if node.end > node.start])
 
     def _compact(self, path: list[PrefixNode]) -> None:
-        """Merges tree nodes that no longer branch, and drops older saved recurrent states."""
+        """Merges the nodes of a prefix-tree path that no longer branch.
+
+        Of each node's checkpoints (saved recurrent or sliding-window states), it keeps only the
+        first and the newest few.
+        """
         kept = path[:1]
         for parent in path[1:]:
             child = kept[-1]
@@ -135,7 +143,11 @@ class PinnedPrefixes:
 
 
 def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
-    """Marks for early eviction the short branches that a conversation left by an edit or retry."""
+    """Marks a conversation's short, unused branches under `parent` for early eviction.
+
+    The conversation is about to continue from `parent` on a new branch. So its other branches there
+    were probably abandoned when the user edited or retried a message.
+    """
     for child in parent.resident_children:
         if child.conversation == conversation and not child.ref_count:
             branch = list(child.subtree())
@@ -145,7 +157,10 @@ def _mark_abandoned_branches(parent: PrefixNode, conversation: int) -> None:
 
 
 def _can_merge(parent: PrefixNode, child: PrefixNode) -> bool:
-    """Returns whether a prefix-tree node has only this child, and the same users as the child."""
+    """Returns whether a prefix-tree node can be merged with its child.
+
+    It must have no other child, and the same reference count, conversation and tenant as `child`.
+    """
     return (
         parent.ref_count == child.ref_count
         and parent.conversation == child.conversation

@@ -29,9 +29,10 @@ class HostPage(NamedTuple):
 class PrefixNode:
     """A radix-tree node: the tokens from `start` to `end` of every prompt that passes through it.
 
-    Its tokens are in the KV cache up to position `resident`. The rest are either offloaded in
-    `pages`, or have yet to be computed by the node's `writer`. Unlike in a plain radix tree, two
-    siblings may begin with the same tokens, where one request could not reuse the other's cache.
+    Its tokens are in the KV cache up to position `resident`. The rest are either offloaded to host
+    memory, in `pages`, or have yet to be computed by `writer`, a running request. Unlike in a plain
+    radix tree, two siblings may begin with the same tokens. That happens when one request could not
+    reuse the other's cache.
     """
 
     parent: PrefixNode | None
@@ -115,7 +116,10 @@ class PrefixNode:
         return self.tokens[:count] == token_ids[self.start : self.start + count]
 
     def round_up_to_page(self, position: int) -> int:
-        """Rounds a token position up to the end of its host page, since pages restore whole."""
+        """Rounds a token position up to the end of the offloaded page that it is inside, if any.
+
+        A page is a block of KV cache in host memory, and can only be restored whole.
+        """
         return next((page.end for page in self.pages if page.start < position < page.end), position)
 
     def split(self, at: int) -> PrefixNode:

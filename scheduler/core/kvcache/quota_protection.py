@@ -12,10 +12,12 @@ from scheduler.core.request import ReplicaRequest, State
 def protected_idle_cells(
     store: TieredStore, capacity: int, takers: Iterable[ReplicaRequest]
 ) -> dict[str, int]:
-    """Returns, by tenant, the unused cached tokens that the requests in `takers` should not evict.
+    """Returns, by tenant, how many tokens of unused prefixes should stay in the KV cache.
 
-    Tokens are protected if they are within their tenant's quota of the KV cache, and eviction would
-    lose them because that tenant's quota of host memory cannot hold them.
+    `takers` are the requests that need the space. A tenant's tokens are protected from them only if
+    offloading them would overflow its quota of host memory, so that eviction would lose them.
+    Tokens beyond the tenant's quota of the KV cache, which holds `capacity` tokens, are never
+    protected.
     """
     host_limit = store.host.limit
     if host_limit is None or host_limit >= capacity or not store.quotas.has_several_tenants:
@@ -47,9 +49,8 @@ def protected_host_cells(
 ) -> float:
     """Returns how many tokens of host memory `requesting_tenant` may not evict.
 
-    Those are the tokens that other tenants hold within their quotas.
-
-    What those tenants have reserved for their preempted requests is left out.
+    Those are the tokens that other tenants hold within their quotas, less what they have set aside
+    for their preempted requests. `reservations` gives the tokens set aside for each such request.
     """
     reserved = Counter[str]()
     for request, size in reservations.items():

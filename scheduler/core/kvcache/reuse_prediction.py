@@ -39,15 +39,20 @@ def pace_of(gap_s: float) -> int:
 
 
 def turn_kind(pace: int, called_tool: bool) -> int:
-    """Classifies a conversation's turn, from 0 to 5, for predicting when its next turn comes.
+    """Returns a class from 0 to 5 for a chat request, for predicting when the next one follows.
 
-    Turns are grouped by whether they were first, quick or slow, and whether they called a tool.
+    `pace` says whether the request opened its conversation, or came quickly or slowly after the
+    previous answer. Each of those three is split by whether the request's answer called a tool.
     """
     return 2 * pace + 1 if called_tool else 2 * pace
 
 
 def _prior_survival(median_s: float, return_chance: float) -> Floats:
-    """Returns the assumed share of conversations with no next turn yet, at each tabulated time."""
+    """Returns the prior survival curve of the time until a conversation's next request.
+
+    A share `return_chance` of conversations continue, after a median of `median_s` seconds. The
+    curve has a value for each time in `_EDGES_S`.
+    """
     return 1 - return_chance + return_chance / (1 + (_EDGES_S / median_s) ** 1.2)
 
 
@@ -87,9 +92,10 @@ class ReuseForecast(Struct, frozen=True):
         return cls(tuple(densities), tuple(1 - float(away[-1]) for away in survivals))
 
     def hit_density(self, kind: int, idle_s: float) -> float:
-        """Returns the expected cache hits per second of keeping a prefix unused for `idle_s`.
+        """Returns a cached prefix's expected hits for each further second that it is kept.
 
-        Eviction ranks prefixes by this. `kind` is the `turn_kind` of the prefix's last use.
+        Eviction ranks prefixes by this. The prefix has been unused for `idle_s` seconds. `kind` is
+        the class that `turn_kind` gave to the last request that used the prefix.
         """
         idle_s = max(0.0, idle_s)
         bucket = bisect_right(_BUCKET_STARTS_S, idle_s) - 1
@@ -109,7 +115,7 @@ class TurnGap:
     returned_s: float = math.inf  # This stays infinite until the next turn arrives.
 
     def note_return(self, now: float) -> None:
-        """Records that the conversation's next turn has arrived. Only the first return counts."""
+        """Records when the conversation's next request arrived. Later calls change nothing."""
         self.returned_s = min(self.returned_s, now)
 
 
@@ -130,7 +136,10 @@ class ReusePredictor:
         return gap
 
     def refit_if_due(self, now: float) -> ReuseForecast | None:
-        """Refits the forecast of prefix reuse if enough turns have ended, else returns None."""
+        """Refits and returns the forecast of prefix reuse, or returns None if too little is new.
+
+        A refit is due after 16 more finished requests at first, and after up to 256 later on.
+        """
         if self._seen - self._seen_at_fit < min(256, 16 + self._seen_at_fit // 8):
             return None
         self._seen_at_fit = self._seen

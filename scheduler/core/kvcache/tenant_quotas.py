@@ -43,14 +43,17 @@ def key_of(tenant: str) -> str:
 
 
 class CacheQuotas:
-    """Tracks which tenants are active, and divides any scarce part of the cache among them."""
+    """Computes tenants' fair shares of the KV cache, of host memory or of the cached sequences.
+
+    Only active tenants get a share: those that have run a request in the last `ACTIVE_S` seconds.
+    """
 
     def __init__(self) -> None:
         self._active = OrderedDict[str, _ActiveTenant]()  # The least recently seen is first.
 
     @property
     def has_several_tenants(self) -> bool:
-        """Whether several tenants are active. With only one, quotas can be ignored."""
+        """Whether several tenants have run a request lately. If not, quotas can be ignored."""
         return len(self._active) > 1
 
     def mark_active(self, request: Request, now: float) -> None:
@@ -65,7 +68,10 @@ class CacheQuotas:
             self._active.popitem(last=False)
 
     def divide(self, total: float, used: Mapping[str, int]) -> dict[str, CacheQuota]:
-        """Divides `total` among the active tenants that use any of it, and returns their quotas."""
+        """Returns each tenant's quota of a cache resource, of which there is `total` in all.
+
+        `used` is each tenant's present use. Only recently active tenants that use some get a quota.
+        """
         people_of_key = defaultdict[str, dict[str, float]](dict)  # Each person has a weight of 1.
         key_used = Counter[str]()
         key_weights: dict[str, float] = {}
@@ -86,9 +92,10 @@ class CacheQuotas:
         return quotas
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:
-        """Returns whether each tenant and its API key are under quota, and so are evicted later.
+        """Returns a pair for each active tenant: (its API key is under quota, the tenant is).
 
-        `used` is each tenant's use of whatever has run out, including the amount being asked for.
+        Eviction takes last from those under quota. `used` is each tenant's use of the resource that
+        has run out, such as KV cache tokens, including the amount now being allocated.
         """
         total = sum(amount for tenant, amount in used.items() if tenant in self._active)
         return {
@@ -100,7 +107,11 @@ class CacheQuotas:
 def _divide_by_weight(
     total: float, used: Mapping[str, float], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """Divides `total` by weight, after giving the heavy users what the light users leave unused."""
+    """Returns each user's quota of `total`, in proportion to the user's weight.
+
+    If some use more than that, all quotas rise, until those users' quotas cover all that the other
+    users leave unused.
+    """
     per_weight = total / sum(weights.values())
     heavy = {name for name, weight in weights.items() if used[name] > per_weight * weight}
     if heavy:

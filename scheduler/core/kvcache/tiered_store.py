@@ -82,7 +82,10 @@ class TieredStore:
         return ops
 
     def confirm_save(self, page: HostPage) -> None:
-        """Keeps a queued copy to host memory from being cancelled, since its page will be read."""
+        """Makes a page's queued copy to host memory uncancellable, since it will be read back.
+
+        Otherwise, a page that is dropped before the engine has copied it is never copied.
+        """
         self._cancellable_saves.pop(page.id, None)
 
     # The shape of the tree.
@@ -105,7 +108,10 @@ class TieredStore:
             self._truncate_leaf(descendant, end if descendant is node else descendant.start)
 
     def drop_idle(self, root: PrefixNode) -> None:
-        """Drops every prefix that no running request uses, and all saved states, from one tree."""
+        """Drops every cached prefix under `root` that no running request uses.
+
+        The saved recurrent or sliding-window states are dropped too, even on prefixes in use.
+        """
         nodes = root.all_children()
         for node in nodes:
             if node.ref_count:
@@ -151,7 +157,9 @@ class TieredStore:
     def open_sequence(self, node: PrefixNode) -> None:
         """Gives a llama.cpp sequence id to a prefix-tree node that is entering the KV cache.
 
-        The node takes over its parent's sequence if there is one, and otherwise forks another.
+        If the parent has a sequence id, the node takes it over. Otherwise the node gets a new id,
+        and shares its prefix from a sibling branch's sequence. If llama.cpp has no sequence to
+        spare, an unused prefix is evicted first.
         """
         parent = node.parent
         assert parent is not None
@@ -172,9 +180,10 @@ class TieredStore:
         parent.resident_children.append(node)
 
     def restore(self, node: PrefixNode) -> None:
-        """Copies a prefix-tree node's offloaded tokens from host memory back into the KV cache.
+        """Queues copies of a prefix-tree node's offloaded tokens from host memory to the KV cache.
 
-        It goes page by page, so that what it evicts can take its place in host memory.
+        Making room may offload other prefixes. Restoring one page at a time frees host memory for
+        them as it goes.
         """
         while node.pages:
             page = node.pages[0]
@@ -196,7 +205,11 @@ class TieredStore:
             self._evict(math.inf)
 
     def offload_idle(self) -> None:
-        """Evicts the prefixes that no running or waiting request needs, while host memory lasts."""
+        """Evicts from the KV cache the prefixes that no running or waiting request needs.
+
+        Each is offloaded to host memory if it is worth keeping, and otherwise dropped. A prefix
+        that would not fit in host memory is left where it is.
+        """
 
         def can_offload(node: PrefixNode) -> bool:
             size = self.sizes.page_size(node.resident - node.start)
@@ -207,7 +220,11 @@ class TieredStore:
             self._evict(math.inf, [node])
 
     def _least_protected(self, used: Mapping[str, int]) -> list[PrefixNode]:
-        """Returns the prefixes to evict first: the unused ones of tenants that are over quota."""
+        """Returns the unused prefixes to evict first: those that cache quotas protect the least.
+
+        `used` is each tenant's current use of the resource that has run out. A tenant that uses
+        more than its share loses its prefixes before the others do.
+        """
         protections = self.quotas.protections(used)
         idle_leaves = defaultdict(list)
         for node in self._sequence_leaves:
@@ -216,10 +233,11 @@ class TieredStore:
         return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
 
     def _evict(self, wanted_free: float, candidates: Iterable[PrefixNode] | None = None) -> None:
-        """Evicts pages from the end of the least valuable unused prefix among `candidates`.
+        """Evicts tokens from the end of one unused prefix, the least valuable among `candidates`.
 
-        By default, every prefix is a candidate. Eviction stops when `wanted_free` tokens are free,
-        or when the next page is one that a request wants more, since another prefix may be cheaper.
+        By default, every prefix in the KV cache is a candidate. Eviction stops once `wanted_free`
+        tokens are free. It also stops at tokens of a higher priority class, such as a waiting
+        request's cache hit, so that the caller can try another prefix first.
         """
         idle_leaves = [
             (self._eviction.value(node, self._last_page_start(node)), node)
@@ -244,7 +262,11 @@ class TieredStore:
         return start
 
     def _offload_or_drop(self, node: PrefixNode, start: int, value: CacheValue) -> None:
-        """Evicts a prefix's tokens from `start` on, copying them to host memory if that pays."""
+        """Evicts a prefix's tokens from position `start` on from the KV cache.
+
+        They are copied to host memory if the eviction policy finds them worth keeping and there is
+        room. Otherwise they are dropped.
+        """
         size = self.sizes.page_size(node.resident - start)
         # The later pages that are already offloaded would be useless without this one.
         is_worth_saving = node.pages or self._eviction.should_offload(node, start, value, size)
@@ -279,8 +301,8 @@ class TieredStore:
     def _trim_sequence(self, node: PrefixNode, end: int) -> None:
         """Frees the KV cache of a leaf of the prefix tree, from position `end` on.
 
-        If nothing remains, the leaf's llama.cpp sequence passes to its parent, unless a sibling's
-        sequence already covers the parent.
+        If that empties the leaf, its parent inherits the llama.cpp sequence. The sequence is
+        dropped instead if the parent is the root, or has another child in the KV cache.
         """
         seq_id = node.seq_id
         parent = node.parent
@@ -354,9 +376,10 @@ class TieredStore:
             self._evict_from_host(victim)
 
     def _make_host_space(self, size: int, value: CacheValue, tenant: str) -> bool:
-        """Evicts from host memory until a new page fits.
+        """Evicts from host memory until a new page of offloaded KV cache fits, and says if it does.
 
-        Returns False if the page is too large, or if nothing less valuable is left to evict.
+        `value` is the new page's eviction priority. The result is False if the page is too large,
+        or if nothing less valuable is left to evict.
         """
         if self.host.limit is None and value[0] == RESERVED:
             return True

@@ -28,11 +28,12 @@ class ShareUsage(NamedTuple):
 
 
 class FairShares:
-    """Counts each tenant's weighted work, and says which tenants are over their fair share.
+    """Counts the GPU time that each tenant has had, and says which are over their fair share.
 
-    Work is charged twice: to the person (end user) who asked, and to that person's API key. Keys
-    are compared by the second counter, so inventing new people gains a key nothing. A key's weight
-    is multiplied by its people with requests in flight, up to its `max_people`.
+    A tenant is an API key, or an end user behind one. Time is divided by the tenant's weight, and
+    charged both to the end user and to the key. Keys are compared by their own counters. A key's
+    weight is multiplied by its number of active end users, but only up to `max_people`, which
+    bounds what a client gains by inventing end users.
     """
 
     def __init__(self) -> None:
@@ -56,7 +57,7 @@ class FairShares:
         return shares
 
     def usage_of(self, accounts: Iterable[Account]) -> list[ShareUsage]:
-        """Returns a copy of the counters of these tenants, which can be sent to a replica."""
+        """Returns a copy of these tenants' counters of GPU time used, to send to a replica."""
         usage = []
         for account in accounts:
             key = account.key_account
@@ -65,7 +66,10 @@ class FairShares:
         return usage
 
     def set_slack(self, slack_s: float) -> None:
-        """Sets by how many seconds of work a tenant may lead the least served waiting tenant."""
+        """Sets how far a tenant may get ahead before it counts as over its fair share.
+
+        The lead is in seconds of weighted GPU time, over the least served tenant that is waiting.
+        """
         self.slack_s = slack_s
 
     def people_counted(self, account: Account) -> float:
@@ -73,7 +77,11 @@ class FairShares:
         return self._people_counted.get(account.key_account, 1.0)
 
     def add_request(self, request: Request, waiting: Collection[Account]) -> None:
-        """Counts a new request as in flight. `waiting` are the tenants with queued requests."""
+        """Counts a new request as in flight for its tenant.
+
+        `waiting` lists the tenants with queued requests. A tenant that was idle has its counters of
+        GPU time raised to theirs, so that idling earns no credit.
+        """
         account = request.account
         self.catch_up(account, waiting)
         if account not in self.in_flight:
@@ -99,7 +107,11 @@ class FairShares:
             del self._people_counted[key]
 
     def catch_up(self, account: Account, waiting: Collection[Account]) -> None:
-        """Raises a returning tenant's counters to the waiting ones', so idling earns no credit."""
+        """Raises a tenant's counters of GPU time to those of the least served `waiting` tenants.
+
+        This keeps an idle tenant from saving up credit. Nothing changes for a tenant that is
+        already waiting. If no tenant is waiting, all counters are reset.
+        """
         if not waiting:  # Nobody is owed anything, so all start level again.
             self._account_s.clear()
             self._key_s.clear()
@@ -130,10 +142,11 @@ class FairShares:
             self._key_s[key] += work_s / (weight * max(self.people_counted(key), people))
 
     def lead_s(self, account: Account, over: Account) -> float:
-        """Returns how much more weighted work one tenant has had than another.
+        """Returns how many more seconds of weighted GPU time tenant `account` has had than `over`.
 
-        Between API keys the lead is counted in the leading key's own work, so that a key with many
-        people may get no further ahead than a single person.
+        Tenants of different API keys are compared by their keys' counters. Those are divided by the
+        key's number of active end users, so the difference is multiplied by the leading key's
+        number. Otherwise a key with many end users could get further ahead than a key with one.
         """
         if account.key_account == over.key_account:
             return self._account_s[account] - self._account_s[over]
@@ -141,9 +154,10 @@ class FairShares:
         return lead_s * self.people_counted(account if lead_s > 0 else over)
 
     def over_share(self, waiting: Collection[Account]) -> set[Account]:
-        """Returns the `waiting` tenants that have had too much work, and must let others go first.
+        """Returns the `waiting` tenants that are over their fair share, and must yield to others.
 
-        At least one of the tenants is always left out.
+        Such a tenant, or its API key, has had over `slack_s` more weighted GPU time than the least
+        served one. The result never includes all of `waiting`.
         """
         if len(waiting) < 2:
             return set()
@@ -162,7 +176,10 @@ class FairShares:
         return over_share
 
     def least_served(self, waiting: Iterable[Account]) -> Account:
-        """Returns the least served tenant of the least served API key."""
+        """Returns the `waiting` tenant that has had the least weighted GPU time.
+
+        API keys are compared first, and then the end users behind the least served key.
+        """
         return min(
             waiting,
             key=lambda account: (self._key_s[account.key_account], self._account_s[account]),

@@ -26,8 +26,8 @@ FOREVER = 1 << 30  # A number of steps or tokens that stands for no limit.
 class Policy:
     """A scheduling policy, which decides the order in which requests are served.
 
-    A subclass needs only `name`, `promise` and `key`. The KV cache's size, the queue limits and the
-    fair shares hold whatever a policy decides.
+    A subclass needs only a `name`, a one-line description for users (`promise`) and a sort `key`.
+    No policy can override the KV cache's size, the queue limits or the tenants' fair shares.
     """
 
     name: ClassVar[str]
@@ -42,7 +42,10 @@ class Policy:
         raise NotImplementedError
 
     def priority_band(self, request: Request) -> PriorityBand:
-        """Returns a request's priority band (normal or promoted), which outranks its sort key."""
+        """Returns whether a request has normal priority, or has been promoted by the policy.
+
+        Promoted requests, such as those that have waited too long, sort first whatever their `key`.
+        """
         return PriorityBand.PROMOTED if request.promoted else PriorityBand.NORMAL
 
     def admits(self, request: ReplicaRequest, view: ReplicaView) -> bool:
@@ -50,22 +53,33 @@ class Policy:
         return True
 
     def review(self, view: QueueView) -> Iterable[Request]:
-        """Returns the queued requests to promote ahead of the rest, and those to demote again."""
+        """Returns the waiting requests whose `promoted` flag the dispatcher should flip.
+
+        A promoted request goes ahead of the rest, as when it has waited too long or nears a
+        deadline.
+        """
         return ()
 
     def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
-        """Returns the time after which new arrivals may not go ahead of a waiting request.
+        """Returns the latest arrival time at which another request may still overtake `request`.
 
-        It bounds how long a loaded model may keep serving while the request waits for another.
+        When `request` needs a model that is not loaded, this bounds how long the loaded model may
+        go on serving new arrivals. Infinity means no bound.
         """
         return request.arrival_s if request.promoted else math.inf
 
     def steady_steps(self, view: ReplicaView) -> int:
-        """Returns for how many steps a replica may keep its batch before it asks `admits` again."""
+        """Returns how many decode steps a replica may run before it tries to start requests again.
+
+        A policy overrides this if a request could become able to start before any other ends.
+        """
         return FOREVER
 
     def wait_reason(self, request: Request, view: QueueView) -> str:
-        """Returns a word for why a request waits, or "" to explain it by its expected work."""
+        """Returns a policy's own code for why a request waits, such as "aged", to show to users.
+
+        With "", the wait is explained by the request's predicted amount of work instead.
+        """
         return ""
 
 
@@ -111,7 +125,10 @@ class QueueView(_View[Request]):
         return replace(self, now=now)
 
     def for_model(self, model: str, slots: int) -> QueueView:
-        """Returns a view of only one model's requests, as if each replica had so many slots."""
+        """Returns a view of one model's requests, with `slots` as each replica's batch size.
+
+        If the queue is not split by model, the result is this view, unchanged.
+        """
         if not self.queue.is_split_by_model:
             return self
         return replace(
@@ -128,7 +145,7 @@ class QueueView(_View[Request]):
         self.queue.add(request, self.estimates_of(request.model).size_s(request))
 
     def rerank(self, estimates_by_model: dict[str, Estimates]) -> None:
-        """Adopts new traffic estimates, and sorts the whole queue again by the current policy."""
+        """Stores each model's new speed and traffic statistics, and sorts the whole queue again."""
         waiting = self.queue.clear()
         self.estimates_by_model = estimates_by_model
         self.estimates = next(iter(estimates_by_model.values()))

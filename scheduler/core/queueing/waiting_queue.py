@@ -42,7 +42,10 @@ class AccountQueue:
         self.work_s -= size_s
 
     def unpromoted_since(self, arrival_s: float) -> Iterator[Request]:
-        """Yields the requests of normal priority that arrived from `arrival_s` on, oldest first."""
+        """Yields the requests that arrived at or after `arrival_s`, oldest first.
+
+        It skips those that the policy has already promoted ahead of the rest of the queue.
+        """
         found: Iterator[Request] = self.unpromoted.irange_key(min_key=(arrival_s, -1))
         return found
 
@@ -101,7 +104,10 @@ class WaitingQueue(Generic[RequestT]):
             self._by_model[request.model].remove(request)
 
     def clear(self) -> list[RequestT]:
-        """Removes and returns every request, even those on hold. The fair shares are kept."""
+        """Removes and returns every request, including those that are not allowed to start yet.
+
+        The tenants' fair-share usage counters are kept.
+        """
         requests = [request for queue in self.by_account.values() for request in queue.by_rank]
         requests += self.held.values()
         self.held.clear()
@@ -120,8 +126,8 @@ class WaitingQueue(Generic[RequestT]):
     def in_order(self) -> Iterator[RequestT]:
         """Yields the requests in the order in which they would start if no other arrived.
 
-        Each request's expected work is charged to a copy of the fair shares as it is yielded, so
-        that the tenants take turns as they would in service.
+        It simulates fair sharing among tenants: each yielded request's expected work counts against
+        its tenant, in a copy of the usage counters. The queue itself is not changed.
         """
         if len(self.by_account) == 1:
             yield from next(iter(self.by_account.values())).by_rank
@@ -147,7 +153,7 @@ class WaitingQueue(Generic[RequestT]):
         return self.shares.over_share(self.by_account)
 
     def size_s(self, request: Request) -> float:
-        """Returns the expected work that a request had when it was queued."""
+        """Returns the seconds of work that a request was expected to take when it was queued."""
         return self._sizes_s[request.id]
 
     def is_held(self, request: Request) -> bool:
@@ -157,11 +163,17 @@ class WaitingQueue(Generic[RequestT]):
         return matches_tenant(request.account.tenant, self.held_tenants)
 
     def set_held_tenants(self, tenants: frozenset[str]) -> None:
-        """Sets which tenants are on hold. It applies only to requests that are added afterwards."""
+        """Sets the tenants whose requests the operator has forbidden to start.
+
+        Requests already in the queue are unaffected until the caller removes and adds them again.
+        """
         self.held_tenants = tenants
 
     def replace_shares(self, usage: Iterable[ShareUsage], slack_s: float) -> None:
-        """Replaces the fair shares of a replica's queue by the dispatcher's latest counters."""
+        """Overwrites the tenants' fair-share usage counters in a replica's queue.
+
+        `usage` comes from the dispatcher, which sees the work of all the replicas.
+        """
         self.shares = FairShares.from_usage(usage, slack_s)
 
     def split_by_model(self) -> None:

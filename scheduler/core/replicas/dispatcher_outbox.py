@@ -10,7 +10,7 @@ from scheduler.core.scheduler_commands import AddRequest, Command
 
 
 class Outbox:
-    """The unsent commands for each model instance, and the unpublished events, each in order."""
+    """The dispatcher's unsent commands for each model on each replica, and unpublished events."""
 
     def __init__(self) -> None:
         self._commands: defaultdict[str, list[Command]] = defaultdict(list)

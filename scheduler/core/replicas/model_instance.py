@@ -91,7 +91,7 @@ class ModelInstance:
 
     @property
     def slots(self) -> int:
-        """How many requests may run at once now."""
+        """The current maximum batch size, which is either configured or tuned by `--slots auto`."""
         return self.batch_size.slots if self.batch_size else self.settings.slots
 
     @property
@@ -100,7 +100,7 @@ class ModelInstance:
 
     @property
     def free_slots(self) -> int:
-        """How many more requests may start. It is 0 if the batch size fell below what runs."""
+        """How many more requests fit within the maximum batch size. It is never negative."""
         return max(0, self.slots - len(self.running))
 
     @property
@@ -134,10 +134,11 @@ class ModelInstance:
         return size.unit_bytes * (size.page_size(cells) + size.checkpoint_size(cells))
 
     def can_fit(self, request: Request) -> bool:
-        """Returns whether this replica's KV cache is large enough for a request.
+        """Returns whether this replica's whole KV cache is large enough for a request.
 
-        Admission has already checked the request against the configured size. So only a smaller
-        cache, on a smaller GPU, is checked here: against the request's tokens and expected output.
+        A cache of the configured size always is, since admission checked the request against that
+        size. A smaller cache, on a smaller GPU, must hold the request's tokens so far plus its
+        expected remaining output.
         """
         if self.kv_tokens >= self.settings.kv_tokens:
             return True
@@ -145,9 +146,11 @@ class ModelInstance:
         return request.tokens + remaining <= self.kv_tokens
 
     def is_eligible(self, request: Request) -> bool:
-        """Returns whether a request fits this KV cache, and arrived in time to be served here.
+        """Returns whether a request fits this replica's KV cache, and did not arrive too late.
 
-        Before a model is swapped out, it takes no request that arrived after a cutoff time.
+        A model that is due to be unloaded for another takes no request that arrived after a cutoff
+        time. Preempted requests, and those that the operator moved to the front, are exempt from
+        the cutoff.
         """
         ignores_cutoff = request.at_front or request.state is State.PAUSED
         in_time = ignores_cutoff or request.arrival_s <= self.arrival_cutoff_s
@@ -174,9 +177,10 @@ class ModelInstance:
         self.batch_size = batch_size
 
     def note_stats(self, free_cells: int, obstacle: str, advanced: bool) -> None:
-        """Records a replica's free KV cache, and what keeps its next request from starting.
+        """Records a replica's reported free KV cache, and why its next request cannot start.
 
-        `advanced` says that some request got further than ever, so the model may be swapped out.
+        `advanced` means that some request computed a token that it had never computed before. A
+        newly loaded model must make such progress before it may be swapped out for another.
         """
         self.free_cells = free_cells
         self.obstacle = obstacle
@@ -188,11 +192,15 @@ class ModelInstance:
         self.arrivals.append(now)
 
     def note_use(self, now: float) -> None:
-        """Restarts the model's keep-alive, as a request starts or ends here."""
+        """Restarts the idle timer that unloads the model, when a request starts or ends here."""
         self.last_used_s = now
 
     def note_swap_preemption(self, cost_s: float) -> None:
-        """Adds the time to restore a request that a swap preempted to the model's reload time."""
+        """Records that a request was preempted so that its model could be swapped out for another.
+
+        `cost_s` is the time that resuming the request will take. It is added to the estimated cost
+        of loading this model again.
+        """
         self.restore_s += cost_s
 
 

@@ -23,9 +23,10 @@ SWAP_CHECK_S = 0.25
 def order_swaps(
     replicas: ReplicaTable, view: QueueView, is_placed: Callable[[Request], bool]
 ) -> list[str]:
-    """Orders the model loads and unloads that are due, and returns the models that none can load.
+    """Has each replica start the model loads and unloads that are due.
 
-    `is_placed` says whether a request has been sent to any replica.
+    It returns the names of the needed models that no replica can load. `is_placed` tells whether
+    the dispatcher has already sent a given request to a replica.
     """
     replicas.remove_retired_models(view)
     every_replica = map(replicas.instances_on, replicas.replica_names)
@@ -81,7 +82,11 @@ def _present_models(instances: list[ModelInstance]) -> list[str]:
 
 
 def _swap_sort_key(instances: list[ModelInstance]) -> tuple[bool, int]:
-    """Returns a sort key for replicas: one already preparing a swap first, then the least busy."""
+    """Returns a key that sorts replicas into the order in which they are offered a model swap.
+
+    A replica that already delays new requests to prepare for a swap comes first. Ties go to the one
+    with the fewest running requests. `instances` are one replica's models.
+    """
     has_not_begun = all(instance.arrival_cutoff_s == math.inf for instance in instances)
     return has_not_begun, sum(instance.running_count for instance in instances)
 

@@ -90,7 +90,7 @@ def round_trip_s(incoming: ModelDemand, outgoing: Sequence[ModelDemand]) -> floa
 
 
 def serving_s(loaded: Sequence[ModelDemand], view: QueueView) -> float:
-    """Returns for how long all these models have been serving since the last of them was loaded."""
+    """Returns the seconds since the most recently loaded of these models was ready to serve."""
     return view.now - max(each.instance.state_since_s + each.instance.restore_s for each in loaded)
 
 
@@ -113,9 +113,9 @@ def time_to_resume_s(demand: ModelDemand, view: QueueView) -> float:
 
 
 def reload_deadline_s(unloaded: Iterable[ModelDemand], view: QueueView) -> float:
-    """Returns the last time to start reloading these models without breaking `--max-stall`.
+    """Returns the latest time to start reloading models that were unloaded in mid-answer.
 
-    That limit bounds how long their preempted answers may go without a token.
+    Any later, and a preempted answer would go over `--max-stall` seconds without a token.
     """
     limit_s = view.settings.max_stall_s or math.inf
     deadline_s = math.inf
@@ -129,10 +129,11 @@ def reload_deadline_s(unloaded: Iterable[ModelDemand], view: QueueView) -> float
 def waiting_outweighs_swap(
     incoming: ModelDemand, outgoing: Sequence[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether requests have waited longer for an unloaded model than a swap would cost.
+    """Returns whether the wait for the `incoming` model so far exceeds the cost of loading it.
 
-    Both sides are seconds of waiting, times the weights of the requests that wait. Only waiting
-    since the models to be unloaded were loaded counts, so each load starts the comparison afresh.
+    That cost is the wait that a swap would cause the `outgoing` models' requests. Both are seconds
+    times the requests' weights. The wait so far counts only from when the outgoing models were
+    loaded, so each load starts the comparison afresh.
     """
     now = view.now
     counted_s = max(0.0, serving_s(outgoing, view))
@@ -157,11 +158,11 @@ def waiting_outweighs_swap(
 def swap_is_within_fair_share(
     incoming: ModelDemand, outgoing: Sequence[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether the tenants that wait for an unloaded model are owed a swap by fair shares.
+    """Returns whether fair sharing of GPU time calls for swapping in the `incoming` model.
 
-    Their share must cover the swap, a period of serving and the swap back. Each API key counts by
-    its weight, however many requests it has. It divides that weight among its end users, and each
-    user among their requests for the models involved.
+    It does once the `outgoing` models have served for so long that the waiting tenants' share
+    covers the swap, a period of serving and the swap back. Each API key counts by its weight, which
+    is split equally among its end users, and then among each user's requests.
     """
     present = [request for demand in outgoing for request in demand.waiting + demand.running]
     requests_of = Counter(request.account for request in present + incoming.waiting)

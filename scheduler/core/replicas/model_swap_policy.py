@@ -53,7 +53,8 @@ def decide_swap(
 ) -> SwapDecision:
     """Decides which model one replica should load or unload next, if any.
 
-    `elsewhere` names the models that other replicas serve, whose queues call for no load here.
+    `elsewhere` names the models that other replicas serve. Requests that are queued for those
+    models do not cause a load on this replica.
     """
     for instance in instances:
         why = _reason_to_unload_idle(instance, view)
@@ -104,7 +105,12 @@ def _reason_to_unload_idle(instance: ModelInstance, view: QueueView) -> str:
 
 
 def _needs_loading(instance: ModelInstance, elsewhere: set[str], view: QueueView) -> bool:
-    """Returns whether the operator, a preempted answer or the queue needs an unloaded model."""
+    """Returns whether a model is not loaded on a replica, but should be.
+
+    It should be if the operator asked for it or pinned it, or if a preempted answer needs it to
+    resume. Queued requests also count, unless the operator has paused the queue or the model is in
+    `elsewhere`, the models that other replicas serve.
+    """
     if instance.state not in ("unloaded", "failed"):
         return False
     if instance.wanted_loaded or instance.settings.pinned:
@@ -126,7 +132,10 @@ def _can_load(instance: ModelInstance, loaded: Sequence[ModelDemand], view: Queu
 
 
 def _load_order(demand: ModelDemand) -> tuple[bool, float]:
-    """Returns a sort key for loading: the operator's choice first, then the longest awaited."""
+    """Returns a key that sorts unloaded models into the order in which to load them.
+
+    Models that the operator asked to load come first, and then those that have been needed longest.
+    """
     awaited_since_s = max(demand.oldest_arrival_s, demand.instance.state_since_s)
     return not demand.instance.wanted_loaded, awaited_since_s
 
@@ -134,10 +143,11 @@ def _load_order(demand: ModelDemand) -> tuple[bool, float]:
 def _outgoing_for(
     incoming: ModelInstance, loaded: Sequence[ModelDemand], view: QueueView
 ) -> list[ModelDemand] | None:
-    """Returns the models to unload so that another fits, or None if a pinned one is in the way.
+    """Returns the models to unload so that `incoming` fits, or None if a pinned one is in the way.
 
-    Idle models go before busy ones, and no more go than is needed. A pinned model is unloaded only
-    for a model with preempted answers, which could otherwise never end.
+    Idle models are unloaded before busy ones, and no more than is needed. A pinned model is one
+    that is configured to stay loaded. It is unloaded only if `incoming` has preempted answers,
+    which could otherwise never end.
     """
 
     def claim_to_stay(demand: ModelDemand) -> tuple[bool, float, float]:
@@ -192,7 +202,11 @@ def _choose_within_stall_limit(
 def _choose(
     wanted: Sequence[ModelDemand], loaded: Sequence[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Picks a needed model that fits beside the loaded ones, or else one whose swap is due."""
+    """Decides which of the `wanted` models, which are needed but not loaded, to load next.
+
+    A model that fits beside the loaded ones is preferred. Next is the first one that justifies
+    unloading others now. If there is neither, the loaded models stay.
+    """
     for incoming in wanted:
         if not _outgoing_for(incoming.instance, loaded, view):
             return SwapDecision(load=incoming.instance)
@@ -207,9 +221,10 @@ def _choose(
 def _keep_loaded(
     wanted: Sequence[ModelDemand], loaded: Sequence[ModelDemand], view: QueueView
 ) -> SwapDecision:
-    """Swaps no model, but stops the loaded ones from starting requests that arrived too late.
+    """Returns a decision to swap no model yet, but to limit which requests the loaded ones start.
 
-    Those are the requests that the policy forbids to overtake one waiting for an unloaded model.
+    A model that would have to be unloaded for one in `wanted` gets a cutoff time, and starts no
+    request that arrived later. New arrivals thus cannot starve the unloaded model's requests.
     """
     cutoffs_s: dict[ModelInstance, float] = {}
     over_share = view.queue.over_share()
@@ -229,9 +244,10 @@ def _keep_loaded(
 def _swap_is_due(
     incoming: ModelDemand, outgoing: list[ModelDemand], others: list[ModelDemand], view: QueueView
 ) -> bool:
-    """Returns whether to unload `outgoing` now for `incoming`, a model that requests wait for.
+    """Returns whether to unload the `outgoing` models now, in order to load `incoming`.
 
-    `others` are the further unloaded models that requests wait for.
+    `others` are the remaining models that are also needed and not loaded. Older requests for those
+    can delay this swap.
     """
     over_share = view.queue.over_share()
     cutoff_s = _overtaking_cutoff_s(incoming, over_share, view)
@@ -256,8 +272,9 @@ def _preempt_or_drain(
 ) -> SwapDecision:
     """Decides whether a model swap preempts the running answers, or first lets them finish.
 
-    Preempting is chosen if the wait that it saves exceeds the time of the further swaps, and if the
-    new model can do useful work before `--max-stall` forces a swap back for the preempted answers.
+    Preempting costs extra swaps, since the old model must be reloaded to resume those answers. It
+    is chosen only if it saves more waiting than the extra swaps take, and if the new model can do
+    useful work before `--max-stall`, the longest that an answer may pause, forces the swap back.
     """
     now = view.now
     swap_now = _swap(incoming.instance, outgoing, "crowded")
@@ -270,7 +287,11 @@ def _preempt_or_drain(
         return drain
 
     def turn_s(stalled: Iterable[ModelDemand]) -> float:
-        """Returns how long the new model could run before these models must be reloaded."""
+        """Returns how many seconds the model being swapped in could serve before it must go again.
+
+        It must go in time for the preempted answers of other models, such as those in `stalled`, to
+        resume within `--max-stall`.
+        """
         deadline_s = costs.reload_deadline_s([*stalled, *others], view)
         return deadline_s - now - LOAD_MARGIN * costs.reload_s(incoming.instance)
 
@@ -313,7 +334,10 @@ def _can_reload(demands: Sequence[ModelDemand]) -> bool:
 
 
 def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[float, Request]]:
-    """Yields each unstarted request, with the latest arrival time of any that may overtake it."""
+    """Yields (cutoff time, request) for each of these models' requests that has yet to start.
+
+    The scheduling policy lets only requests that arrived by the cutoff start ahead of that request.
+    """
     for demand in demands:
         estimates = view.estimates_of(demand.instance.model)
         for request in demand.waiting:
@@ -322,11 +346,10 @@ def _cutoffs(demands: Iterable[ModelDemand], view: QueueView) -> Iterator[tuple[
 
 
 def _overtaking_cutoff_s(demand: ModelDemand, over_share: set[Account], view: QueueView) -> float:
-    """Returns the latest arrival time with which a request may overtake this model's queue.
+    """Returns the arrival time after which other models' requests must wait behind this model's.
 
-    Another model's request that arrived later must start after this model's waiting requests.
-
-    Tenants that are over their fair share may be overtaken by anyone.
+    The scheduling policy gives each waiting request such a cutoff, and this is the earliest. The
+    requests of tenants that are over their fair share are ignored, so anyone may overtake them.
     """
     cutoffs = _cutoffs([demand], view)
     protected = (cutoff_s for cutoff_s, request in cutoffs if request.account not in over_share)
@@ -336,11 +359,12 @@ def _overtaking_cutoff_s(demand: ModelDemand, over_share: set[Account], view: Qu
 def _without_blocked_requests(
     incoming: ModelDemand, others: list[ModelDemand], over_share: set[Account], view: QueueView
 ) -> ModelDemand:
-    """Leaves out an unloaded model's requests that must wait behind older ones for other models.
+    """Returns `incoming`, an unloaded model's queue, less the requests that may not start yet.
 
-    Those requests cannot justify a swap. Within a tenant, the policy's limit on overtaking always
-    holds. Between tenants it holds only under a policy that never preempts, and only in favor of a
-    tenant that is within its fair share.
+    Those must wait behind older requests for other models, so they cannot justify a model swap. The
+    scheduling policy limits how much newer a request may be than one that it overtakes. That limit
+    always applies within a tenant. Between tenants it applies only if the policy never preempts,
+    and it protects only tenants that are within their fair share.
     """
     never = (math.inf, 0)
     own_cutoffs: dict[Account, tuple[float, int]] = {}  # A request's id breaks a tie of times.

@@ -20,7 +20,10 @@ from scheduler.core.settings import ModelSettings, Settings
 
 
 class ReplicaTable:
-    """Owns every `ModelInstance`, and sends the commands that load, unload and configure them."""
+    """Keeps the state of each model on each replica, as a `ModelInstance`.
+
+    It also sends replicas the commands that load, unload and configure their models.
+    """
 
     def __init__(self, settings: Settings, cost: CostModel, outbox: Outbox) -> None:
         self._outbox = outbox
@@ -55,7 +58,10 @@ class ReplicaTable:
 
     @property
     def changed(self) -> bool:
-        """Whether replicas or their models changed since `clear_changed`, so routing is due."""
+        """Whether a replica or a model has changed state since `clear_changed` was last called.
+
+        If so, the queued requests need to be routed again.
+        """
         return self._changed
 
     def clear_changed(self) -> None:
@@ -74,7 +80,7 @@ class ReplicaTable:
         return list(self._by_replica.get(replica, {}).values())
 
     def cost_of(self, model: str) -> CostModel:
-        """Returns the model of step times that estimates the work of this model's requests."""
+        """Returns the cost model, which predicts step times, for the LLM named `model`."""
         return self._costs[model]
 
     # Replicas.
@@ -82,7 +88,10 @@ class ReplicaTable:
     def add_replica(
         self, replica: str, info: LoadedModelInfo, model: str | None, now: float
     ) -> None:
-        """Adds a replica that has one model loaded: the first, unless `model` names another."""
+        """Registers a new replica, which starts with one model already loaded.
+
+        That is `model`, or the first configured model if `model` is None.
+        """
         self._by_replica[replica] = {}
         for settings in self._models.values():
             self._add_instance(replica, settings, now)
@@ -106,7 +115,10 @@ class ReplicaTable:
         self._changed = True
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
-        """Stores one model's measured speed on one replica. The queue uses the median replica's."""
+        """Stores the cost model (the step times) that one replica has measured for one LLM.
+
+        The queue's estimates for that LLM then use the cost model of its median replica by speed.
+        """
         instance = self._by_replica.get(replica, {}).get(model)
         if instance is None:
             return
@@ -179,7 +191,10 @@ class ReplicaTable:
     def model_loaded(
         self, name: str, info: LoadedModelInfo, took_s: float, now: float
     ) -> ModelInstance:
-        """Records that a replica has loaded a model, and returns that model's instance."""
+        """Records that a replica has loaded a model, and returns the model's state on that replica.
+
+        `name` has the form "replica/model", and `took_s` is how long the load took.
+        """
         instance = self._instances[name]
         self._mark_loaded(instance, info, took_s, now)
         return instance
@@ -199,7 +214,10 @@ class ReplicaTable:
         instance.load_blocker = why
 
     def request_load(self, model: str, now: float) -> None:
-        """Records that the operator wants a model loaded. The swap policy decides when."""
+        """Records that the operator wants a model loaded on every replica, even after a failure.
+
+        Nothing is loaded here. The policy that swaps models in and out of memory decides when.
+        """
         for instance in self.instances_of(model):
             instance.wanted_loaded = None if instance.state in ("loaded", "loading") else True
             instance.last_used_s = now
@@ -280,9 +298,11 @@ class ReplicaTable:
     def send_controls(
         self, view: QueueView, instances: Iterable[ModelInstance] | None = None
     ) -> None:
-        """Sends the current policy, traffic estimates, operator's holds and latency limits.
+        """Sends the current scheduling settings to the replicas' schedulers.
 
-        They go to these models' schedulers, or by default to every model on every replica.
+        The settings are the policy, traffic estimates, latency limits, whose requests the operator
+        has forbidden to start, and whether the server is draining. Each of `instances` is one model
+        on one replica. By default, all of them get the settings.
         """
         if instances is None:
             instances = self._instances.values()
@@ -299,7 +319,7 @@ class ReplicaTable:
             self._outbox.send(instance, controls)
 
     def send_if_loaded(self, instances: Iterable[ModelInstance], command: Command) -> None:
-        """Sends a command to each of these replicas' models that is loaded at present."""
+        """Sends a command to each of `instances` (one model on one replica) that is loaded now."""
         for instance in instances:
             if instance.state == "loaded":
                 self._outbox.send(instance, command)

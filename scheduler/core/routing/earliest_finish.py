@@ -81,7 +81,8 @@ def can_send_kv(paused: Request, source: ModelInstance, target: ModelInstance) -
 class EarliestFinishPlanner:
     """Picks a replica for each request at the head of one model's queue, in a single pass.
 
-    It books the requests on the replicas' `backlogs` that it is given, and changes nothing else.
+    `backlogs` holds a forecast of each replica's load. The planner adds each request to the chosen
+    replica's forecast, and changes nothing else.
     """
 
     def __init__(
@@ -124,7 +125,10 @@ class EarliestFinishPlanner:
             yield request
 
     def _plan_one(self, request: Request) -> Assignment | None:
-        """Books a request on its best replica. Returns the assignment if it should be sent now."""
+        """Picks a request's best replica, and adds the request to that replica's load forecast.
+
+        Returns the assignment if the request should be sent now, or else None.
+        """
         placement = self._placements[request]
         holder = None  # The backlog of the instance that holds the request.
         if placement.instance is not None:
@@ -161,7 +165,11 @@ class EarliestFinishPlanner:
         return backlog.may_preempt_for(request, self._view)
 
     def _options(self, placement: Placement, holder: ReplicaLoadForecast | None) -> list[_Option]:
-        """Scores each replica for a request, by its time to finish there and harm to others."""
+        """Returns each candidate replica for a request, with a cost in seconds.
+
+        The cost is the request's time to finish there, plus the delay that extra prefill causes
+        other requests. `holder` is the replica that the request has already been sent to, if any.
+        """
         view = self._view
         request = placement.request
         prefills = {
@@ -242,7 +250,11 @@ class EarliestFinishPlanner:
 def _choose(
     options: list[_Option], placement: Placement, holder: ReplicaLoadForecast | None
 ) -> _Option | None:
-    """Returns the cheapest replica for a request, or its current one if moving gains too little."""
+    """Returns the routing option with the lowest cost in seconds, or None if there are none.
+
+    A request already sent to a replica (`holder`) stays there if it is about to start, or if moving
+    gains too little. A preempted request moves only if it can resume at once.
+    """
     best = min(options, key=attrgetter("cost_s"), default=None)
     here = next((option for option in options if option.backlog is holder), None)
     if best is None or here is None:

@@ -90,7 +90,7 @@ class _SeenPrompt:
 
 
 class _Turn(NamedTuple):
-    """What is known of one request's prefix: the earlier prompts that share it, and its hits."""
+    """One request in flight: the earlier prompts that share its prefix, and its cache hits."""
 
     prompt: _SeenPrompt
     pace: int
@@ -116,7 +116,10 @@ class ConversationTracker:
         return self._reuse.forecast
 
     def refit_reuse_forecast(self, now: float) -> ReuseForecast | None:
-        """Refits the forecast of prefix reuse if enough turns have ended, else returns None."""
+        """Refits and returns the forecast of how soon conversations continue, for cache eviction.
+
+        Returns None if too few requests have ended since the last fit.
+        """
         return self._reuse.refit_if_due(now)
 
     def identify(
@@ -124,8 +127,9 @@ class ConversationTracker:
     ) -> tuple[ev.Arrived, int]:
         """Finds which conversation a new prompt continues, and remembers the prompt.
 
-        Returns the arrival event with the conversation filled in, and whether this turn is the
-        conversation's first, or followed the last one quickly or slowly.
+        Returns the arrival event with its conversation filled in, and a category for predicting
+        cache reuse: whether the prompt starts a conversation, or came soon or long after the last
+        answer.
         """
         relatives = self._find_relatives(fingerprint)
         closest, common_tokens = relatives[0] if relatives else (None, 0)
@@ -162,11 +166,11 @@ class ConversationTracker:
         return identified, pace
 
     def explain_miss(self, started: ev.Started) -> tuple[ev.Started, int]:
-        """Adds to a `Started` event why the prompt missed the cache: new, evicted or changed.
+        """Returns a `Started` event with its cache miss explained, and the tokens evicted.
 
-        It also returns how many tokens of the hit were lost to eviction. In the replica's event,
-        `changed_at` is how far the prompt matches anything that the replica still knows. In the
-        returned event it is set only if the conversation's text was changed.
+        The cause is "new", "evicted", "changed" (the client edited the conversation), or None for a
+        hit. On input, `changed_at` is the prompt's longest match with any prompt that the replica
+        remembers. On output it is the position of the edit, or None unless the cause is "changed".
         """
         turn = self._turns.get(started.id)
         if turn is None:
@@ -206,7 +210,10 @@ class ConversationTracker:
             turn.reported_hits[instance] = request.cached_tokens
 
     def note_ended(self, ended: ev.Ended) -> None:
-        """Starts timing the gap until the conversation's next turn, if this one had an answer."""
+        """Stops tracking an ended request, and starts timing the wait for its conversation's next.
+
+        Those waits train the forecast of prefix reuse. A request with no output is not timed.
+        """
         turn = self._turns.pop(ended.id, None)
         if turn is not None and ended.output_tokens:
             turn.prompt.gap = self._reuse.turn_ended(turn_kind(turn.pace, ended.called), ended.t)
@@ -214,7 +221,9 @@ class ConversationTracker:
     def cached_tokens_on(self, request: Request, instance: ModelInstance) -> int:
         """Returns how many of a request's prompt tokens a replica probably has, or is prefilling.
 
-        The replica's own report is trusted over the history, except for a prefill in progress.
+        If the replica has reported its cache hit for the request, that is used. Otherwise the hit
+        is guessed from the earlier prompts that ran there. A shared prefix that is still being
+        prefilled counts in both cases.
         """
         turn = self._turns.get(request.id)
         if turn is None:
@@ -282,7 +291,10 @@ class ConversationTracker:
         return named if fingerprint.has_earlier_answer else None
 
     def _replace(self, old: _SeenPrompt, new: _SeenPrompt, common_tokens: int) -> None:
-        """Replaces a conversation's remembered prompt by its next, keeping where it is cached."""
+        """Replaces a conversation's remembered prompt `old` by its next prompt, `new`.
+
+        Replicas that cached `old` are taken to have cached up to `common_tokens` of `new`.
+        """
         for instance, prefix in old.cached_on.items():
             new.cached_on[instance] = prefix._replace(tokens=min(common_tokens, prefix.tokens))
         for lookup in self._forget(old):
@@ -300,7 +312,7 @@ class ConversationTracker:
             self._forget(next(iter(self._prompts)))
 
     def _forget(self, prompt: _SeenPrompt) -> list[_LookupKey]:
-        """Drops a remembered prompt from the index, and returns the keys that it was found by."""
+        """Forgets an earlier prompt, and returns the index keys that still pointed to it."""
         del self._prompts[prompt]
         self._blocks -= len(prompt.hashes)
         lookups = [lookup for lookup in prompt.lookups if self._by_lookup.get(lookup) is prompt]

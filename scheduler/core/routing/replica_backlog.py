@@ -62,7 +62,7 @@ class ReplicaLoadForecast:
         return backlog
 
     def copy(self) -> ReplicaLoadForecast:
-        """Returns a copy on which the router can book requests without changing the original."""
+        """Returns a copy of the forecast, to which the router can add requests independently."""
         return ReplicaLoadForecast(
             self.instance,
             self.ends.copy(),
@@ -80,7 +80,8 @@ class ReplicaLoadForecast:
     def earliest_start(self, cells: int, must_end: int = 0) -> EarliestStart:
         """Returns when a request of `cells` tokens would get a slot and KV cache on this replica.
 
-        It waits for at least `must_end` of the earlier requests to end.
+        Even if there is room sooner, the forecast has it wait until `must_end` of the requests
+        ahead of it have ended.
         """
         instance = self.instance
         free_cells = self.free_cells
@@ -109,11 +110,17 @@ class ReplicaLoadForecast:
         return False
 
     def note_paused_planned(self) -> None:
-        """Records that one of the replica's preempted requests was routed, here or elsewhere."""
+        """Lowers the count of this replica's preempted requests that the router has yet to place.
+
+        The router calls this once it has chosen where one will resume, on this replica or another.
+        """
         self.unplanned_paused -= 1
 
     def add(self, request: Request, opening: EarliestStart, prefill_s: float) -> None:
-        """Books a request on the replica at its earliest start, so later ones queue behind it."""
+        """Adds a request to the forecast, so that requests routed later are forecast behind it.
+
+        `opening` is its start, as `earliest_start` gave it, and `prefill_s` is its prefill time.
+        """
         self.free_cells += sum(cells for _, cells in self.ends[: opening.must_end]) - request.tokens
         del self.ends[: opening.must_end]
         self.last_start_s = opening.wait_s

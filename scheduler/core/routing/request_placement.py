@@ -71,7 +71,10 @@ class Placement:
 
 
 class PlacementTable:
-    """Records which replica has each request, and keeps each replica's request lists in step."""
+    """Records which replica has each request, and whether the request may start there.
+
+    It also updates the dispatcher's lists of each replica's waiting and running requests.
+    """
 
     def __init__(self) -> None:
         self._placements: dict[int, Placement] = {}
@@ -88,11 +91,11 @@ class PlacementTable:
         return self._placements[request.id].instance is not None
 
     def ids_in(self, instance: ModelInstance, *states: PlacementState) -> Set[int]:
-        """Returns the ids of a replica's requests that are in any of these placement states."""
+        """Returns the ids of a replica's requests that are in any of `states`, such as RUNNING."""
         return set[int]().union(*(self._ids.get((instance, state), ()) for state in states))
 
     def count_in(self, instance: ModelInstance, *states: PlacementState) -> int:
-        """Returns how many of a replica's requests are in any of these placement states."""
+        """Returns how many of a replica's requests are in any of `states`, such as RUNNING."""
         return sum(len(self._ids.get((instance, state), ())) for state in states)
 
     def with_destination(self) -> Iterable[Placement]:
@@ -108,7 +111,11 @@ class PlacementTable:
         self._placements[request.id] = Placement(request)
 
     def place(self, request: Request, instance: ModelInstance, standby: bool) -> None:
-        """Records that a request is being sent to a replica. On `standby` it may not start yet."""
+        """Records that a request is being sent to a replica.
+
+        With `standby`, the replica only keeps the request's prefix cached, and may not start it
+        yet.
+        """
         placement = self[request]
         placement.instance = instance
         placement.kv_layout = None
@@ -125,12 +132,18 @@ class PlacementTable:
             self._change(placement, REVOKING if placement.is_revoking else READY)
 
     def note_chosen(self, request: Request, now: float) -> None:
-        """Records when the router first picked a request to start, to notice if it fails to."""
+        """Records when the router first picked a waiting request to start.
+
+        If it is still waiting long after that, the router stops expecting it to preempt another.
+        """
         placement = self[request]
         placement.chosen_s = min(placement.chosen_s, now)
 
     def revoke(self, request: Request, destination: ModelInstance | None) -> None:
-        """Records that a replica was asked to give a request back, for `destination` if any."""
+        """Records that a replica was asked to give a request back to the dispatcher.
+
+        `destination` is the replica that should get the request next, or None if none is chosen.
+        """
         placement = self[request]
         self._change(placement, REVOKING_STANDBY if placement.is_standby else REVOKING)
         if destination is not None:
@@ -138,7 +151,10 @@ class PlacementTable:
             self._with_destination[request.id] = placement
 
     def start(self, request: Request) -> None:
-        """Records that a request has started or resumed, which overrides any pending command."""
+        """Records that a replica has started or resumed a request.
+
+        This cancels any plan to take the request back or move it to another replica.
+        """
         placement = self[request]
         self._change(placement, RUNNING).add_running(request)
         self._drop_plans(placement)
@@ -148,7 +164,10 @@ class PlacementTable:
         self._change(self[request], READY).add_waiting(request)
 
     def take_back(self, request: Request, kv_layout: KVLayout | None) -> None:
-        """Records that a request has left its replica, with any KV cache that was exported."""
+        """Records that a request has left its replica, so that it can be routed again.
+
+        For a preempted request, `kv_layout` describes the KV cache exported with it, if any.
+        """
         placement = self[request]
         source = self._unplace(placement)
         if request.state is State.PAUSED:

@@ -153,7 +153,11 @@ class Router:
     def _fresh_backlogs(
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> dict[ModelInstance, ReplicaLoadForecast]:
-        """Forecasts each replica's work, including the requests that are migrating to it."""
+        """Returns a forecast of when each replica can start more requests.
+
+        Each counts the requests that are migrating to its replica. The forecasts are copies, so the
+        caller may add requests to them.
+        """
         backlogs = {}
         for instance in instances:
             if instance not in self._backlogs:
@@ -184,7 +188,10 @@ class Router:
                 self._send(request, instance, standby=True)
 
     def _route_round_robin(self, view: QueueView, instances: Sequence[ModelInstance]) -> None:
-        """Assigns every queued request at once, as a proxy would: round-robin, or sticky."""
+        """Sends all of a model's queued requests to its replicas in rotation, as a proxy would.
+
+        With "sticky" placement, a conversation goes back to the replica that it was last sent to.
+        """
         if sum(len(instance.waiting) for instance in instances) >= len(view.queue):
             return
         model = instances[0].model
@@ -203,7 +210,12 @@ class Router:
             self._send(request, instance)
 
     def _revoke_ineligible(self, instance: ModelInstance, peers: list[ModelInstance]) -> None:
-        """Takes back the queued requests of a draining replica, or of a model being swapped out."""
+        """Asks a replica to give back the queued requests that it will not start.
+
+        That happens when the replica is being taken out of service, or is about to unload the
+        model. A preempted request is asked for only if one of `peers`, the model's replicas, can
+        take it.
+        """
         if not instance.waiting:
             return
         if instance.accepts_requests and instance.arrival_cutoff_s == math.inf:
@@ -288,13 +300,14 @@ class Router:
             self._outbox.send(placement.instance, update)
 
     def note_queue_changed(self) -> None:
-        """Makes the next call of `route` plan afresh, as ranks or capacity have changed."""
+        """Makes the next `route` call plan again, because queue order or capacity has changed."""
         self._must_route = True
 
     def note_progress(self, instance: ModelInstance, reorders_queue: bool) -> None:
         """Notes that a replica's requests have advanced, so that the routing may be out of date.
 
-        `reorders_queue` says that the work may have changed the queue's order, by the fair shares.
+        `reorders_queue` is True if the queue's order may have changed too, because the work counts
+        against a tenant's fair share.
         """
         had_backlog = self._backlogs.pop(instance, None) is not None
         if had_backlog or reorders_queue:
@@ -311,7 +324,11 @@ class Router:
         self._must_route = True
 
     def take_back(self, request: Request, kv_layout: KVLayout | None) -> None:
-        """Records that a request has left its replica, and sends it on if it was migrating."""
+        """Records that a replica has given a request back to the central queue.
+
+        If the request is migrating, and the replica chosen for it still accepts it, it is sent
+        there. `kv_layout` describes any KV cache that was exported with the request.
+        """
         destination = self._placements[request].destination
         self._forget_routing(request)
         self._placements.take_back(request, kv_layout)

@@ -1,7 +1,7 @@
 """Picks the queued requests to send to a replica, when no other replica has its model.
 
-The replica gets enough of the head of the queue to fill every slot without asking, and no more, so
-that a long queue costs its steps nothing.
+The replica gets enough of the first requests to refill all its slots without waiting for the
+dispatcher. The rest stay in the central queue, so a long queue does not slow the replica's steps.
 """
 
 from __future__ import annotations
@@ -36,8 +36,10 @@ def choose_candidates(
 ) -> tuple[list[Request], list[Request]]:
     """Returns the queued requests to send to a model's only replica, and those to take back.
 
-    The `urgent` ones are sent whatever their rank: new arrivals, since only the replica knows their
-    cache hit, and preempted requests, since only a replica can resume them within `--max-stall`.
+    The replica should have only the front of the queue, so surplus requests are taken back.
+    `urgent` requests are sent wherever they are in the queue. These are new arrivals, since only
+    the replica can find their cache hit, and preempted requests, which the replica must resume
+    before they go `--max-stall` seconds without a token.
     """
     fitting = filter(instance.can_fit, queue.in_order())
     wanted = list(islice(fitting, instance.slots + _SPARE_REQUESTS))
@@ -66,10 +68,11 @@ def choose_candidates(
 def requests_to_serve_before_swap(
     queue: WaitingQueue[Request], instance: ModelInstance
 ) -> list[Request]:
-    """Returns queued requests that a replica must still serve before it unloads their model.
+    """Returns queued requests that a replica should still serve before it unloads their model.
 
-    New requests qualify only if they arrived by `instance.arrival_cutoff_s`. Each tenant's queue is
-    searched, since the best-ranked requests overall may all be newer than that.
+    Once an unload is planned, a new request may start only if it arrived by
+    `instance.arrival_cutoff_s`. The front of the overall queue may hold only later arrivals, so the
+    front of each tenant's queue is searched. The list is empty if there is no cutoff.
     """
     if instance.arrival_cutoff_s == math.inf:
         return []

@@ -34,7 +34,10 @@ class _Pass(NamedTuple):
         )
 
     def masked_pairs(self, cost: CostModel, used_cells: int) -> int:
-        """Returns the wasted attention: each token times the other sequences' tokens it masks."""
+        """Returns how many query-key pairs this forward pass computes only to mask them out.
+
+        Those are the pairs of a token with another sequence's KV cells.
+        """
         if cost.dense:
             return max(0, self.rows * used_cells - self.own_pairs)
         if self.equal_tokens:
@@ -42,7 +45,11 @@ class _Pass(NamedTuple):
         return max(0, self.rows * min(self.cells, used_cells) - self.own_pairs)
 
     def overhead_s(self, cost: CostModel, used_cells: int) -> float:
-        """Returns a forward pass's cost on this backend, beyond its tokens and their attention."""
+        """Returns the seconds that this forward pass takes beyond its useful work.
+
+        That time is spent on masked-out attention, on converting the `used_cells` of a quantized KV
+        cache, and on copying weights to the GPU for a large pass.
+        """
         masked_s = cost.masked_s * self.masked_pairs(cost, used_cells)
         upload_s = cost.upload_s if self.rows >= UPLOAD_ROWS else 0.0
         return masked_s + cost.pool_s * used_cells + upload_s
@@ -51,10 +58,11 @@ class _Pass(NamedTuple):
 def split_into_passes(
     decodes: Sequence[BatchItem], chunks: Sequence[BatchItem], cost: CostModel, used_cells: int
 ) -> tuple[StepWork, frozenset[int]]:
-    """Splits a batch into forward passes, for the least predicted time.
+    """Splits a batch into forward passes, so as to minimize its predicted time.
 
-    Returns the step's work, and the ids of the requests whose prefill chunks begin a new pass. The
-    decodes share the first pass. `used_cells` is how many tokens the whole KV cache holds.
+    Returns the counts from which the cost model predicts the step's time, and the ids of the
+    requests whose prefill chunks begin a new pass. All the decodes go in the first pass.
+    `used_cells` is how many tokens the whole KV cache holds.
     """
     context = sum(item.start for item in decodes)
     cells = context + len(decodes)

@@ -147,7 +147,11 @@ def _with_prefill_chunks(
     budget_s: float,
     min_tokens: int,
 ) -> StepPlan:
-    """Adds a chunk of each prompt in turn to the decodes, until the time or the tokens run out."""
+    """Returns a step's plan with the `decodes`, plus a prefill chunk for each of `prefills`.
+
+    Chunks are added in order until `budget_s` seconds or the step's token limit is used up. The
+    time budget never cuts the first chunk below `min_tokens`.
+    """
     token_budget = (view.settings.step_tokens or FOREVER) - len(decodes.batch)
     chunks: list[BatchItem] = []
     for request in prefills:
@@ -173,7 +177,10 @@ def _with_prefill_chunks(
 
 
 def _align_with_images(request: ReplicaRequest, tokens: int) -> int:
-    """Adjusts a prefill chunk's length to either the text up to an image, or one whole image."""
+    """Returns a prefill chunk's length, adjusted so that the chunk never splits an image.
+
+    A chunk of text stops before the next image. A chunk that starts at an image is that image.
+    """
     token_ids = request.token_ids
     start = request.computed
     if token_ids is None:

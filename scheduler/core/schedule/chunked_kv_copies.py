@@ -1,8 +1,8 @@
-"""Spreads the KV copies that start a request over several steps, so that other answers continue.
+"""Spreads a starting request's KV copies over several steps, so that other requests keep decoding.
 
-Those are the copies that restore its prefix from host memory, and offload others to make space. The
-KV cache manager's books change at once, and only the engine lags behind. The running answers can
-still grow meanwhile, into spare cells that were freed before the start.
+The copies restore its prefix from host memory, and offload other prefixes to make space. The KV
+cache manager records them all as done at once, and the engine carries them out over the next steps.
+Meanwhile the running requests put their new tokens in a few cells that were freed for them first.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from scheduler.core.step_plan import CacheOp, CopyOp, StepPlan
 class ChunkedCopy:
     """The KV cache copies that one starting request needs, handed out a few in each step.
 
-    `spare_ops` free `spare_cells` for the running answers to grow into, and go in the first step.
+    The running requests need space for new tokens meanwhile. So the first step runs `spare_ops`,
+    the cache operations that free `spare_cells` tokens of KV cache for them.
     """
 
     def __init__(self, request_id: int, spare_ops: list[CacheOp], spare_cells: int) -> None:
@@ -34,10 +35,11 @@ class ChunkedCopy:
         return not self._queued
 
     def take_for_step(self, decodes: StepPlan, view: ReplicaView, cost: CostModel) -> list[CacheOp]:
-        """Returns the KV copies to make before one decode step, delaying it by `--token-gap` or so.
+        """Removes and returns the KV copies to make before the next decode step.
 
-        All that remain are returned if nothing is decoding, or if the decodes are out of spare
-        cells.
+        They take about `--token-gap` seconds, or the step's own time if that is longer. All
+        remaining copies are returned if nothing is decoding, or if the decoding requests have used
+        up the KV cache that was set aside for them.
         """
         self._queued += view.kv_cache.take_ops()
         self._spare_cells -= len(decodes.batch)
@@ -60,7 +62,7 @@ class ChunkedCopy:
         return ops
 
     def take_all(self, later_ops: Iterable[CacheOp]) -> list[CacheOp]:
-        """Returns all the cache operations that remain, followed by `later_ops`."""
+        """Removes and returns all KV cache operations not yet handed out, then `later_ops`."""
         ops = [*self._spare_ops, *self._queued, *later_ops]
         self._spare_ops = []
         self._queued.clear()
@@ -94,9 +96,10 @@ def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> Chu
 
 
 def _should_offload_idle(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Returns whether to offload unused prefixes as a request starts, to speed up its steps.
+    """Returns whether to move unused cached prefixes to host memory as a request starts.
 
-    On some backends every step pays for each token in the KV cache, even those it does not use.
+    On some backends, every token in the KV cache slows each step, even if no request uses it. The
+    move is made if the time saved over this request exceeds that of copying out and back.
     """
     cost = view.estimates.cost
     cell_step_s = cost.idle_cell_s(len(view.running) + 1)

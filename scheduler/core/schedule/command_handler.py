@@ -39,9 +39,11 @@ class ReplicaCommandHandler(ABC, Generic[Payload]):
     def handle_command(
         self, model: str, command: Command, payloads: Mapping[int, Payload], now: float
     ) -> None:
-        """Carries out one of the dispatcher's commands, between two steps.
+        """Carries out one of the dispatcher's commands for `model`, between two engine steps.
 
-        `payloads` has each new request's prompt or whole task, by request id.
+        `payloads` has the input of each request being added, by request id. That is a `Task`, with
+        its prompt and sampling parameters, on a real replica, and only the prompt on a simulated
+        one.
         """
         if isinstance(command, LoadModel):
             unload_s = sum(self._unload(name, now) for name in command.replaces)
@@ -83,10 +85,13 @@ class ReplicaCommandHandler(ABC, Generic[Payload]):
 
     @abstractmethod
     def unload_engine(self, model: str, offload_plan: StepPlan) -> float:
-        """Offloads a model's KV cache to host memory, frees its weights, and returns the time."""
+        """Offloads a model's KV cache to host memory, and frees its weights.
+
+        It returns the seconds that this took.
+        """
 
     def discard_model(self, model: str) -> None:
-        """Frees what is left of an unloaded model that is no longer served."""
+        """Releases what a replica keeps for an unloaded model, once it is no longer served."""
 
     def export_kv(self, model: str) -> None:
         """Copies out the KV cache contents of a request that is about to migrate."""

@@ -36,7 +36,11 @@ class EmbeddingScheduler(Scheduler):
         self.input_ends: dict[int, Sequence[int]] = {}
 
     def _build_batch(self) -> StepPlan:
-        """Batches whole inputs by rank, few enough to delay other models by only `--token-gap`."""
+        """Returns the next step's batch of whole inputs, from the most urgent requests first.
+
+        The batch is sized to take at most `--token-gap` seconds, since other models' streams on the
+        GPU wait for it. It always has at least one input, however long.
+        """
         view = self.view
         self.input_ends = {id: ends for id, ends in self.input_ends.items() if id in self.requests}
         running = list(self.running.values())

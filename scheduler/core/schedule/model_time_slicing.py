@@ -70,7 +70,7 @@ class ModelTimeSlicer:
             self._weights.pop(model, None)  # It had nothing to run, and so counts as idle.
 
     def charge(self, model: str, seconds: float) -> None:
-        """Charges a step's device time to its model, which moves the model back in the order."""
+        """Counts a step's `seconds` against its model's share of the GPU, so others go sooner."""
         self._virtual_s[model] += seconds / self._weights.get(model, 1.0)
         # If steps out of turn counted as waiting, two slow models could keep each other overdue
         # for ever, and starve a third.
@@ -80,10 +80,11 @@ class ModelTimeSlicer:
         self._waited_s[model] = 0.0
 
     def _is_overdue(self, model: str) -> bool:
-        """Returns whether a model's streams have waited longer than its share of the GPU explains.
+        """Returns whether a model's streaming requests have waited too long for their next token.
 
-        That happens while other models spend their credit, or after one slow step of its own. The
-        model then takes one step out of turn, and is charged for it.
+        Too long is one decode step divided by the model's share of the GPU. Fair queueing alone can
+        cause such a wait, while other models catch up or after one slow step of this model. An
+        overdue model takes one step out of turn, which still counts against its share.
         """
         waited_s = self._waited_s[model]
         if waited_s <= _MIN_OVERDUE_S:
@@ -97,7 +98,12 @@ class ModelTimeSlicer:
         return waited_s > scheduler.cost.decode_step_s(len(running), context_tokens) / share
 
     def _update_weights(self, busy: list[str]) -> None:
-        """Recomputes the busy models' weights, and keeps an idle model from earning much credit."""
+        """Recomputes the weights by which the models that have requests share the GPU.
+
+        A model's weight is the sum of its API keys' weights, each divided among the models that the
+        key uses. A model that was idle has its virtual time (GPU time used, over weight) moved up
+        close to the others', so that it cannot monopolise the GPU to catch up.
+        """
         key_weights = {model: _key_weights(self.schedulers[model]) for model in busy}
         models_of_key = Counter(key for keys in key_weights.values() for key in keys)
         weights = {

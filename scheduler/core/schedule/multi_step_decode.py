@@ -40,9 +40,10 @@ def steps_until_reschedule(view: ReplicaView) -> int:
 
 
 def next_reschedule_s(view: ReplicaView) -> float:
-    """Returns the next time at which `--max-stall` may change the running batch.
+    """Returns the next time at which a timer may change the running batch, or infinity.
 
-    That is when a preempted answer must resume, or a resumed one may be preempted again.
+    `--max-stall` limits how long a preempted answer may go without a token. So the time is when a
+    preempted answer must resume, or when a resumed one may be preempted again.
     """
     next_slice_s, _ = preempted_time_limit.next_due(view)
     times_s = [next_slice_s]

@@ -28,9 +28,10 @@ _MAX_LOAD_FOR_OTHER_KEY = 0.75
 
 
 def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
-    """Returns when a preempted answer must next resume to keep `--max-stall`, and which one.
+    """Returns the time by which a preempted answer must next resume, and that answer.
 
-    The time is early enough that every other preempted answer can run briefly afterwards too.
+    No answer may go over `--max-stall` seconds without a token, so the time leaves room for every
+    other preempted answer to run briefly too. With no limit or no such answer, it is (inf, None).
     """
     limit_s = view.settings.max_stall_s
     if limit_s is None or not view.stalled:
@@ -51,16 +52,20 @@ def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
 
 
 def slice_s(request: ReplicaRequest, view: ReplicaView) -> float:
-    """Returns how long an answer runs unpreempted, after `--max-stall` has made it resume."""
+    """Returns the seconds for which a resumed answer is safe from being preempted again.
+
+    This applies to an answer that resumed because it neared `--max-stall`, the longest allowed gap
+    between its tokens.
+    """
     return _slice_s(_resume_s(request, view), view.settings.max_stall_s or 0.0)
 
 
 def allows_preempting(
     victims: list[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether `victims`, if preempted for `waiting`, could resume in time.
+    """Returns whether `victims`, if preempted to start `waiting`, could all resume in time.
 
-    No answer that has begun may go more than `--max-stall` seconds without a token.
+    In time means that no answer that has begun goes over `--max-stall` seconds without a token.
     """
     limit_s = view.settings.max_stall_s
     answering = [victim for victim in victims if victim.generated]
@@ -73,9 +78,10 @@ def allows_preempting(
 
 
 def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaRequest | None:
-    """Returns a preempted answer that should resume in place of a new request of its API key.
+    """Returns a preempted request to resume instead of starting `head`, or None to start `head`.
 
-    A key that has too many preempted answers continues one of those before it starts another.
+    `head` is the next waiting request. When a replica has too many preempted answers, an API key
+    must continue one of its own before it starts another.
     """
     if head.generated or head.at_front:
         return None
@@ -110,7 +116,11 @@ def _slice_s(resume_s: float, limit_s: float) -> float:
 
 
 def _load(view: ReplicaView, newly_stalled: Sequence[ReplicaRequest] = ()) -> float:
-    """Returns the share of slot time needed to keep preempted answers within `--max-stall`."""
+    """Returns the fraction of the batch's capacity needed to resume preempted answers in time.
+
+    Each must run briefly once in every `--max-stall` seconds. `newly_stalled` are running requests
+    to count as if they were preempted too.
+    """
     slices_s = sum(slice_s(request, view) for request in (*view.stalled.values(), *newly_stalled))
     return slices_s / (view.batch_rows * (view.settings.max_stall_s or math.inf))
 

@@ -1,9 +1,10 @@
 """Decides which running requests to preempt. The scheduler carries the preemptions out.
 
 There are four causes, and a function for each: the KV cache is full, the batch has become too
-large, a better request is waiting, or a preempted answer must resume to keep `--max-stall`. In the
-second and third, a request is preempted only if that gains clearly more than it costs. An answer
-that resumes for the fourth gets a *time slice*, a short period in which it keeps its slot.
+large, a higher-priority request is waiting, or a preempted request has gone nearly `--max-stall`
+seconds without a token and must resume. In the second and third, a request is preempted only if
+that gains clearly more than it costs. A request that resumes for the fourth gets a *time slice*, a
+short period in which it keeps its slot.
 """
 
 from __future__ import annotations
@@ -71,7 +72,9 @@ def victims_for(
 ) -> list[ReplicaRequest] | None:
     """Returns the requests to preempt so that a waiting one fits, or None if that is not worth it.
 
-    A policy that never preempts may still take back a slot that it lent to keep `--max-stall`.
+    Requests in `exempt_ids` are never chosen. Under a non-preemptive policy, the only candidates
+    are requests that were resumed out of order because they neared `--max-stall`, the limit on the
+    time between an answer's tokens.
     """
     preempts = view.policy.pauses
     if not preempts and all(request.slice_ends_s is None for request in view.running.values()):
@@ -98,9 +101,10 @@ def victims_for(
 def victims_for_time_slice(
     stalled: ReplicaRequest, view: ReplicaView
 ) -> list[ReplicaRequest] | None:
-    """Returns the requests to preempt so that an answer near `--max-stall` can resume.
+    """Returns the running requests to preempt so that `stalled`, a preempted request, can resume.
 
-    Returns None if the slots are taken by answers that have just resumed for the same reason.
+    `stalled` has gone nearly `--max-stall` seconds without a token. Requests that have just resumed
+    for the same reason are spared. The result is None if preempting all others would not suffice.
     """
     if fits(stalled, view):
         return []
@@ -135,7 +139,11 @@ def reason_to_preempt(
 def _is_worth_preempting(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether a waiting request may preempt a running one, and gains enough by it."""
+    """Returns whether `waiting` may preempt `running`, and would gain enough time by it.
+
+    The wait that is saved must be over `MIN_PAYBACK` times the delay to the batch. A request that
+    the operator moved to the front need not gain anything.
+    """
     reason = reason_to_preempt(waiting, running.account, running.rank, view.queue.shares)
     if reason is None:
         return False
@@ -161,9 +169,11 @@ def _is_worth_preempting(
 def _keeps_its_time_slice(
     running: ReplicaRequest, waiting: ReplicaRequest, view: ReplicaView
 ) -> bool:
-    """Returns whether a request that resumed to keep `--max-stall` may not be preempted yet.
+    """Returns whether `running` was resumed too recently to be preempted for `waiting`.
 
-    A request of another API key waits only until the running one has repaid its KV copies.
+    A request that is resumed because it neared `--max-stall` seconds without a token is protected
+    for a short time slice. Against another API key's request, the protection ends sooner: once it
+    has generated for `MIN_PAYBACK` times as long as a preemption would take.
     """
     if not running.in_time_slice(view.now):
         return False
@@ -190,10 +200,11 @@ def _stall_tolerance(request: ReplicaRequest, view: ReplicaView) -> tuple[bool, 
 
 
 def _in_preemption_order(view: ReplicaView) -> list[ReplicaRequest]:
-    """Returns the running requests, the first to be preempted first. Their ranks must be fresh.
+    """Returns the running requests, the first to be preempted first.
 
-    Tenants that are over their fair share come first, and then the worst ranks. Requests that the
-    operator moved to the front, and those just resumed to keep `--max-stall`, come last.
+    Tenants that are over their fair share come first, and then the requests that the policy ranks
+    lowest. Last come those that the operator moved to the front, and those just resumed after
+    nearly `--max-stall` seconds without a token. The caller must update the ranks beforehand.
     """
     shares = view.queue.shares
     over_share = {

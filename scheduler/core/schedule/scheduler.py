@@ -96,8 +96,8 @@ class Scheduler:
     def apply(self, result: StepResult, now: float) -> None:
         """Applies the engine's result of the last step, and frees the requests that finished.
 
-        Each of those gets an `Ended` event in the next `take_stats`, from which the dispatcher ends
-        the request.
+        Each finished request gets an `Ended` event in the next report to the dispatcher
+        (`take_stats`). A request whose KV cache the engine lost is preempted.
         """
         self._set_clock(now)
         self._steps_until_reschedule -= max(result.steps, result.most_generated)
@@ -150,7 +150,7 @@ class Scheduler:
         return self._stats.take(free_cells=self.kv_cache.available)
 
     def take_ops(self) -> list[CacheOp]:
-        """Returns all the cache operations that the engine has yet to carry out."""
+        """Returns and clears the pending KV cache operations, such as copies, for the engine."""
         ops = self.kv_cache.take_ops()
         if self._copy is not None:
             ops = self._copy.take_all(ops)
@@ -176,14 +176,17 @@ class Scheduler:
 
     @property
     def batch_size(self) -> BatchSize | None:
-        """Under `--slots auto`, how many requests may run now, and what keeps more from running."""
+        """How many requests may run at once, and what limits that number, such as KV cache memory.
+
+        It is None unless the batch size is chosen automatically (`--slots auto`).
+        """
         if self.view.batch_size and self._stats.obstacle == "memory" and not self.view.held:
             return BatchSize(len(self.running), "memory")
         return self.view.batch_size
 
     @property
     def has_updates(self) -> bool:
-        """Whether the next report has more than token counts, and so should be sent at once."""
+        """Whether the next report to the dispatcher is urgent, as it has more than token counts."""
         return self._stats.has_updates
 
     @property
@@ -208,7 +211,7 @@ class Scheduler:
                 self.view.update_rank(request)
 
     def _preempt_over_batch_size(self) -> None:
-        """Preempts the worst-ranked requests if the batch size has fallen far below their count."""
+        """Preempts the lowest-priority requests if far more run than the batch size allows."""
         for victim in preemption.victims_of_oversized_batch(self.view):
             if preempted_time_limit.allows_preempting([victim], victim, self.view):
                 self._preempt(victim, "batch")
@@ -231,7 +234,10 @@ class Scheduler:
                 stalled.slice_ends_s = slice_ends_s
 
     def _start_waiting(self) -> None:
-        """Starts requests from the head of the queue, preempting worse ones where that pays."""
+        """Starts requests from the head of the queue until the next one cannot start.
+
+        If one does not fit, lower-priority running requests may be preempted to make room.
+        """
         view = self.view
         just_started: set[int] = set()
         while not view.held and self._copy is None:
@@ -252,7 +258,11 @@ class Scheduler:
             just_started.add(request.id)
 
     def _preempt_for(self, request: ReplicaRequest, just_started: set[int]) -> bool:
-        """Preempts running requests so that a better one fits. Returns False if none should be."""
+        """Preempts lower-priority running requests to make room for a waiting `request`.
+
+        Returns False, and preempts none, if there are no suitable victims or they could not resume
+        within `--max-stall`. Requests in `just_started` are spared.
+        """
         victims = preemption.victims_for(request, self.view, just_started)
         if victims is None:
             return False
@@ -272,7 +282,10 @@ class Scheduler:
         return batching.build_batch(self.view, self.cost)
 
     def _allow_drafts_and_repeats(self, plan: StepPlan) -> None:
-        """Sets a decode-only plan's budget for speculative drafts, and how many steps it lasts."""
+        """Sets a decode-only plan's speculative draft budget, and its number of steps.
+
+        The engine repeats the same batch for that many steps without calling the scheduler.
+        """
         view = self.view
         step_s = self.cost.step_s(plan.work)
         if view.settings.draft_rows:
@@ -283,7 +296,10 @@ class Scheduler:
         )
 
     def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
-        """Plans a decode step in which copies from host memory take the place of prefill."""
+        """Plans a step that decodes, and restores part of one request's KV cache from host memory.
+
+        The copy takes the place of the step's prefill chunks, and that request does not decode.
+        """
         plan = batching.decode_batch(self.view, self.cost, without=copy.request_id)
         ops = copy.take_for_step(plan, self.view, self.cost)
         if copy.is_done:
@@ -400,7 +416,7 @@ class Scheduler:
     # The waiting queue.
 
     def _wait(self, request: ReplicaRequest) -> None:
-        """Looks a request up in the prefix cache, and queues it at the rank that its hit gives."""
+        """Adds a request to the waiting queue, at a rank that allows for its prefix cache hit."""
         if request.generated:
             self.view.stalled[request.id] = request
         self.kv_cache.claim(request)
@@ -428,7 +444,11 @@ class Scheduler:
             self.view.enqueue(request)
 
     def _set_controls(self, controls: scheduler_commands.SetControls) -> None:
-        """Adopts the dispatcher's policy, estimates and operator's holds, and sorts the queue."""
+        """Applies new settings from the dispatcher, and sorts the waiting queue again.
+
+        They include the policy, the traffic statistics that it ranks by, and the tenants whose
+        requests the operator has blocked from starting.
+        """
         view = self.view
         queued = self.waiting.clear()
         policy = self._policies[controls.policy]

@@ -43,10 +43,12 @@ def headroom(running: int, kv_tokens: int) -> int:
 def cells_off_limits(
     request: ReplicaRequest, running: Iterable[ReplicaRequest], protected: Mapping[str, int]
 ) -> int:
-    """Returns how many cached tokens a request may not evict, as they are in others' quotas.
+    """Returns how many cached tokens a request may not evict, as other tenants' quotas cover them.
 
-    Quotas never keep a tenant from running at all. So an API key's only running request may evict
-    other keys' tokens, and an end user's only running request those of others behind the same key.
+    `protected` gives those tokens for each tenant. Quotas must never keep a tenant from running at
+    all, so there are two exceptions. If the request's API key has nothing else running, other keys'
+    quotas are ignored. If its end user has nothing else running, the quotas of the same key's other
+    end users are ignored.
     """
     tenant = request.account.tenant
     key = key_of(tenant)
@@ -62,9 +64,10 @@ def cells_off_limits(
 
 
 def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
-    """Returns whether starting a request pays off before the growing batch runs out of KV cache.
+    """Returns whether the KV cache will last long enough to make starting a request worthwhile.
 
-    The start has paid off once it has saved as much time as preempting the request would cost.
+    The batch grows with each step, and a full cache forces a preemption. The cache must last until
+    batching the request has saved as much time as preempting it would cost.
     """
     if not view.running:
         return True
@@ -88,9 +91,10 @@ def _memory_lasts(request: ReplicaRequest, view: ReplicaView) -> bool:
 
 
 def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
-    """Returns a request that can start while those ahead wait for a shared prefix's prefill.
+    """Returns a queued request that can start ahead of those waiting for a shared prefix, or None.
 
-    A free slot is kept for each request that is passed, so passing it does not delay it.
+    Those wait while another request prefills the prefix, so that they can reuse its KV cache. A
+    free slot is left for each one that is skipped, so none is delayed.
     """
     free_slots = max(0, view.slots - len(view.running))
     for request in islice(view.queue.in_order(), free_slots):
@@ -100,9 +104,10 @@ def next_past_prefix_waiters(view: ReplicaView) -> ReplicaRequest | None:
 
 
 def obstacle(view: ReplicaView) -> str:
-    """Returns why the first waiting request has not taken a free slot, or "" if none is free.
+    """Returns why the first waiting request has not started, although a slot is free.
 
-    "prefix" means that another request is prefilling its prefix, and "memory" that it does not fit.
+    "prefix" means that another request is prefilling its prefix, and "memory" that it does not fit
+    in the KV cache. The result is "" if no slot is free or no request is waiting.
     """
     if len(view.running) >= view.slots:
         return ""

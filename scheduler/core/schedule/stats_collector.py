@@ -57,7 +57,10 @@ class StatsCollector:
         self._stats.cache_matches[request.id] = (request.cached_tokens, request.offloaded_tokens)
 
     def returned(self, request: ReplicaRequest, kv_layout: KVLayout | None) -> None:
-        """Records that a request goes back to the dispatcher, with any KV cache exported for it."""
+        """Records that this replica gives an unfinished request back, to be routed again.
+
+        `kv_layout` describes the KV cache that was exported with the request, if any.
+        """
         self._stats.returned.append(request.id)
         if kv_layout is not None:
             self._stats.kv_layouts[request.id] = kv_layout
@@ -65,9 +68,10 @@ class StatsCollector:
     def started(
         self, request: ReplicaRequest, now: float, offloaded_tokens: int, common_tokens: int
     ) -> None:
-        """Records that a request has started. Call it after allocation, before the state changes.
+        """Records that a request has started or resumed running.
 
-        The cache hit is reported only for a request's first start, and not when it resumes.
+        Call it after the request's KV cache is allocated, and before `request.state` changes. The
+        prefix cache hit is reported only for a request's first start.
         """
         is_first = request.state is State.WAITING
         self._stats.events.append(

@@ -13,9 +13,9 @@ _MAX_TRIALS = 256.0
 class AcceptanceRates:
     """The estimated chance that a draft token is accepted, for each kind of draft token.
 
-    The caller numbers the kinds, for instance by the length of an n-gram match. `prior` is either
-    fixed rates, or a model's rates if these are one answer's. In that case the answer's rates start
-    from the model's, and each trial is recorded in both.
+    The caller numbers the kinds, for instance by the length of an n-gram match. `prior` gives the
+    starting rates. An instance for a whole model starts from a list of constants. An instance for
+    one answer starts from the model's instance, and records each outcome in both.
     """
 
     def __init__(self, prior: AcceptanceRates | Sequence[float]) -> None:
@@ -35,7 +35,10 @@ class AcceptanceRates:
         self._rescale(kind, 0.5 if self._trials[kind] > _MAX_TRIALS else 1.0)
 
     def decay(self, kept: float) -> None:
-        """Fades the acceptance counts, so that drafts which were given up on are tried again."""
+        """Multiplies the acceptance counts by `kept`, which moves the rates back towards the prior.
+
+        A kind of draft that was abandoned for its low rate is thus tried again eventually.
+        """
         for kind in range(len(self.chances)):
             self._rescale(kind, kept)
 

@@ -41,7 +41,7 @@ class DraftChoice(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """The tokens, attention and drafting time that one choice of drafts would add to a step."""
+    """One candidate choice of draft tokens for a step: its extra cost and its expected gain."""
 
     rows: int
     accepted: float  # The expected number of accepted tokens.
@@ -78,9 +78,10 @@ def choose_draft_lengths(
 ) -> DraftChoice:
     """Returns the draft lengths that give a step the most expected tokens a second.
 
-    `work` is the step without drafts, to which they may add `rows` tokens and `added_s` seconds.
-    `drafter` is the draft model's cost. `last_rows` is the previous step's number of tokens: a step
-    of the same size is cheaper on a backend that can replay its graph.
+    `work` describes the step without drafts. The drafts may add at most `rows` tokens and about
+    `added_s` seconds to it. `drafter` is the cost model of the draft model. `last_rows` is the
+    previous step's number of tokens: a step of the same size is cheaper on a backend that can
+    replay its graph.
     """
     if last_rows is None:
         last_rows = work.decodes
@@ -115,7 +116,7 @@ def choose_draft_lengths(
 
 
 def _work_with(option: _Option, work: StepWork, cost: CostModel, last_rows: int) -> StepWork:
-    """Returns the work of a decode step once an option's drafts are added to it."""
+    """Returns the cost model's inputs for a decode step that also verifies `option`'s drafts."""
     rows = work.decodes + option.rows
     if cost.masked_s and not cost.dense and option.rows and not option.equal_length:
         # With drafts of unequal lengths, each row attends over the other sequences' cells too.
@@ -137,7 +138,11 @@ def _likeliest_first_options(
     candidates: Mapping[int, DraftCandidate],
     drafter: CostModel | None,
 ) -> Iterator[_Option]:
-    """Yields the options of drafting the one likeliest token, the two likeliest, and so on."""
+    """Yields ever larger sets of draft tokens for a step, each with its cost and expected gain.
+
+    The first holds only the token that is likeliest to be accepted, across all the requests. Each
+    later set adds the next likeliest.
+    """
     accepted = 0.0
     context = 0
     drafting_s = 0.0
@@ -157,9 +162,10 @@ def _likeliest_first_options(
 def _equal_length_options(
     candidates: Collection[DraftCandidate], rows: int, drafter: CostModel | None
 ) -> Iterator[_Option]:
-    """Yields the options of giving every answer a draft of one token, of two, and so on.
+    """Yields the cost and gain of drafting one token for every request, then two, and so on.
 
-    Short drafts are padded. With equal lengths, llama.cpp attends over each sequence separately.
+    Shorter drafts are padded to that length. Equal lengths can be faster, because llama.cpp then
+    computes each sequence's attention over only its own KV cache.
     """
     longest = min(rows // len(candidates), *(candidate.max_length for candidate in candidates))
     context = sum(candidate.context for candidate in candidates)

@@ -24,7 +24,7 @@ NgramHashes = tuple[int, int, int]
 
 
 def ngram_hashes(last: Sequence[Any]) -> Any:
-    """Returns hashes of the last 8, 4 and 2 of eight tokens.
+    """Returns the hashes of the 8-gram, 4-gram and 2-gram that end a list of eight tokens.
 
     Given eight numpy arrays instead, it hashes many positions at once and returns three arrays.
     """
@@ -68,9 +68,10 @@ class NgramIndex:
         self.tokens.append(token)
 
     def find(self, hashes: NgramHashes, text: Sequence[int], limit: int) -> tuple[int, int]:
-        """Finds the last tokens of another `text`, by their n-gram `hashes`, in the indexed text.
+        """Looks for the last tokens of `text` in the indexed text, to draft what followed them.
 
-        Returns the position after the match and its length up to `limit`, or (0, 0) if none.
+        `hashes` are the hashes of the n-grams that end `text`. Returns the position after the match
+        and the match's length, capped at `limit`, or (0, 0) if there is no match.
         """
         for ngram_hash, length in zip(hashes, _NGRAM_LENGTHS, strict=True):
             position = self._table[ngram_hash & self._mask]
@@ -82,7 +83,10 @@ class NgramIndex:
         return 0, 0
 
     def match_length(self, position: int, text: Sequence[int], limit: int) -> int:
-        """Returns how many of the last tokens of `text`, up to `limit`, also precede `position`."""
+        """Returns how many of `text`'s last tokens equal the indexed tokens before `position`.
+
+        The count stops at `limit`.
+        """
         tokens = self.tokens
         count = 0
         while count < limit and tokens[position - 1 - count] == text[-1 - count] != SEPARATOR:
@@ -100,7 +104,10 @@ class RecentAnswers:
         return self._indexes.get(tenant)
 
     def add(self, tenant: str, answer: Sequence[int]) -> None:
-        """Indexes a finished answer. A tenant's full index is rebuilt from its newer half."""
+        """Adds a finished answer to its tenant's n-gram index, as a source of later drafts.
+
+        If that index is full, its older half is dropped first.
+        """
         half = _RECENT_TOKENS // 2
         index = self._indexes.pop(tenant, None)
         if index is None or len(index.tokens) + len(answer) > _RECENT_TOKENS:

@@ -143,7 +143,11 @@ class NgramProposer:
             self._find_better_match()
 
     def _kind(self, ahead: int) -> int:
-        """Returns which acceptance rate applies to the draft token `ahead` places from now."""
+        """Returns the index of the acceptance rate for the draft token `ahead` places from now.
+
+        A rate is learned for each source of text, such as the prompt, and each range of match
+        lengths.
+        """
         bucket = _BUCKET_OF[min(_LONGEST_MATCH, self._matched + ahead)]
         return self._source * len(_BUCKET_STARTS) + bucket
 
@@ -154,7 +158,11 @@ class NgramProposer:
         self._matched = matched
 
     def _find_better_match(self) -> None:
-        """Picks the text to draft from: a long match that broke off, or else the likeliest one."""
+        """Chooses the place in a known text, such as the prompt, from which to copy draft tokens.
+
+        It first tries to rejoin a long passage that the answer was copying until it diverged.
+        Failing that, it takes the n-gram match with the highest learned acceptance rate.
+        """
         is_on_expected_text = self._position and self._source in (_PREDICTION, _RESUMED_MATCH)
         if self._broken is not None and not is_on_expected_text:
             self._resume(self._broken)

@@ -25,7 +25,10 @@ class DraftSavings:
         self._totals = OrderedDict[_Key, tuple[float, float]]()  # Tokens generated, and saved.
 
     def add(self, request: Request) -> None:
-        """Adds what drafts saved a completed request to its tenant's mean and the overall one."""
+        """Records the decode work that speculative decoding saved one completed request.
+
+        It updates two moving averages: that of the request's tenant, and that of all tenants.
+        """
         for tenant in (None, request.account.tenant):
             key = (request.model, request.spec.has_prediction, tenant)
             generated, saved = self._totals.pop(key, (0.0, 0.0))

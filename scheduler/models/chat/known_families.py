@@ -49,7 +49,10 @@ def _deepseek_dsml_calls(block_tag: str) -> ToolCallSyntax:
 
 
 def _glm_calls(gap: str) -> ToolCallSyntax:
-    """Returns GLM's tool call syntax, with the whitespace that one version puts between tags."""
+    """Returns GLM's tool call syntax, with `gap` as the whitespace between tags.
+
+    That whitespace differs between versions of GLM.
+    """
     return ToolCallSyntax(
         opener="<tool_call>",
         head=f"$name{gap}",

@@ -268,7 +268,7 @@ class ChatFormat:
         return tuple(markers)
 
     def _escape(self, value: Any) -> Any:
-        """Deep-copies a client's value, so altered that none of its text becomes a special token.
+        """Returns a deep copy of a client's value, whose text cannot tokenize as a special token.
 
         A random marker is put after the first character of each "<|im_end|>" or the like. The
         rendered prompt is later split at the markers, and the pieces are tokenized separately.
@@ -285,7 +285,10 @@ class ChatFormat:
         return value
 
     def _reasoning_variables(self, effort: str | None) -> dict[str, Any]:
-        """Returns the template variables that select a reasoning effort, or the nearest one."""
+        """Returns the chat template variables that select a reasoning effort.
+
+        If the template does not accept `effort`, the nearest level that it accepts is used.
+        """
         family = self.family
         enabled = effort != "none"
         variables: dict[str, Any] = {"enable_thinking": enabled}
@@ -304,7 +307,10 @@ class ChatFormat:
         return variables
 
     def _stage_after(self, prompt: str) -> AnswerStage:
-        """Returns whether the model starts before, in or after reasoning, by the prompt's end."""
+        """Returns the output parser's initial state, judging by the tag that ends the prompt.
+
+        For example, after "<think>" the model's output starts inside its reasoning.
+        """
         family = self.family
         if family.has_channels:
             return AnswerStage.START
@@ -327,7 +333,10 @@ class ChatFormat:
     def _space_before_answer(
         self, renderer: PromptRenderer, variables: Mapping[str, Any], after_user: str
     ) -> str:
-        """Returns the whitespace that the template puts between a generation prompt and text."""
+        """Returns the whitespace that the chat template puts before an assistant message's text.
+
+        Only whitespace that the generation prompt does not already include is counted.
+        """
         marker = self._break_marker
         turns = [Turn("user", marker), Turn("assistant", marker), Turn("user", "Hello")]
         between_texts = renderer.render(turns, (), variables).split(marker)[-2]
@@ -367,8 +376,8 @@ def _find_special_tokens(
 ) -> list[SpecialToken]:
     """Returns a vocabulary's control tokens, and its user-defined ones that look like tags.
 
-    Only the first 2,048 can be told apart from plain text in the output, so those that the chat
-    template or the tool call syntax uses come first.
+    The output parser can tell only the first 2,048 in the list from plain text of the same
+    spelling. So the tokens that the chat template or the tool call syntax uses are put first.
     """
     family_markup = repr(family).replace("\\'", "'")
 

@@ -76,7 +76,11 @@ class SpecialTokens:
         return self._any_spelling.sub(lambda match: self._placeholder_by_spelling[match[0]], text)
 
     def to_visible_text(self, text: str) -> str:
-        """Returns output for a client: tags such as <think> are written out, control tokens not."""
+        """Returns detokenized output as a client should see it, without placeholder characters.
+
+        Each placeholder stands for a special token. A tag such as <think> becomes its text, and a
+        control token is dropped.
+        """
         return text if text.isascii() else text.translate(self._visible_spellings)
 
     def to_spellings(self, text: str) -> str:

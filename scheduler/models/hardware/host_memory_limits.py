@@ -33,9 +33,11 @@ class HostMemoryBudget(NamedTuple):
     limit_bytes: float | None = None  # If this is None, the limit follows the free memory.
 
     def cache_bytes(self, sharing: int = 1, held_bytes: int = 0) -> float:
-        """Returns the limit for a prefix cache that now holds `held_bytes` of host memory.
+        """Returns how many bytes of host memory one replica's prefix cache may use.
 
-        Call this after loading the model, since the default depends on how much memory is free.
+        That is `--host-memory` if it was given. The default is a share of the available memory,
+        split among `sharing` replicas, so call this after loading the model. `held_bytes` is what
+        the cache already uses, which counts as available.
         """
         if self.limit_bytes is not None:
             return self.limit_bytes

@@ -50,7 +50,10 @@ class LoadOptions:
 
     @property
     def max_full_contexts(self) -> int:
-        """The largest useful KV cache, as a multiple of the model's context length."""
+        """The largest useful KV cache, as a multiple of the model's context length.
+
+        That is one full context for each slot, up to a fixed limit under `--slots auto`.
+        """
         return min(self.slots, _MAX_AUTO_CONTEXTS) if self.auto_slots else self.slots
 
 

@@ -27,11 +27,15 @@ class MemoryEstimate(NamedTuple):
     pinned: bool = False
 
     def kv_tokens(self, offered_tokens: int) -> int:
-        """Returns the size of the model's KV cache, if it may have up to `offered_tokens`."""
+        """Returns the tokens of KV cache that the model takes when it is allowed `offered_tokens`.
+
+        It never takes more than its own maximum, and a model with a fixed size always takes that
+        size.
+        """
         return self.max_kv_tokens if self.is_fixed else min(offered_tokens, self.max_kv_tokens)
 
     def size_bytes(self, offered_tokens: int) -> int:
-        """Returns the model's total memory, if its KV cache may have up to `offered_tokens`."""
+        """Returns the model's total memory, when its KV cache is allowed `offered_tokens`."""
         return self.base_bytes + self.kv_bytes_per_token * self.kv_tokens(offered_tokens)
 
 
@@ -40,9 +44,10 @@ def split_kv_budget(
 ) -> list[int]:
     """Returns the size of each model's KV cache, in tokens.
 
-    If all the models can be loaded together, each is offered the same number of tokens. Otherwise
-    the pinned and the small models are taken to stay loaded, with KV caches of the default size.
-    Each other model then gets the largest KV cache that fits beside those.
+    If all the models can be loaded together, each gets the same size, as far as its own limit
+    allows. Otherwise the pinned (never swapped out) and the small models are assumed to stay
+    loaded, with KV caches of the default size. Each other model then gets the largest KV cache that
+    fits beside those.
     """
     max_loaded = max_loaded or len(models)
     if max_loaded >= len(models):

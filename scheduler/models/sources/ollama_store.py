@@ -123,7 +123,10 @@ class OllamaModel:
             )
 
     def link_weights(self) -> Path:
-        """Returns a symlink to the weights that is named after the model, so nothing is copied."""
+        """Creates a symlink such as "NAME.gguf" to the model's weights blob, and returns its path.
+
+        The link is in InferQueue's cache folder. It gives the blob the model's name without a copy.
+        """
         blob = self.blobs["model"].absolute()
         folder = _links_dir() / hashlib.sha256(bytes(blob)).hexdigest()[:16]
         link = folder / f"{self.name.replace('/', '--')}.gguf"
@@ -184,7 +187,7 @@ def installed_names_hint() -> str:
 
 
 def is_weights_link(path: Path) -> bool:
-    """Returns whether a path is one of the symlinks that lead to weights in Ollama's store."""
+    """Returns whether a path is one of InferQueue's own symlinks to a GGUF in Ollama's store."""
     return path.parent.parent == _links_dir()
 
 

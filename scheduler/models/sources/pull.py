@@ -149,7 +149,10 @@ def check_gguf(path: Path) -> None:
 
 
 def _starter_name(model: str) -> str | None:
-    """Returns the repo of the small built-in starter model that `--model` names, ignoring case."""
+    """Returns the Hugging Face repo of the small built-in model that `model` names, or else None.
+
+    The comparison ignores case.
+    """
     return next((name for name in _ALL_STARTERS if name.lower() == model.lower()), None)
 
 

@@ -75,9 +75,11 @@ class OnlinePredictor:
 
     @property
     def best_learner(self) -> str:
-        """The name of the method to predict by: DistilBERT, unless another is clearly better now.
+        """The name of the learner that should predict answer lengths now.
 
-        Without a regression head, the default is the prompt's length.
+        The default is the DistilBERT learner or, if there is no regression head, the one that goes
+        by prompt length. Another is chosen if its recent loss is clearly lower, or if `only` named
+        it.
         """
         if self._only:
             return self._only
@@ -197,8 +199,9 @@ def _distilbert_inputs(
 
 
 def _tenant_group(prompt: PromptSummary) -> int:
-    """Returns the key under which a Kalman filter learns how long one tenant's answers run.
+    """Returns the integer key under which a Kalman filter learns one tenant's answer lengths.
 
-    It lies above 32 bits, so that it cannot equal the hash of a prompt's opening, the other key.
+    Such filters are also keyed by 32-bit hashes of how prompts begin. This key is at least 2**32,
+    so the two kinds cannot collide.
     """
     return (1 << 32) + zlib.crc32(prompt.tenant.encode())

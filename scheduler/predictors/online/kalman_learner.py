@@ -41,7 +41,11 @@ _MAX_TAIL_Z = 35.0
 
 @dataclass(frozen=True)
 class LearnerInputs:
-    """What a Kalman filter needs of one prompt: the length to correct, and features to do it by."""
+    """The Kalman filter's inputs for one prompt: a first guess of answer length, and features.
+
+    The filter computes a correction to that guess from the prompt's features and from the groups
+    that the prompt belongs to, such as its tenant.
+    """
 
     base: float  # The log length that the learner corrects.
     spread: float  # The expected size of the error, in log length.
@@ -94,7 +98,8 @@ class KalmanLearner:
     def learn(self, inputs: LearnerInputs, tokens: int, censored: bool) -> float | None:
         """Updates the filter with an answer's length, and returns the error made, in log length.
 
-        Returns None if the answer was cut off short of the prediction, which hides the error.
+        `censored` means that the answer was cut off after `tokens` tokens. If that is short of the
+        prediction, the true error is unknown and the result is None.
         """
         error = math.log(max(1, tokens)) - self.log_length(inputs)
         self._covariance[0, 0] += _INTERCEPT_DRIFT
@@ -132,7 +137,11 @@ class KalmanLearner:
         return error if error > 0 or not censored else None
 
     def _track_bias(self, z: float) -> None:
-        """Makes the filter adapt faster after many errors of one sign, which mean new traffic."""
+        """Tracks the mean of recent errors, and makes the filter adapt faster if it is far from 0.
+
+        `z` is the latest error, in standard deviations. Many errors of one sign suggest that the
+        traffic has changed, so the stored errors are discarded too.
+        """
         self._bias += _BIAS_RATE * (min(1.0, max(-1.0, z)) - self._bias)
         if abs(self._bias) > _BIAS_ALARM:
             self._bias = 0.0
@@ -149,7 +158,10 @@ class KalmanLearner:
         }
 
     def restore(self, arrays: Arrays) -> None:
-        """Takes over the state from `to_arrays`. Raises ValueError if it is of another shape."""
+        """Loads the filter's state, as `to_arrays` saved it.
+
+        Raises ValueError if the saved weights or covariance differ in shape from this filter's.
+        """
         weights = arrays["weights"]
         covariance = arrays["covariance"]
         if weights.shape != self._weights.shape or covariance.shape != self._covariance.shape:

@@ -48,15 +48,20 @@ class _History(NamedTuple):
 
 
 class RecurringPrompts:
-    """Predicts a recurring prompt's answer length from its past, if that beats other methods."""
+    """Predicts an answer's length from earlier answers to prompts that began with the same text.
+
+    It predicts only where that has been more accurate than the general length predictor.
+    """
 
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}  # The least recently used is first.
 
     def predict(self, template: int) -> LengthDistribution | None:
-        """Returns the answer length of prompts that open alike, or None if it is not dependable.
+        """Returns the distribution of answer lengths for prompts that begin with the same text.
 
-        `template` is the hash of that opening.
+        `template` is the hash of that text. The result is None if there are too few earlier
+        answers, or if their mean has not predicted clearly better than the general length
+        predictor.
         """
         history = self._histories.get(template)
         if history is None or history.answers < _MIN_ANSWERS:
@@ -67,7 +72,12 @@ class RecurringPrompts:
         return length_distribution(history.mean, spread, PRIOR_ERRORS)
 
     def learn(self, template: int, tokens: int, censored: bool, learner_log_tokens: float) -> None:
-        """Records an answer's length under its prompt's opening, and the general method's error."""
+        """Adds an answer's length to the history of the prompts that begin with the same text.
+
+        `template` is the hash of that text, and `censored` means that the answer was cut off.
+        `learner_log_tokens` is the general length predictor's estimate, whose error is recorded for
+        comparison.
+        """
         history = self._histories.pop(template, _History())
         log_tokens = math.log(max(1, tokens))
         # An answer that was cut off is informative only if it had already passed the mean.

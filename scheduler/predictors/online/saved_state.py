@@ -19,8 +19,8 @@ _FILE_FORMAT = 1
 def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:
     """Returns the file in which the length predictor keeps what it has learned about one model.
 
-    The name includes the regression head's checksum, since corrections to one head are of no use to
-    another.
+    `head` is the predictor's pretrained regression layer. Its checksum is in the file's name,
+    because what is learned while serving corrects the errors of that one layer.
     """
     name = re.sub(r"[^\w.-]", "_", model)[:120]
     return state_dir / "predictor" / f"{name}.{head.identity if head else 0:08x}.npz"

@@ -66,8 +66,8 @@ class ServedModel:
 class UnavailableModel(NamedTuple):
     """A configured model that cannot take requests.
 
-    Either its files could not be fetched or read, or it has been changed and its old version has
-    yet to be unloaded.
+    Either its files could not be fetched or read, or its config or files have changed and the
+    weights from before the change are still loaded.
     """
 
     settings: ModelSettings
@@ -124,10 +124,12 @@ class ModelCatalog:
     ) -> ServedModel:
         """Returns the model that serves a request for `name`, or raises ModelError.
 
-        A name or alias that matches always decides. Otherwise the candidates are the models of
-        this `kind`, narrowed to those whose codec `supports` the request if there are any such.
-        If there is only one, it serves any unknown name. With `exact` it does not, and neither does
-        an embedding or reranking model, since two models' vectors or scores cannot be compared.
+        A model with that name or alias is always the one chosen. Otherwise the candidates are the
+        models of this `kind`, preferring those whose tokenizer and chat format pass the test
+        `supports`. An empty name gets the first candidate. An unknown name gets the model with the
+        alias "*", or else the only candidate if there is just one. That last rule is off if `exact`
+        is True, and for embedding and reranking, since two models' vectors or scores cannot be
+        compared.
         """
         wanted = normalize_model_name(name)
         # An unavailable model keeps its place, or its requests would go to another model.
@@ -188,11 +190,11 @@ def _fallback(
     never_opened: Sequence[_ListedModel],
     exact: bool,
 ) -> _ListedModel | None:
-    """Chooses the model for a request whose model name is empty or unknown, or returns None.
+    """Returns the model for a request whose model name is empty or unknown, or None.
 
-    No name gets the first candidate. An unknown name gets the model with the alias "*", or else the
-    only candidate. With `exact`, a repository or file name is tried first, and being the only
-    candidate is not enough.
+    An empty name gets the first of `candidates`. An unknown name gets the model with the alias "*",
+    or else the only candidate if there is just one. If `exact` is True, the name is first compared
+    with the models' repository and file names, and the only-candidate rule is off.
     """
     if candidates and not wanted:
         return candidates[0]

@@ -41,7 +41,11 @@ class CatalogBuilder:
     def __init__(
         self, host_memory: HostMemoryBudget | None = None, survey: AvailableMemory | None = None
     ) -> None:
-        """Models are sized for `survey`, a remote replica's memory, or else for this machine."""
+        """Creates a builder that has opened no model yet.
+
+        `survey` is a remote replica's available memory. Models' KV caches are sized to fit it, or
+        to fit this machine if it is None.
+        """
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
         # These four are by model name.
         self._opened: dict[str, OpenedModel] = {}
@@ -179,7 +183,10 @@ class CatalogBuilder:
                 self._failures[entry] = _Failure(cause, ModelFileWatcher(failed.files.paths))
 
     def drop_superseded(self) -> None:
-        """Frees the old models kept as fallbacks, once their replacements load or are removed."""
+        """Forgets the previous configuration of each changed model, once it is no longer needed.
+
+        It is kept as a fallback until the new configuration has loaded, or the model is removed.
+        """
         untried = {name for name, model in self._opened.items() if not model.files.was_loaded}
         self._last_good = {name: good for name, good in self._last_good.items() if name in untried}
 

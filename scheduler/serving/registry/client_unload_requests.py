@@ -31,9 +31,10 @@ class ClientUnloads:
         self._pending.pop(model, None)
 
     def request_ended(self, model: str, tenant: str, now: float) -> None:
-        """Records that a tenant has just used a model, so that others may not unload it.
+        """Records that a tenant has just used a model, so that other tenants may not unload it.
 
-        The last two tenants suffice to tell whether anyone but the asker has used it.
+        Only the model's last two distinct tenants are kept. Whichever tenant asks to unload it, the
+        latest other user is one of those two.
         """
         users = self._last_users.get(model, {})
         others = [(name, used_s) for name, used_s in users.items() if name != tenant]

@@ -57,7 +57,10 @@ class AvailableMemory(NamedTuple):
 def measure_available_memory(
     host_memory: HostMemoryBudget, replicas_per_node: int = 1
 ) -> AvailableMemory:
-    """Measures this machine's GPUs, or without any, one replica's part of the host memory."""
+    """Returns the memory available for models: that of this machine's GPUs, if it has any.
+
+    Otherwise it is one replica's share of the host memory, which `replicas_per_node` divide.
+    """
     from scheduler.backends.llama import devices
 
     gpus = devices.gpus()
@@ -69,7 +72,8 @@ def measure_available_memory(
 class OpenedModel(NamedTuple):
     """A model that has been fetched, with its tokenizer read and its memory needs estimated.
 
-    Its weights are not loaded. `ModelOpener.served_model` adds its aliases, pin and keep-alive.
+    Its weights are not loaded. `ModelOpener.served_model` combines it with the operator's settings,
+    such as its aliases and how long it stays loaded when idle.
     """
 
     codec: Codec
@@ -85,14 +89,20 @@ class ModelOpener:
     """Fetches models, reads their tokenizers, and sizes their KV caches for a replica's memory."""
 
     def __init__(self, host_memory: HostMemoryBudget, survey: AvailableMemory | None) -> None:
-        """`survey` is the memory available to models. Without it, this machine's is measured."""
+        """`survey` is the memory that a replica has available for models.
+
+        If it is None, this machine's memory is measured instead.
+        """
         self._host_memory = host_memory
         self._survey = survey
         self._versions = itertools.count()
 
     @property
     def budget_bytes(self) -> int | None:
-        """The memory that a replica's loaded models share, or None if only mocks are served."""
+        """The memory that a replica's loaded models share, or None if it has not been measured.
+
+        Memory is measured only once a model needs a real engine rather than the mock one.
+        """
         return self._survey.budget_bytes if self._survey else None
 
     def open(self, spec: ModelSpec, model_count: int) -> OpenedModel:
@@ -160,7 +170,10 @@ class ModelOpener:
         return divided
 
     def served_model(self, spec: ModelSpec, model: OpenedModel, is_default: bool) -> ServedModel:
-        """Returns a model ready to serve, with default step and load times until they are timed."""
+        """Combines a fetched model with the operator's settings for it, such as its aliases.
+
+        Its step time and load time are default estimates, since the model has not yet been timed.
+        """
         codec = model.codec
         options = model.options
         kv_tokens = model.memory.max_kv_tokens

@@ -40,7 +40,7 @@ class _Change(NamedTuple):
 class ModelManager:
     """Tells the dispatcher which models are served, and how their loads and unloads went.
 
-    Only the service's thread may call it, except for `is_loaded` and `health`.
+    Only the thread that drives the dispatcher may call it, except for `is_loaded` and `health`.
     """
 
     def __init__(self, registry: ModelRegistry, dispatcher: Dispatcher, bus: EventBus) -> None:
@@ -56,8 +56,8 @@ class ModelManager:
     def start(self, on_catalog: Callable[[ModelCatalog], None]) -> None:
         """Starts watching for changes to the models' config and files.
 
-        `on_catalog` gets each new set of models on another thread, and must have the service's
-        thread pass it to `switch_catalog`.
+        After a change, the watcher's thread calls `on_catalog` with the new set of models. That
+        callback must hand the set to the thread that drives the dispatcher, for `switch_catalog`.
         """
         self._warnings.report_catalog(self._registry.catalog)
         self._registry.start(on_catalog, self._warnings.report_build_error)
@@ -68,9 +68,10 @@ class ModelManager:
         return any(instance.model == model and instance.state == "loaded" for instance in instances)
 
     def health(self) -> Literal["ok", "degraded", "loading", "failed"]:
-        """Returns "ok" if every model can answer, and "degraded" if only some can.
+        """Returns the models' overall health: "ok", "degraded", "loading" or "failed".
 
-        It is "loading" if none is loaded and a load is overdue, and "failed" if all have failed.
+        "failed" means that every model has failed. "loading" means that no model is loaded, and a
+        load is taking too long. "degraded" is any other case of a failed model or an overlong load.
         """
         instances = self._dispatcher.instances()
         catalog = self._registry.catalog
@@ -97,8 +98,8 @@ class ModelManager:
     def switch_catalog(self, catalog: ModelCatalog) -> None:
         """Starts serving a new set of models.
 
-        A model that has changed switches over later, in `check_models`, once its old version is
-        gone.
+        If a model's files or config have changed, its old copy must be unloaded first.
+        `check_models` finishes that replacement later.
         """
         self._update_catalog(catalog)
         self._warnings.report_bad_entries(self._registry.catalog)
@@ -114,7 +115,10 @@ class ModelManager:
         self._block_loads_that_would_fail()
 
     def _advance_changes(self, catalog: ModelCatalog) -> None:
-        """Notes which models are being replaced, and loads each replacement that is now ready."""
+        """Updates the record of which models are being replaced after a change of files or config.
+
+        A replacement is loaded as soon as it appears among the servable models of `catalog`.
+        """
         replacing = {name for name, one in self._changes.items() if one.stage is _Stage.REPLACING}
         outdated = {name: one for name, one in self._changes.items() if name not in replacing}
         self._changes = {}
@@ -148,9 +152,10 @@ class ModelManager:
             self._dispatcher.block_load(instance.name, blocker, self._bus.now())
 
     def check_models(self) -> None:
-        """Continues replacing changed models, retries failed loads, and warns of slow ones.
+        """Does the models' periodic upkeep, which must follow each `Dispatcher.decide`.
 
-        Call it after each `Dispatcher.decide`.
+        It continues replacing models whose files or config have changed, retries a load if every
+        model has failed, and warns of slow loads.
         """
         if self._registry.is_changing:
             self._update_catalog()
@@ -183,16 +188,20 @@ class ModelManager:
     # The replicas' loads.
 
     def is_current(self, loaded: ModelLoaded) -> bool:
-        """Whether the model that a replica has just loaded is still the version being served."""
+        """Returns whether a model that a replica has just loaded is still the one to serve.
+
+        It is not if the model was removed, or replaced by a new version, during the load.
+        """
         return any(
             model.name == loaded.info.name and model.version == loaded.model_version
             for model in self._registry.catalog.models
         )
 
     def mark_loaded(self, model: str) -> None:
-        """Records that a model's files have loaded, so that its config can serve as a fallback.
+        """Records that a model has loaded, and starts hashing its files to detect changes.
 
-        A remote replica has its own record of its own copies of the files, which its loader marks.
+        Its config can then serve as a fallback if a later edit is bad. This covers only this
+        machine's files, since a remote replica tracks its own copies.
         """
         self._registry.find(model).files.note_loaded()
 
@@ -237,7 +246,7 @@ class ModelManager:
         self._dispatcher.load_model(model, self._bus.now())
 
     def unload(self, model: str) -> None:
-        """Unpins a model, and unloads it once it has no work."""
+        """Unloads a model once it has no requests, even if it was pinned to stay in memory."""
         self.set_pinned(model, False)
         self._dispatcher.unload_model(model)
 

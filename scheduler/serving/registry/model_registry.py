@@ -115,7 +115,7 @@ class ModelRegistry:
         self._in_use[first.name] = first
 
     def with_models(self, settings: Settings) -> Settings:
-        """Returns a copy of `settings` that lists the catalog's models.
+        """Returns a copy of the scheduler's `settings` that lists the models now being served.
 
         The copy also says how many of them may be loaded at once, and in how much memory.
         """
@@ -136,8 +136,8 @@ class ModelRegistry:
     ) -> None:
         """Starts one thread that watches the model files, and one that rebuilds the served models.
 
-        The second calls `on_catalog` with each new set of models, or `on_error` if it cannot build
-        one.
+        The rebuilding thread calls `on_catalog` with each new set of models, or `on_error` if it
+        cannot build one.
         """
         threading.Thread(
             target=self._build_catalogs, args=(on_catalog, on_error), name="catalog", daemon=True
@@ -196,17 +196,20 @@ class ModelRegistry:
         return len(self.catalog.models) < len(self._wanted.models)
 
     def set_pinned(self, name: str, pinned: bool) -> None:
-        """Overrides whether the config keeps a model loaded, as of the next `update_catalog`."""
+        """Sets whether a model must stay loaded, overriding the config's `pinned`.
+
+        This takes effect at the next call of `update_catalog`.
+        """
         self._pins[name] = pinned
 
     def update_catalog(
         self, names_in_use: Collection[str], wanted: ModelCatalog | None = None
     ) -> None:
-        """Switches the served models to the `wanted` ones, except where an old version is in use.
+        """Switches the set of served models to `wanted`, or by default to the last set given.
 
-        The dispatcher knows one version of each name. So a model's new version is listed as
-        unavailable until the dispatcher has dropped the old one from `names_in_use`. Without
-        `wanted`, the last one given still holds.
+        `names_in_use` are the models that the dispatcher still has. It cannot have two versions of
+        one name. So if such a model has changed, its new version is listed as unavailable until a
+        later call finds the name no longer in use.
         """
         if wanted is not None:
             self._wanted = wanted
@@ -232,7 +235,11 @@ class ModelRegistry:
             self._outgoing_until_s.clear()
 
     def _with_new_settings(self, old: ServedModel, new: ServedModel) -> ServedModel:
-        """Returns a model with its reconfigured settings, but the same KV cache size and costs."""
+        """Returns the model `old` with the scheduler settings of `new`, its reconfigured form.
+
+        The old KV cache size and step-time model are kept, since the model is not reloaded. So is
+        an operator's choice to keep the model loaded or not.
+        """
         pinned = self._pins.get(new.name, new.settings.pinned)
         settings = replace(
             new.settings, kv_tokens=old.settings.kv_tokens, cost=old.settings.cost, pinned=pinned

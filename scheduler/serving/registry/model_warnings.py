@@ -56,12 +56,15 @@ class ModelWarnings:
             self.warn_once(model.name, model.codec.card.notices)
 
     def report_build_error(self, error: Exception) -> None:
-        """Reports that a change to the list of models failed altogether, and was not applied."""
+        """Warns that updating the list of served models failed, so that the old list stays."""
         text = f"{describe_error(error)} The models stay as they were."
         self._bus.set_status("models", False, text)
 
     def report_bad_entries(self, catalog: ModelCatalog) -> None:
-        """Shows or clears the warning that some models still run on their last working config."""
+        """Shows or clears the warning that some models' edited settings could not be applied.
+
+        Each such model is still served, with the last settings that worked.
+        """
         text = " ".join(
             f"{name} goes on under its last good entry. {cause}"
             for name, cause in catalog.bad_entries.items()

@@ -53,10 +53,10 @@ class ReplicaManager:
         self._clocks_synced_s = 0.0
 
     def accept(self, received: FromReplica) -> ReplicaMessage | None:
-        """Returns a replica's message, or None if that replica has already been given up as dead.
+        """Returns a replica's message for handling, or None if that replica was declared dead.
 
-        If a replica comes up with a model that has since changed, its message becomes a
-        `ReplicaStopped`, so that it is restarted.
+        If a new replica reports loading a model that has since been changed, a `ReplicaStopped` is
+        returned instead, so that the replica is restarted.
         """
         message = received.message
         if (
@@ -149,7 +149,11 @@ class ReplicaManager:
             self._bus.log("error", str(error))
 
     def update_cluster_status(self, replica_count: int | None, problem: str) -> None:
-        """Starts replicas on any new nodes, and shows or clears the cluster's problem."""
+        """Records how many replicas the Ray cluster now has room for, and publishes its health.
+
+        Replicas are started to fill any new room. A `replica_count` of None leaves the count
+        unchanged, and an empty `problem` means that the cluster is healthy.
+        """
         if replica_count is not None:
             self._supervisor.set_cluster_capacity(replica_count)
         self._set_status("cluster", problem, "Ray is in order")
@@ -191,7 +195,10 @@ class ReplicaManager:
         return "; ".join(failures)
 
     def _set_status(self, part: str, problem: str, text_if_fine: str) -> None:
-        """Publishes a component's health if it has changed. It is silent until a first problem."""
+        """Publishes the health of one part of the server, such as "cluster", if it has changed.
+
+        An empty `problem` means healthy. That is published only after an earlier problem.
+        """
         before = self._bus.request_log.statuses.get(part)
         text = problem or text_if_fine
         if text != (before.text if before else text_if_fine):

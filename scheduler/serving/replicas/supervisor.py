@@ -96,7 +96,11 @@ class ReplicaSupervisor:
     def __init__(
         self, count: int, start: StartReplica, post: Callable[[FromReplica], None], clustered: bool
     ) -> None:
-        """Starts `count` replicas. `post` puts one of their messages in the service's inbox."""
+        """Starts `count` replicas, each by a call of `start`.
+
+        `post` delivers a replica's message to the server's main loop. `clustered` says whether the
+        replicas are Ray actors rather than local threads.
+        """
         self.clustered = clustered
         self._replicas: dict[str, SupervisedReplica] = {}
         self._start = start
@@ -133,10 +137,10 @@ class ReplicaSupervisor:
         return next(causes, "").rstrip(".")
 
     def send(self, name: str, batch: CommandBatch) -> None:
-        """Sends commands to a replica, or drops them if it is not running.
+        """Sends commands to the replica called `name`, or drops them if it is not running.
 
-        The handle is a `ThreadReplica`, or on a cluster a `RemoteReplica`. Either way the commands
-        reach `Worker._handle_message`, on the replica's thread.
+        They go through a `ThreadReplica`, or on a cluster a `RemoteReplica`, and reach
+        `Worker._handle_message` on the replica's thread.
         """
         handle = self._replicas[name].handle
         if handle is not None:
@@ -164,10 +168,10 @@ class ReplicaSupervisor:
         return message
 
     def _mark_up(self, replica: SupervisedReplica, loaded: ModelLoaded) -> ReplicaMessage:
-        """Marks a replica as serving, and returns its `loaded` message.
+        """Marks a replica as serving once its model has loaded, and returns `loaded` unchanged.
 
         If a restarted local replica got a smaller KV cache or fewer GPU layers than before, the
-        result is a `ReplicaStopped` instead.
+        result is a `ReplicaStopped` message instead.
         """
         first = replica.first_load
         if first is None or self.clustered or first.info.name != loaded.info.name:
@@ -207,7 +211,10 @@ class ReplicaSupervisor:
         replica.incarnation += 1
 
     def check(self) -> None:
-        """Reports stuck replicas as stopped, and restarts lost ones. Call it every second or so."""
+        """Reports stuck replicas as stopped, and restarts dead ones whose retry delay has passed.
+
+        Call it every second or so. A long gap between calls is taken for a suspended machine.
+        """
         now = time.monotonic()
         was_suspended = now - self._last_check_s > _SUSPENDED_AFTER_S
         self._last_check_s = now
@@ -247,7 +254,10 @@ class ReplicaSupervisor:
             self._launch(name)
 
     def set_cluster_capacity(self, capacity: int) -> None:
-        """Starts more replicas when the cluster has grown, unless existing ones wait for a node."""
+        """Records how many replicas the cluster has room for, and starts more if that has grown.
+
+        Existing replicas that still wait for a node take up the new room first.
+        """
         active = [one for one in self._replicas.values() if not one.is_retired]
         gained = capacity - max(self._cluster_capacity, len(active))
         self._cluster_capacity = capacity
@@ -274,7 +284,7 @@ class ReplicaSupervisor:
             replica.state = "drained"
 
     def resume(self, name: str) -> None:
-        """Puts a replica back to work, which starts it again if it is drained or lost."""
+        """Puts a replica back in service: cancels its drain, or restarts it if it is down."""
         replica = self._find(name)
         self._require_not_stopping(name)
         if replica.is_up:
@@ -299,7 +309,7 @@ class ReplicaSupervisor:
             raise InferQueueError(f"Replica {name} is still stopping. Try again in a moment.")
 
     def stop(self, name: str, now: float) -> None:
-        """Tells a replica to shut down, unless it has been told. `now` is the service's time."""
+        """Tells a replica to shut down, only once. `now` is the timestamp for that command."""
         replica = self._replicas[name]
         if not replica.told_to_stop:
             replica.told_to_stop = True

@@ -24,7 +24,8 @@ def arrival_event(
 ) -> ev.Arrived:
     """Returns a request's `Arrived` event: its size, tenant and model, for the dispatcher.
 
-    `elapsed_s` has passed since its first byte, and `prepared_s` of that was work.
+    `elapsed_s` is the time since the server began to receive the request. `prepared_s` is the part
+    of that time spent preparing it, such as by tokenizing, rather than waiting.
     """
     caller = task.caller
     return ev.Arrived(
@@ -66,9 +67,10 @@ def initial_length(task: Task, max_tokens: int) -> tuple[LengthDistribution, str
 
 
 def cache_hint(task: Task, model: ServedModel) -> PromptFingerprint | int:
-    """Returns a prompt's block hashes and conversation, to route it to its cached prefix.
+    """Returns what the router needs to find the replica that has a prompt's prefix cached.
 
-    The result is 0, meaning no cached tokens, if the request cannot use the prefix cache.
+    That is the prompt's block hashes, and the keys that identify its conversation. If the request
+    cannot use the prefix cache, the result is the integer 0, meaning no cached tokens.
     """
     scope = task.caller.cache_scope
     if scope is None or not model.options.reuse_prefixes or task.is_embedding_or_rerank:

@@ -115,7 +115,10 @@ class Detokenizer:
         return self._release()
 
     def _release(self) -> str:
-        """Returns the buffered text up to the first stop string, or the possible start of one."""
+        """Removes and returns the buffered text that is safe to send to the client.
+
+        Text that may begin a stop string stays buffered. A whole stop string ends the answer.
+        """
         held = self._held
         parser = self._parser
         if parser is not None and parser.classified_chars == self._undecided_at:

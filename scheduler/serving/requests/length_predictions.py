@@ -73,10 +73,11 @@ class LengthPredictions:
                 return
 
     def _can_wait(self) -> bool:
-        """Whether to put predictions off, so that they do not delay anyone's first token.
+        """Whether to put off predicting answer lengths, so as not to delay a first token.
 
-        A prediction takes a CPU core, and a batch of eight takes no longer than two single ones.
-        Without a backlog there is nothing to rank, so they wait until every answer has started.
+        Predictions compete for the CPU, and are needed only to order a queue. So while no request
+        lacks a slot, they wait until every unpredicted request has its first token, or until one
+        has generated `_MAX_TOKENS_UNPREDICTED` tokens.
         """
         if self._dispatcher.has_backlog():
             return False
@@ -131,7 +132,10 @@ class LengthPredictions:
             self.client.report_answer(id, tokens_to_learn, censored=ended.reason != "stop")
 
     def _remove_unsent(self, state: RequestState) -> bool:
-        """Drops a request that was yet to be sent for prediction, and returns whether it was."""
+        """Removes a request from those waiting to be sent to the length predictor.
+
+        Returns False if it was not among them.
+        """
         key = state.request.account.key_account
         states = self._unsent.get(key, {})
         if states.pop(state.request.id, None) is None:

@@ -76,13 +76,13 @@ class OutputProcessor:
                 self._dispatcher.set_prediction(output.id, endless, "looping", self._bus.now())
 
     def publish_events(self) -> bool:
-        """Publishes the dispatcher's new events, and returns whether there were any.
+        """Publishes the dispatcher's new events on the event bus, and returns whether it had any.
 
         This is also where a stream ends: for an `Ended` event, `_finish` queues the request's
         result for its client.
 
-        A `Progress` event with the answers' new text goes first. It covers the running requests if
-        it is due, and always those that have just been preempted or have ended.
+        Before those events goes a `Progress` event with newly generated text. It always covers the
+        requests that were just preempted or ended, and at intervals the running ones too.
         """
         events = self._dispatcher.take_events()
         now = self._bus.now()
@@ -117,7 +117,10 @@ class OutputProcessor:
         return state
 
     def queue_update(self, listener: RequestListener, update: RequestUpdate) -> None:
-        """Queues an update for a client, to be delivered once the matching events are published."""
+        """Queues a status update or result for a request's client, for `notify_listeners` to send.
+
+        So the client hears of a change only after the server's event about it has been published.
+        """
         self._queued_updates.append((listener, update))
 
     def notify_listeners(self) -> None:
@@ -179,7 +182,7 @@ class OutputProcessor:
 
 
 def _progress_events(states: Iterable[RequestState], t: float) -> list[ev.Progress]:
-    """Returns a list of one `Progress` event with these requests' new text, or an empty list."""
+    """Returns `[Progress]` with these requests' unreported output, or `[]` given no requests."""
     rows = []
     drafted = {}
     for state in states:

@@ -50,7 +50,10 @@ class QueueOrderPublisher:
         self._queried_s = -math.inf
 
     def request_order(self) -> Future[QueueOrder]:
-        """Returns a future for the whole queue's order. Only this method is safe on any thread."""
+        """Returns a future for all waiting requests' positions, which `publish_if_due` resolves.
+
+        This is the only method of the class that other threads may call.
+        """
         order = Future[QueueOrder]()
         self._queries.put(order)
         return order
@@ -65,7 +68,10 @@ class QueueOrderPublisher:
         self._published_whole_s = -math.inf
 
     def publish_if_due(self) -> None:
-        """Answers pending queries for the queue's order, and publishes that order if it is time."""
+        """Publishes the waiting requests' positions and estimated starts, if an update is due.
+
+        Due or not, it first resolves the futures that `request_order` has handed out.
+        """
         now = self._bus.now()
         waiting = self._dispatcher.waiting_count
         self._answer_queries(now, waiting)

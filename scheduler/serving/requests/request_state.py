@@ -161,7 +161,11 @@ class RequestState:
         return self._service_before_s + max(0.0, now - self._running_since_s)
 
     def take_update(self, now: float) -> RequestUpdate | None:
-        """Returns the client's unsent output, if it streams or many tokens have piled up."""
+        """Returns the output not yet sent to the client and marks it sent, or returns None.
+
+        A streaming client gets an update whenever there is new text. Any API client also gets one
+        once `_MAX_UNSENT_TOKENS` tokens have piled up.
+        """
         has_text_to_stream = self.task.streams and any(self._unsent_texts)
         is_overdue = len(self.tokens) - self._sent_tokens >= _MAX_UNSENT_TOKENS
         if has_text_to_stream or (is_overdue and self.task.caller.origin == "api"):
@@ -202,7 +206,11 @@ class RequestState:
         return row, drafted_spans
 
     def task_to_resume(self, with_kv: bool) -> Task:
-        """Returns the task with its output so far, and perhaps its KV cache, for a migration."""
+        """Returns a copy of the request with its output so far, to continue on another replica.
+
+        If `with_kv` is True, the copy carries the exported KV cache. This object drops that cache
+        either way, along with any embeddings computed so far.
+        """
         kv_payload = self.kv_payload if with_kv else None
         self.kv_payload = None
         self._embeddings = []  # An embedding request starts again from its first input.

@@ -28,10 +28,10 @@ _SLOWEST_BYTES_PER_S = 25e6
 def load_model(
     replica: str, model: ServedModel, settings: Settings, runner: ModelRunner | None = None
 ) -> tuple[ModelRunner, float]:
-    """Loads a model on this thread, and returns its runner and how long the load took.
+    """Loads a model on this thread, and returns its `ModelRunner` and the seconds taken.
 
-    A model that was loaded before is loaded back into its `runner`. The time leaves out the
-    warm-up, which only the first load has.
+    To reload a model that was swapped out, pass its old `runner`, which is reused. Only a first
+    load runs a warm-up, and the seconds do not include that.
     """
     _refuse_changed_files(model)
     began_s = time.perf_counter()
@@ -83,7 +83,11 @@ class ModelLoader:
         on_returned: Callable[[BackgroundLoad], None],
         send: SendToService,
     ) -> None:
-        """`on_returned` is called on the loading thread, and must have the worker call `finish`."""
+        """Creates a loader for one replica's models.
+
+        When a load ends, its thread calls `on_returned`. That callback must arrange for the
+        worker's thread to call `finish` with the load.
+        """
         self._replica = replica
         self._find_model = find_model
         self._settings = settings
@@ -120,9 +124,10 @@ class ModelLoader:
             load.result.set_exception(error)
 
     def finish(self, load: BackgroundLoad) -> tuple[ModelRunner, float] | None:
-        """Returns a newly loaded model's runner, and the time that the whole model swap took.
+        """Collects an ended background load, and returns the model's runner and the seconds taken.
 
-        If the load failed or had timed out, this tells the service and returns None.
+        The seconds include unloading other models to make room. If the load failed or had timed
+        out, this sends a message that says so to the server's main loop, and returns None.
         """
         if load in self._given_up:
             self._given_up.remove(load)

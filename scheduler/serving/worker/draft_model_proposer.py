@@ -49,7 +49,10 @@ class DraftModelProposer:
         return self._rates[id].chances[_ANY_CONFIDENCE]
 
     def candidate(self, id: int, max_length: int, context: int) -> DraftCandidate:
-        """Estimates a request's acceptance chance at each draft length, before any drafting."""
+        """Returns a request's chances that a draft of 1, 2, 3 or more tokens is accepted whole.
+
+        The draft model is not run. The estimate is used to choose how long a draft to ask it for.
+        """
         rate = self.acceptance_rate(id)
         chances = [rate**length for length in range(1, 1 + min(max_length, _MAX_DRAFT_LENGTH))]
         return DraftCandidate(chances, context, needs_draft_model=True, max_length=max_length)
@@ -63,12 +66,13 @@ class DraftModelProposer:
         expected_saving_s: Callable[[int], float],
         budget_s: float,
     ) -> dict[int, Draft]:
-        """Runs the draft model, and returns a draft for each request that `choice` picked for it.
+        """Runs the draft model, and returns the speculative drafts that it made, by request id.
 
-        `unread` holds the requests that the draft model may serve, each with how many of its tokens
-        the draft model has yet to prefill. If it is far behind on a request whose
-        `expected_saving_s` repays catching up, then this step's `budget_s` goes to that prefill,
-        and there are no drafts.
+        `choice` names the requests to draft for. `unread` gives the number of each request's tokens
+        that the draft model has yet to prefill, and a request with more than a few gets no draft.
+        If prefilling such a request takes less time than drafts should save it
+        (`expected_saving_s`), this call instead spends about `budget_s` seconds on that prefill,
+        and returns no drafts.
         """
         began_s = perf_counter()
         chosen = [id for id in choice.lengths if id in unread]
@@ -102,7 +106,7 @@ class DraftModelProposer:
         return drafts
 
     def take_spent_s(self, id: int) -> float:
-        """Returns a request's share of the draft model's time in the current step."""
+        """Returns the draft model's seconds spent on a request in this step, and resets them."""
         return self._spent_s.pop(id, 0.0)
 
     def record_tokens(self, id: int, tokens: list[int]) -> None:

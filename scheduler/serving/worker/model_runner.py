@@ -125,9 +125,10 @@ class ModelRunner:
             self.run_cache_ops()
 
     def _prompt(self, id: int, task: Task) -> Prompt | None:
-        """Returns a request's tokens for the scheduler to match prefixes and locate images in.
+        """Returns a request's prompt tokens in the form that the scheduler needs.
 
-        The result is None if the request has no images and does not use the prefix cache.
+        The scheduler uses them only to look up the prefix cache and to locate images. So the result
+        is None for a request that has no images and does not use the prefix cache.
         """
         scope = task.caller.cache_scope if self.engine.cached_prefixes else None
         if scope is None:
@@ -193,7 +194,10 @@ class ModelRunner:
         output.called_tool = checker.called_tool
 
     def _is_out_of_time(self, id: int, now: float) -> bool:
-        """Whether a code completion is past its time limit, and so must end at this newline."""
+        """Whether a code completion's time limit, counted from its first token, has passed.
+
+        Such a completion is ended at its next newline.
+        """
         limit_s = self._tasks[id].sampling.last_line_s
         request = self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
@@ -217,7 +221,10 @@ class ModelRunner:
         return StreamedTokens(self._take_outputs())
 
     def take_report(self, model: str, events: list[ev.Sample | ev.Log]) -> ReplicaReport:
-        """Returns the unsent tokens and scheduler stats, and frees ended or migrated requests."""
+        """Returns this model's new tokens and scheduler events, to be sent to the service thread.
+
+        It also frees the requests that have ended, or have been handed back to the dispatcher.
+        """
         stats = self.scheduler.take_stats()
         ended_ids = [event.id for event in stats.events if isinstance(event, ev.Ended)]
         for id in (*stats.returned, *ended_ids):
@@ -245,7 +252,8 @@ class ModelRunner:
     def run_cache_ops(self) -> None:
         """Executes the scheduler's pending KV cache operations now, without a forward pass.
 
-        A migration does this, so that a request and its KV cache contents always travel together.
+        A request that migrates between replicas needs this, for instance, so that its KV cache is
+        copied out in time to be sent with it.
         """
         plan = StepPlan(self.scheduler.take_ops(), [], StepWork())
         result = self._execute(plan)
@@ -261,7 +269,7 @@ class ModelRunner:
             self.settings = replace(self.settings, host_tokens=cells)
 
     def unload(self, offload_plan: StepPlan) -> None:
-        """Offloads the KV cache to host memory as the plan says, and frees the model's weights."""
+        """Runs the copies of KV cache to host memory in `offload_plan`, then unloads the model."""
         self.profiler.record(offload_plan, self._execute(offload_plan), 0.0)
         self.engine.unload()
 

@@ -20,7 +20,10 @@ _CACHE_REPORT_INTERVAL_S = 60.0
 
 @dataclass(slots=True)
 class _Counters:
-    """The token counts and times since the last metrics `Sample`, which explains the fields."""
+    """Token counts and times summed since the last periodic metrics report.
+
+    The fields are documented on that report's class, `Sample`.
+    """
 
     generated: int = 0
     drafted: int = 0
@@ -47,9 +50,10 @@ class StepProfiler:
         return self._fitter.model
 
     def record(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
-        """Records the time and the tokens of an executed plan, which may have run several steps.
+        """Adds an executed `StepPlan` to the metrics, and to the fit that predicts step times.
 
-        `seconds` runs from the end of the plan before, so the cost model covers the overhead too.
+        One plan may run several steps. `seconds` is measured from the end of the previous plan, so
+        that predicted step times include the scheduling overhead.
         """
         counters = self._counters
         if result.copy_s:
@@ -82,7 +86,10 @@ class StepProfiler:
         self._counters.drafting_s += result.drafting_s
 
     def take_sample(self, scheduler: Scheduler, now: float) -> Sample:
-        """Returns the step metrics since the last call. The worker adds the KV cache gauges."""
+        """Returns the periodic metrics event for the steps since the last call, and resets counts.
+
+        The event's KV cache gauges are left for the caller to fill in.
+        """
         fitter = self._fitter
         steps = fitter.close_period()
         counters = self._counters
@@ -120,6 +127,9 @@ class StepProfiler:
 
 
 def _went_as_planned(plan: StepPlan, result: StepResult) -> bool:
-    """Whether a step's time can train the cost model: no request deferred, no image encoded."""
+    """Whether a step's time is fit to train the model of step times.
+
+    It is not if the engine encoded an image, or put off any request's work.
+    """
     advances = (result.requests[item.id].cells - item.start for item in plan.batch)
     return not result.image_cells and min(advances) >= result.steps

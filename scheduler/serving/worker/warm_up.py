@@ -125,8 +125,9 @@ def _capture_steps(prior: CostModel) -> int:
 
 
 def _mark_capture(work: StepWork, step: int, prior: CostModel) -> StepWork:
-    """Marks a step as a graph capture if it is among the first at its batch size.
+    """Returns a step's `work`, flagged if the GPU captures its compute graph during that step.
 
-    The cost model then keeps its extra time apart from the steady step time.
+    That happens in the first steps at a new batch size, which `step` counts from 0. The flag lets
+    the cost model keep the capture's time apart from the normal step time.
     """
     return replace(work, reshapes=1 if step < _capture_steps(prior) else 0)

@@ -225,10 +225,11 @@ class Worker(ReplicaCommandHandler[Task]):
     # Messages to the service.
 
     def _report(self, final: bool = False) -> None:
-        """Sends the service each model's new tokens, where `Service._receive` takes them.
+        """Sends each model's new tokens to the scheduler service (`Service._receive`).
 
-        They go in a `ReplicaReport` if there are scheduler events or metrics, or progress is due.
-        Otherwise only streams need them, and they go in the lighter `StreamedTokens`.
+        A full `ReplicaReport` is sent if there are scheduler events or metrics, or if the periodic
+        report of running requests' progress is due. Otherwise only streaming requests' tokens are
+        sent, in the lighter `StreamedTokens`.
         """
         now = self._now()
         samples = self._take_samples(now) if final or now >= self._next_sample_s() else {}
@@ -253,9 +254,11 @@ class Worker(ReplicaCommandHandler[Task]):
         return self._last_sample_s + _IDLE_SAMPLE_INTERVAL_S
 
     def _take_samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
-        """Returns the periodic metrics and llama.cpp's log lines for each model that has run.
+        """Returns a metrics event and llama.cpp's new log lines for each model that has run.
 
-        If none has, the first loaded model stands in. Every sample has the whole replica's gauges.
+        If none has run since the last call, it reports on the first loaded one, or under the name
+        "" if none is loaded. Each event's gauges, such as KV cache use, are totals for the whole
+        replica. It also gives up on any model load that is overdue.
         """
         self._last_sample_s = now
         self._loader.give_up_on_overdue()

@@ -79,7 +79,11 @@ class PostgresArchive:
         return None
 
     def _events_from(self, run: str, seq: int, skipped: frozenset[str]) -> Events:
-        """Yields `RunStarted`, and then events starting at the last state snapshot before `seq`."""
+        """Yields a server run's events, starting at the last state snapshot at or before `seq`.
+
+        `seq` is an event's number. The run's header, `RunStarted`, always comes first. With no such
+        snapshot, all events follow it. Events whose types are in `skipped` are left out.
+        """
         snapshots = self._query(
             "SELECT seq FROM iq_events WHERE run = %s AND seq <= %s AND type = 'snapshot' "
             "ORDER BY seq DESC LIMIT 1",

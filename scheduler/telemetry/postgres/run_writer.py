@@ -49,14 +49,21 @@ class RunWriter:
         return new_count
 
     def _find_stored_seq(self) -> int:
-        """Returns the run's last stored sequence number, or -1 if an earlier event is missing."""
+        """Returns the sequence number of this server run's last event in the database.
+
+        If an earlier event is missing there, it returns -1, so that all events are inserted again.
+        """
         count, last_seq = self._connection.execute(
             "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]
         ).fetchall()[0]
         return int(last_seq) if count == last_seq + 1 else -1
 
     def _write_batch(self, batch: list[ev.AnyEvent]) -> int:
-        """Inserts new events, and the request and gauge rows that they give. Returns how many."""
+        """Inserts a batch's new events, and returns how many events were inserted.
+
+        It also adds a row to `iq_requests` for each request that ends, and one to `iq_samples` for
+        each periodic sample of the server's metrics.
+        """
         event_rows = []
         sample_rows = []
         request_rows = []

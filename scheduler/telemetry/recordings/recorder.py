@@ -43,9 +43,9 @@ class Retention:
 
 
 def prune(folder: Path, retention: Retention, keep: Path) -> None:
-    """Deletes the recording files that have expired, and then the oldest until a new one fits.
+    """Deletes expired recording files, and then the oldest until the size limit has room for one.
 
-    It never deletes `keep`, nor a file whose name the recorder did not choose.
+    It never deletes the file `keep`, nor a file that is not named like the recorder's own.
     """
     stats = {path: path.stat() for path in folder.iterdir() if PART_NAME.fullmatch(path.name)}
     total_bytes = sum(stat.st_size for stat in stats.values())

@@ -87,17 +87,21 @@ class RunArchive(Protocol):
         """
 
     def events_around(self, query: RequestQuery) -> Events | None:
-        """Returns events starting at a state snapshot before a request, or None if not found."""
+        """Returns a request's server run as events, from the last state snapshot before it arrived.
+
+        The result is None if no stored run has the request.
+        """
 
     def data_since(self, period: Period) -> float:
         """Returns the Unix time since which the stored history has no gap, up to a period's end."""
 
 
 def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInput]:
-    """Turns stored events into what a report needs of a period: whole requests, and gauges.
+    """Yields what a report on a period needs from the stored events of each server run.
 
-    Each server run yields its `RunStarted` first. Its `RunEnded` gives the run's last time, and is
-    followed only by the requests that never finished.
+    The order for a run is: `RunStarted`; a record of each finished request, mixed with the events
+    for metrics, model states and settings; `RunEnded`, with the last time read; and a record of
+    each request that never finished. Only requests that arrived in the period are included.
     """
     for events in runs:
         header = next(events)
@@ -194,7 +198,11 @@ class FolderArchive:
         return max([earliest, *(gap.until for gap in self.gaps(period))])
 
     def events(self, run: str, since: float, skipped: frozenset[str]) -> Events:
-        """Yields a run's `RunStarted`, and its events from the rotated file that covers `since`."""
+        """Yields one server run's `RunStarted`, and then its events from about Unix time `since`.
+
+        A recording is rotated into several files, and reading starts at the top of the one that
+        covers `since`. Event types in `skipped` are left out.
+        """
         parts = self._parts_by_run[run]
         earlier_parts = [part for part in parts if part.begins_at < since]
         first = max(0, len(earlier_parts) - 1)
@@ -238,7 +246,10 @@ class FolderArchive:
     def _decode_lines(
         self, header: ev.RunStarted, lines: Iterator[str], skipped: frozenset[str]
     ) -> Events:
-        """Yields `RunStarted` and the events in some JSON lines, less skipped and damaged ones."""
+        """Yields `header`, and then the events decoded from a recording's JSON lines.
+
+        Event types in `skipped` are left out. So are damaged lines, with one warning.
+        """
         yield header
         skipped_prefixes = tuple(
             f'{{"type":{space}"{event_type}"'
@@ -276,7 +287,10 @@ def _read_part(path: Path) -> _Part:
 
 
 def _read_span(parts: list[_Part]) -> RecordedSpan:
-    """Finds when a recording ends from its last bytes. A gzipped one is taken never to end."""
+    """Returns the times that a recording covers, reading its end from its last file's tail.
+
+    If no timestamp is found there, as in a gzipped file, the end is infinity.
+    """
     header = parts[0].header
     last_path = parts[-1].path
     with open_binary(last_path) as file:
@@ -294,9 +308,10 @@ def _read_lines(parts: list[_Part]) -> Iterator[str]:
 
 
 def _lines_from_snapshot_before(path: Path, query: RequestQuery) -> Iterator[str]:
-    """Yields a recording's lines from the last state snapshot before a request, if it is there.
+    """Yields a recording file's lines, from the last state snapshot before a request arrived.
 
-    The file is searched in large chunks and nothing is decoded, which is much faster than by line.
+    Nothing is yielded if the request is not in the file. The search is by regular expression over
+    large chunks, which is much faster than decoding each line.
     """
     pattern = re.compile(query.pattern)
     chunks: deque[str] = deque(maxlen=_MAX_CHUNKS_KEPT)  # The text since the latest snapshot.

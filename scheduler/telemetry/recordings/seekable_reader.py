@@ -138,7 +138,10 @@ class SeekableRecording:
 
 
 def _map_if_original(path: Path) -> mmap.mmap | None:
-    """Memory-maps a file if it still has the recorder's encoding and line endings."""
+    """Memory-maps a recording, or returns None if it is unreadable or not as it was written.
+
+    Binary search needs the recorder's exact bytes, so a gzipped or re-encoded file gives None.
+    """
     with suppress(OSError, ValueError), path.open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         start = data[:_LAYOUT_CHECK_BYTES]

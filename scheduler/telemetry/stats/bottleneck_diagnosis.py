@@ -36,7 +36,11 @@ def diagnose(
     controls: Iterable[Controls] = (),
     moves: Iterable[ModelStateChanged] = (),
 ) -> Diagnosis:
-    """Returns what limited a server, judged by its requests and its periodic samples of gauges."""
+    """Returns a server's main bottleneck, judged from its requests and its periodic metrics.
+
+    `controls` tells which tenants the operator had paused, whose waits are ignored. `moves` is the
+    models' loads and unloads.
+    """
     diagnoser = Diagnoser()
     for change in controls:
         diagnoser.add_controls(change)
@@ -51,7 +55,7 @@ def diagnose(
 
 
 def busy_s(samples: Sequence[Sample]) -> float:
-    """Sums the time of steps, KV cache copies and the draft model, over periodic samples."""
+    """Returns the total seconds of steps, KV cache copies and drafting in these metrics reports."""
     return sum(
         sample.copy_s + sample.drafting_s + sum(steps.seconds for steps in sample.steps)
         for sample in samples
@@ -59,7 +63,7 @@ def busy_s(samples: Sequence[Sample]) -> float:
 
 
 def tokens_per_s(samples: Sequence[Sample]) -> float:
-    """Returns one replica's output tokens per second of busy time, from its samples."""
+    """Returns one replica's output tokens per second of busy time, from its metrics reports."""
     return sum(sample.generated for sample in samples) / (busy_s(samples) or 1)
 
 
@@ -120,18 +124,24 @@ class Diagnoser:
         self._held_until_s: dict[str, float] = {}
 
     def start_run(self) -> None:
-        """Forgets which tenants the operator had put on hold, since a new run has a new clock."""
+        """Forgets which tenants the operator had paused, before the events of a restarted server.
+
+        Event times count from the server's start, so the old pauses' times no longer apply.
+        """
         self._held_until_s = {}
 
     def add_controls(self, controls: Controls) -> None:
-        """Notes which tenants the operator has put on hold, so that their waits are not counted."""
+        """Notes which tenants the operator has paused, so that their waits are not counted."""
         self._held_until_s = {
             tenant: min(until_s, controls.t) for tenant, until_s in self._held_until_s.items()
         }
         self._held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
 
     def add_sample(self, sample: Sample, settings: Settings) -> None:
-        """Adds a periodic sample of step times and KV cache use. Steps must have run during it."""
+        """Adds a replica's periodic report of step times and KV cache use.
+
+        The caller must skip a report that covers no steps.
+        """
         self._recent_by_replica[sample.replica].append(sample)
         self._samples += 1
         self._busy_s += busy_s([sample])
@@ -148,9 +158,10 @@ class Diagnoser:
             self._reload_s += event.load_s
 
     def add_record(self, record: RequestRecord, now: float) -> None:
-        """Adds a request's times, unless it never started before it ended, or its tenant was held.
+        """Adds a request's waiting time, service time and preemptions to the totals.
 
-        A hold is the operator's order that none of a tenant's requests may start.
+        It skips a request that ended without starting, and one whose tenant the operator had
+        paused.
         """
         if self._was_held(record) or (record.end and record.started_s is None):
             return
@@ -173,7 +184,11 @@ class Diagnoser:
             self._service_s += record.service_s
 
     def diagnosis(self) -> Diagnosis:
-        """Returns the first diagnosis that applies, trying specific causes before mere queueing."""
+        """Returns the server's main bottleneck, from the requests and metrics added so far.
+
+        Specific causes, such as model swaps or a full KV cache, are tried before a plain long
+        queue.
+        """
         for recent in self._recent_by_replica.values():
             slowdown = detect_slowdown(list(recent))
             if slowdown:
@@ -303,7 +318,10 @@ def _is_memory_limited(sample: Sample, settings: Settings) -> bool:
 
 
 def _prefill_s(sample: Sample) -> float:
-    """Returns the prefill time in a periodic sample: steps with prefill, less their decode cost."""
+    """Returns the seconds that a replica spent on prefill during one periodic metrics report.
+
+    That is the time of the steps that had any prefill, less the estimated time of their decodes.
+    """
     seconds = 0.0
     for steps in sample.steps:
         if not steps.work.prefill:

@@ -53,7 +53,8 @@ def summarize(
 ) -> Summary:
     """Returns the latency, TTFT, throughput and outcomes of some requests, as of the time `now`.
 
-    A request is starved if it is overtaken after waiting `starved_after` mean service times.
+    A request counts as starved if a newer one overtook it after it had already waited
+    `starved_after` times the requests' mean running time.
     """
     builder = SummaryBuilder()
     for record in records:
@@ -128,7 +129,11 @@ class _Times(NamedTuple):
 
 
 class _Counts(NamedTuple):
-    """The totals of tokens, preemptions and targets met, for one request or for many."""
+    """The token and preemption totals of one request, or of many.
+
+    It also counts the requests that started within the time range first quoted to them, and those
+    that met their TTFT target.
+    """
 
     output_tokens: int = 0
     prompt_tokens: int = 0

@@ -62,11 +62,17 @@ _SKIPPED_EVENT_TYPES = (BULK_EVENT_TYPES - {"progress"}) | {"sample"}
 
 
 class NewerUsageError(InferQueueError):
-    """The usage database is from a newer InferQueue. The server stops, so as not to lose usage."""
+    """Raised when a newer release of InferQueue wrote the usage database.
+
+    The server then stops, rather than serve requests whose usage it cannot store.
+    """
 
 
 class CountedRun(NamedTuple):
-    """A row of the `runs` table: which events of one server run the usage totals include."""
+    """A row of the `runs` table: which of a run's events the usage totals already include.
+
+    A run is one lifetime of the server, from start to stop.
+    """
 
     run: str
     source: ev.Source
@@ -125,19 +131,20 @@ class UsageStore:
         return {row[0]: CountedRun(*row) for row in self._db.execute("SELECT * FROM runs")}
 
     def periods(self) -> dict[str, Period]:
-        """Returns the times that the usage totals cover of each server run, by the run's id."""
+        """Returns the period that the usage totals cover in each server run, by the run's id."""
         return {id: Period(run.counted_from, run.counted_until) for id, run in self.runs().items()}
 
     def rows(self, period: Period) -> Iterator[tuple[UsageKey, UsageCounts]]:
-        """Yields the usage totals of the quarter hours that begin within a period."""
+        """Yields the stored usage totals of each 15-minute interval that begins within `period`."""
         query = "SELECT * FROM usage WHERE quarter >= ? AND quarter < ?"
         for row in self._db.execute(query, period):
             yield UsageKey(*row[:_KEY_COLUMNS]), _counts_from_row(row)
 
     def add(self, accumulator: UsageAccumulator, counted_from: float) -> None:
-        """Commits the usage that has built up in memory. If this fails, it stays for a retry.
+        """Adds the accumulator's unsaved usage to the database, in one transaction.
 
-        `counted_from` is the Unix time from which the server run's events are known.
+        If that fails, the accumulator keeps the usage for a retry. `counted_from` is the Unix time
+        at which counting began for this run of the server.
         """
         changes = accumulator.changes()
         header = accumulator.header
@@ -208,10 +215,10 @@ def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
 def uncounted_usage(
     archive: FolderArchive, counted_runs: Mapping[str, CountedRun], period: Period
 ) -> Iterator[tuple[UsageAccumulator, float]]:
-    """Counts the usage that recordings show and the database lacks, as after a crash or upgrade.
+    """Yields the usage that is in the recorded event logs but not yet in the database.
 
-    For each server run with such events, it yields their totals and the time when its recording
-    begins.
+    Such gaps follow a crash or an upgrade. There is one item for each server run (start to stop)
+    with a gap: the missing totals, and the time at which the run's log begins.
     """
     for span in archive.spans(period):
         counted = counted_runs.get(span.header.run)

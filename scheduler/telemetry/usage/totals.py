@@ -34,7 +34,7 @@ class UsageKey(NamedTuple):
 class UsageCounts:
     """The outcomes, tokens, running time and queue waits of a group of requests, summed.
 
-    Tokens and service time count the requests that started. Waits count those that completed.
+    Tokens and running time cover every request that started. Waits cover only completed requests.
     """
 
     totals: Counter[str] = field(default_factory=Counter)  # The keys are `COUNTER_NAMES`.
@@ -46,7 +46,11 @@ class UsageCounts:
     refusals: Counter[str] = field(default_factory=Counter)  # The rejections for each reason.
 
     def add_request(self, record: ev.RequestRecord, sign: int = 1) -> None:
-        """Adds a request to the totals. A `sign` of -1 takes out its earlier, unfinished counts."""
+        """Adds a request's outcome, tokens and times to the totals.
+
+        A `sign` of -1 subtracts them instead. That takes an unfinished request out before it
+        changes, so that it can be added again with its new values.
+        """
         end = record.end
         self.totals[end.outcome if end else "unfinished"] += sign
         if record.started_s is not None:
@@ -122,7 +126,11 @@ class UsageAccumulator:
             self._count(record)
 
     def changes(self) -> defaultdict[UsageKey, UsageCounts]:
-        """Returns what to add to the stored totals. The caller clears it once that is committed."""
+        """Returns the request and token counts not yet added to the stored usage totals.
+
+        The result is this object's own dict. Clear it once the counts are stored, or they are
+        returned again.
+        """
         while self._subtracted:
             _, record = self._subtracted.popitem()
             self._count(record)

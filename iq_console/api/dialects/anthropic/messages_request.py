@@ -108,7 +108,8 @@ class MessagesBody(SamplingFields, kw_only=True):
     def wants_reasoning(self) -> bool:
         """Whether the request turns reasoning on.
 
-        It is off by default, because clients that did not ask take the first block for the answer.
+        It is off by default, because a client that expects no thinking block would mistake that
+        block for the answer.
         """
         enable_thinking = self.chat_template_kwargs.get("enable_thinking")
         if enable_thinking is not None:
@@ -117,7 +118,10 @@ class MessagesBody(SamplingFields, kw_only=True):
 
 
 def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatRequest]:
-    """Parses a /v1/messages body into its validated fields, and a chat in the shared form."""
+    """Returns a /v1/messages body's validated fields, and the same chat as a `ChatRequest`.
+
+    `ChatRequest` is the internal form to which every API's chat requests are converted.
+    """
     body = decode_body(raw_body, MessagesBody, _UNSUPPORTED_FIELDS)
     body.n = 1  # A Messages response has room for only one answer.
     attachments = Attachments(_NAMES.messages_param)

@@ -67,7 +67,10 @@ def _describe_model(served_model: ServedModel, service: Service) -> Json:
 
 
 def _matches(path: str, headers: Headers) -> bool:
-    """Whether a request is for Anthropic's API. For /v1/models, only a header tells."""
+    """Whether an HTTP request is for Anthropic's API.
+
+    OpenAI's API also has /v1/models, so on that path the `anthropic-version` header decides.
+    """
     if path.startswith("/v1/models"):
         return "anthropic-version" in headers
     return path.startswith("/v1/messages")

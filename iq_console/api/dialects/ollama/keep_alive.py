@@ -51,9 +51,11 @@ class _KeepAliveFields(Struct):
 
 
 def with_keep_alive(handler: Handler) -> Handler:
-    """Wraps an endpoint's handler so that its requests can also load and unload the model.
+    """Wraps an Ollama endpoint's handler, to add Ollama's ways of loading and unloading a model.
 
-    The handler must return a plain `Response` only for a request that has no prompt.
+    A request with no prompt loads its model, and `keep_alive: 0` unloads it. The handler signals
+    that there is no prompt by returning a finished `Response`, so it must return one in no other
+    case.
     """
 
     def wrapped(ctx: RequestContext) -> PreparedRequest | Response:
@@ -118,10 +120,10 @@ class _FixedResponse(ResponseFormatter):
 
 
 class _UnloadAfterResponse(ResponseFormatter):
-    """Implements `keep_alive: 0`: formats a response as usual, and has the model unloaded after.
+    """Wraps a response formatter, to unload the model after the answer, for `keep_alive: 0`.
 
-    It asks only after the request is queued, since a request's arrival cancels a pending unload.
-    The request is answered even if the unload is refused.
+    The unload is requested only once the request is queued, since a request's arrival cancels a
+    pending unload. The request is answered even if the unload is refused.
     """
 
     def __init__(

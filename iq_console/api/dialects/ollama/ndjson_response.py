@@ -68,7 +68,10 @@ class _NdjsonFormatter(ResponseFormatter):
         yield json_line(self._output_object(_NO_OUTPUT) | self._final_fields())
 
     def keep_alive_chunk(self) -> bytes:
-        """Returns an object with no text, because Ollama's clients parse every line as JSON."""
+        """Returns a JSON line with empty text, which keeps an idle stream's connection open.
+
+        A blank line or a comment would not do, because Ollama's clients parse every line as JSON.
+        """
         return json_line(self._output_object(_NO_OUTPUT))
 
     def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:

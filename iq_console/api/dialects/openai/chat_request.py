@@ -188,7 +188,10 @@ class ChatBody(CompletionFields, kw_only=True):
 
 
 def parse_chat_request(raw_body: bytearray) -> tuple[ChatBody, ChatRequest]:
-    """Parses a chat completion's body into its validated fields, and a chat in the shared form."""
+    """Parses a chat completion's JSON, and returns the validated body and a `ChatRequest`.
+
+    `ChatRequest` is the API-independent form of a chat, from which the prompt is built.
+    """
     body = decode_body(raw_body, ChatBody, _UNSUPPORTED_FIELDS)
     tool_choice = _convert_tool_choice(body)
     attachments = Attachments(_NAMES.messages_param)
@@ -290,8 +293,8 @@ def _convert_tool_choice(body: ChatBody) -> ToolChoice:
 def _requested_ending(body: ChatBody) -> PromptEnding | None:
     """Returns whether the prompt should start a new answer or continue the last message.
 
-    This follows vLLM's `continue_final_message` and `add_generation_prompt`. It is None if they ask
-    for neither.
+    The body chooses with vLLM's fields `add_generation_prompt` and `continue_final_message`. The
+    result is None if it chooses neither, and an error is raised if both are true.
     """
     if body.continue_final_message:
         if body.add_generation_prompt:

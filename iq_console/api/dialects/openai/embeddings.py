@@ -83,7 +83,11 @@ def _response_body(vectors: list[Any], generation: Generation) -> Json:
 
 
 def usage_fields(generation: Generation) -> Json:
-    """Returns the `model`, `usage` and `inferqueue` fields of an embedding or rerank response."""
+    """Returns the fields that embedding and rerank responses share.
+
+    They are `model`, `usage`, and `inferqueue`, this server's extension with the request's queue
+    timing.
+    """
     tokens = generation.token_counts().prompt
     return {
         "model": generation.model,

@@ -31,9 +31,10 @@ _MAX_KV_TOKENS = 1 << 24
 def choose_layout(
     profiler: MemoryProfiler, options: LoadOptions, device_bytes: Sequence[int] | None = None
 ) -> MemoryLayout:
-    """Chooses a KV cache size and each GPU's layers, to fit `device_bytes` or the free memory.
+    """Chooses a KV cache size, and how many of the model's layers go on each GPU.
 
-    This raises if the host's part does not fit, since the kernel would otherwise kill the server.
+    They must fit in `device_bytes`, a budget for each GPU, or by default in the GPUs' free memory.
+    It raises if what stays on the CPU exceeds host memory, since the kernel would kill the server.
     """
     shape = profiler.shape
     if device_bytes is None:
@@ -68,7 +69,7 @@ def choose_layout(
 
 
 def _minus_reserved(device_bytes: list[int], options: LoadOptions) -> list[int]:
-    """Returns each GPU's memory, with the projector's and draft model's taken off the first."""
+    """Returns each GPU's bytes, less the first GPU's reserve for a draft model and an mmproj."""
     if not device_bytes:
         return []
     return [max(0, device_bytes[0] - options.reserved_bytes), *device_bytes[1:]]
@@ -92,7 +93,10 @@ def is_fully_offloaded(shape: ModelShape, layout: MemoryLayout) -> bool:
 def single_gpu_footprint(
     profiler: MemoryProfiler, options: LoadOptions, kv_tokens: int
 ) -> MemoryFootprint:
-    """Measures the memory of the whole model and KV cache on one GPU, or without any on the CPU."""
+    """Returns the memory that the whole model and a KV cache of `kv_tokens` take on one GPU.
+
+    On a machine with no GPU, it returns the host memory that they take.
+    """
     layers = (profiler.shape.layers,) if profiler.devices else ()
     return profiler.measure(MemoryLayout(kv_tokens, layers), options)[0]
 
@@ -100,9 +104,10 @@ def single_gpu_footprint(
 def max_slots_within(
     profiler: MemoryProfiler, options: LoadOptions, room_bytes: int, on_gpu: bool
 ) -> int:
-    """Returns how many requests may run at once within `room_bytes`, for `--slots auto`.
+    """Returns how many slots (concurrent requests) fit in `room_bytes`, for `--slots auto`.
 
-    Memory limits this only for a model that keeps a recurrent state or a sliding window for each.
+    A slot takes memory of its own only if the model has recurrent state or sliding-window
+    attention. For any other model, or a fixed `--slots`, the result is `options.slots`.
     """
     shape = profiler.shape
     if not (options.auto_slots and (shape.state_bytes or shape.window_bytes)):
@@ -130,10 +135,10 @@ def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_by
 def smaller_layout(
     profiler: MemoryProfiler, options: LoadOptions, failed: MemoryLayout, share: float
 ) -> tuple[LoadOptions, MemoryLayout] | None:
-    """Returns the options and GPU layout to retry with after running out of memory, if any.
+    """Returns the options and a smaller memory layout for retrying a load that ran out of memory.
 
-    Each GPU gets `share` of the bytes that the failed load put on it. On a CPU, the KV cache is
-    halved.
+    Each GPU is given the fraction `share` of the bytes that the `failed` layout put on it. On a CPU
+    the KV cache is halved instead, and the result is None if it is already at its minimum.
     """
     if failed.layers_per_device:
         on_gpus = profiler.measure(failed, options)[:-1]

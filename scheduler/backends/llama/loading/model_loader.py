@@ -190,7 +190,10 @@ def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
 
 
 def _measure_offload_size(model: Any, context: Any, shape: ModelShape) -> OffloadSize:
-    """Measures the host memory that offloaded KV takes, by serializing one token and then two."""
+    """Measures the bytes, per token and fixed, that a sequence takes in host memory if offloaded.
+
+    It decodes two tokens, and compares the size of llama.cpp's sequence state after each.
+    """
     batch = TokenBatch(1, 1)
     total_bytes = []
     state_bytes = []  # The part that is a recurrent state or a sliding window.

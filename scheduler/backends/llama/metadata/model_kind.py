@@ -101,7 +101,11 @@ def detect_purpose(path: Path, model: Any, pooling_override: Pooling | None = No
 
 
 def _read_document_type_offset(gguf: int, path: Path, model: Any) -> NDArray[np.float32] | None:
-    """Returns the difference between BERT's two token type embeddings, if the model uses both."""
+    """Returns BERT's token type embedding for a document minus the one for a query.
+
+    A reranker marks the two texts of a pair with those types. The result is None if the model does
+    not use both types, or if they cannot be read from the GGUF.
+    """
     # RoBERTa's and XLM-R's tokenizers give both texts the first type, even if there are two.
     if not is_wordpiece(model) or read_metadata(model, "tokenizer.ggml.token_type_count") != "2":
         return None

@@ -98,7 +98,11 @@ class ImagePrefiller:
     def _prefill_piece(
         self, item: BatchItem, progress: _ImageProgress, tile: EncodedTile, result: StepResult
     ) -> RequestOutput | None:
-        """Prefills as much of an encoded tile as fits in a step's time. None if that failed."""
+        """Prefills as many of an encoded image tile's tokens as fit in one step's time budget.
+
+        A tile with non-causal attention is prefilled whole. Returns the request's output for the
+        step, or None if `llama_decode` failed.
+        """
         sequences = self._sequences
         started = perf_counter()
         position = sequences.position(progress.seq_id, item.start)

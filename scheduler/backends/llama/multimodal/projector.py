@@ -85,11 +85,15 @@ class EncodedTile:
 
     @property
     def num_positions(self) -> int:
-        """The RoPE positions that the tile takes, which with M-RoPE are fewer than its cells."""
+        """How many RoPE positions the image tile takes. M-RoPE uses fewer than one a token."""
         return int(mtmd.mtmd_input_chunk_get_n_pos(self.chunk))
 
     def prefill(self, cells: range, context: Any, tile_position: int, llama_id: int) -> bool:
-        """Runs `llama_decode` on a range of the tile's cells. False if that failed."""
+        """Runs `llama_decode` on the range `cells` of an image tile's embeddings.
+
+        `tile_position` is the tile's first RoPE position, and `llama_id` is the llama.cpp sequence.
+        Returns whether the decode succeeded.
+        """
         positions = self._positions(cells, tile_position)
         embeddings = self.embeddings[cells.start :]
         batch = TokenBatch(len(cells), llama_id + 1)
@@ -144,8 +148,8 @@ class Projector:
     def tokenize(self, image: image_decoding.Image) -> array[int]:
         """Returns an image's prompt tokens, without decoding its pixels.
 
-        Each cell of a tile gets a negative token that is derived from the image's content, so that
-        the prefix cache can match images as it matches text.
+        Each position that an image embedding will fill gets a negative placeholder token. These are
+        derived from the image's content, so that the prefix cache can match images as it does text.
         """
         tokens = array("i")
         for part in ImageChunks(self._context, image.width, image.height, None).parts:

@@ -74,9 +74,10 @@ def last_logits(context: Any, rows: int, vocab_size: int) -> Logits:
 
 
 def sample_rows(logits: Logits, samplers: dict[int, Sampler], topk: TopKSampler) -> None:
-    """Has each sampler pick a token from the row of logits that is its key in `samplers`.
+    """Samples one token for each request. `samplers` maps a row of `logits` to its sampler.
 
-    The results are left in each sampler's `token`, `logprob` and `failure`. The rows are changed.
+    The results are left in each sampler's `token`, `logprob` and `failure`. `logits` is modified in
+    place.
     """
     address = logits.ctypes.data
     stride = logits.strides[0]
@@ -199,10 +200,10 @@ class Sampler:
         self._few_banned = list(bias) if only_bans and len(bias) <= _FEW_BIASES else None
 
     def _set_up_penalties(self, sampling: SamplingParams, prompt: Sequence[int]) -> None:
-        """Starts tracking the tokens that a penalty may apply to, for the top-k fast path.
+        """Starts tracking the tokens that repetition, frequency or presence penalties may change.
 
-        A penalty changes a token's rank after the top k have been selected. So such tokens are
-        taken out of the selection, and always passed to the chain beside it.
+        The fast path gives llama.cpp's sampler chain only the top k logits, picked before penalties
+        apply. So the penalized tokens are left out of that pick, and always added to its result.
         """
         self._tracks_penalties = self.cutoff is not None and bool(
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
@@ -278,7 +279,10 @@ class Sampler:
             logits[self._ending_tokens] = original
 
     def topk_job(self, logits_address: int) -> bytes:
-        """Packs this request's sampler chain and row of logits into a struct for topk.c."""
+        """Returns this request's arguments for the native top-k sampler in topk.c, as a C struct.
+
+        They include the addresses of its llama.cpp sampler chain and of its row of logits.
+        """
         assert self.cutoff is not None
         penalized = self._penalized_candidates
         extra = (0, 0) if penalized is None else (penalized.ctypes.data, len(penalized))

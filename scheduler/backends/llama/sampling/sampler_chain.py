@@ -91,7 +91,10 @@ def _selection_stages(sampling: SamplingParams, codec: LlamaCodec) -> list[Any]:
 
 
 def _filter_stages(name: str, sampling: SamplingParams, codec: LlamaCodec, seed: int) -> list[Any]:
-    """Builds the llama.cpp samplers for one name, such as "top_p". There may be none."""
+    """Builds the llama.cpp samplers for one name in a request's sampler order, such as "top_p".
+
+    The list is empty if the name is unknown, or is of an optional sampler that is turned off.
+    """
     vocab_size = len(codec.pieces)
     min_keep = _min_keep(sampling, vocab_size)
     match name:

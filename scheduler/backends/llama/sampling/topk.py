@@ -73,9 +73,10 @@ class TopKSampler:
         self._own_scratch, *self._helper_scratch = (row.ctypes.data for row in self._scratch)
 
     def sample(self, jobs: Sequence[bytes]) -> Sequence[int]:
-        """Samples one token for each packed request, or gives -1 where the slow path must be used.
+        """Samples one token for each job, which is one request's sampling inputs packed for C.
 
-        The request's llama.cpp sampler chain has already accepted the token.
+        A result of -1 means that the caller must sample from the whole vocabulary with llama.cpp.
+        Any other token has already been accepted by the request's sampler chain.
         """
         tokens = array("i", [-1]) * len(jobs)
         if not _extension or not jobs:

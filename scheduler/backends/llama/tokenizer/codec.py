@@ -234,10 +234,12 @@ class LlamaCodec:
         return ids
 
     def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
-        """Tokenizes a text in parts that are cut before special tokens, caching the long parts.
+        """Tokenizes a text in parts, which are cut just before special tokens.
 
-        The cuts fall in the same places in each turn of a conversation. They also keep llama.cpp
-        fast, since its time grows with the square of the number of special tokens in one call.
+        Long parts are cached under `scope`, unless that is None. A chat's history is cut in the
+        same places in each of its requests, so those parts hit the cache. Cutting also keeps
+        llama.cpp fast, since its time grows with the square of the number of special tokens in one
+        call.
         """
         if self._wordpiece:
             return self._wordpiece.encode(text.encode(errors="replace").decode())

@@ -54,7 +54,8 @@ def translate(source: str, tokenize: Tokenize, vocab_size: int) -> str:
     """Returns the Lark grammar that allows exactly what a GBNF grammar does.
 
     `tokenize` and `vocab_size` resolve the grammar's tokens, such as <think> or <[42]>. A malformed
-    grammar raises a `RequestError`, whose message calls the grammar "It".
+    grammar raises a `RequestError`. Its message refers to the grammar only as "It", so the caller
+    must first say which grammar is meant.
     """
     rules = {name: _remove_tail_recursion(name, body) for name, body in _parse(source).items()}
     return _LarkWriter(rules, tokenize, vocab_size).write()

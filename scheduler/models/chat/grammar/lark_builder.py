@@ -79,7 +79,7 @@ class LarkBuilder:
     def text_until(
         self, closer: str, text: str = ANY_TEXT, fields: Mapping[str, str] | None = None
     ) -> str:
-        """Returns an expression for raw text of the pattern `text`, and then a closing tag."""
+        """Returns a Lark expression for text that matches `text`, followed by the tag `closer`."""
         first, *rest = self._markup_terms(closer, fields or {})
         if first.startswith("<["):  # The closer begins with a special token, which no text matches.
             return " ".join([self.rule(self._lexeme(text)), first, *rest])

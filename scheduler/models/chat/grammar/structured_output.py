@@ -34,11 +34,11 @@ def chat_answer_grammar(
     strict: Collection[str] = (),
     strict_schema: bool = False,
 ) -> str:
-    """Returns the grammar of a chat answer that is either JSON of `schema`, or calls of `tools`.
+    """Returns the Lark grammar of a chat answer: JSON that fits `schema`, or calls of `tools`.
 
-    A schema's constraint that no grammar can enforce is dropped, except in the tools that `strict`
-    names, and in `schema` if `strict_schema` is set. There it leads to a `RequestError`, here or
-    when the grammar is compiled.
+    A JSON Schema constraint that no grammar can enforce is normally ignored. In a strict schema it
+    causes a `RequestError`, here or when the grammar is compiled. `strict` names the tools whose
+    schemas are strict, and `strict_schema` says whether `schema` is.
     """
     family = chat.family
     builder = LarkBuilder(chat.special_tokens)

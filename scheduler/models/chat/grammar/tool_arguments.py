@@ -112,9 +112,11 @@ class ArgumentGrammar:
         return rest(tuple(schemas), EMPTY)
 
     def _members_in_prompt_order(self, schemas: Mapping[str, Any], required: list[str]) -> str:
-        """Returns the Lark expression for an object's keys and values, in the prompt's order.
+        """Returns the Lark expression for an object's keys and values, in one fixed order of keys.
 
-        This is for objects with many keys, since allowing any order takes exponentially many rules.
+        The order is that in which the prompt shows the tool's schema: sorted for Gemma, and
+        otherwise as declared. It is for objects with many keys, where any order would take too many
+        rules.
         """
         keys = list(schemas)
         if isinstance(self._syntax, LiteralArguments) and self._syntax != PYTHON_ARGUMENTS:
@@ -267,7 +269,10 @@ def _python_constants(variant: Schema) -> list[str]:
 
 
 def _item_schema(variant: Schema) -> Any:
-    """Returns the schema of an array's items. A tuple's items are allowed in any order."""
+    """Returns the JSON schema that each item of an array must match.
+
+    For a tuple (`prefixItems`), any of its item schemas may match at any position.
+    """
     prefix_items = variant.get("prefixItems")
     if isinstance(prefix_items, list) and prefix_items:
         return {"anyOf": prefix_items}

@@ -282,7 +282,10 @@ def _inline_refs(root: Schema) -> Schema:
 
 
 def _collapse_nullable_unions(schema: Schema) -> Schema:
-    """Replaces a union of a single schema, or of that and null, with that schema and `nullable`."""
+    """Rewrites `anyOf: [X]` as X, and `anyOf: [X, null]` as X with `nullable: true`.
+
+    `oneOf` and `allOf` are treated in the same way.
+    """
     for keyword in ("anyOf", "oneOf", "allOf"):
         branches = schema.get(keyword)
         if not isinstance(branches, list):

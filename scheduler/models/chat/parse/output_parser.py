@@ -90,9 +90,9 @@ class OutputParser:
     def feed(self, text: str, last: bool = False, cut: bool = False) -> list[OutputDelta]:
         """Parses the next piece of output, and returns all the deltas that are ready.
 
-        Each special token in `text` must be the character that `SpecialTokens` gives it. `last`
-        marks the end of the answer, and `cut` says that `max_tokens` ended it rather than the
-        model.
+        In `text`, each special token must appear as the one placeholder character that
+        `SpecialTokens` assigns to it. `last` marks the end of the answer, and `cut` says that
+        `max_tokens` ended it rather than the model.
         """
         self.advance(text)
         if last:
@@ -133,7 +133,11 @@ class OutputParser:
         yield from self._parse_content(markups_to_drop)
 
     def _parse_reasoning(self) -> Incremental[None]:
-        """Emits reasoning up to its closing tag, or up to tool calls that end the answer."""
+        """Emits the model's reasoning text, up to its closing tag.
+
+        If the model omits that tag and ends its answer with tool calls, the reasoning ends at
+        those.
+        """
         cursor = self._cursor
         tags = self._family.reasoning_tags
         emit = partial(self._emit_text, "reasoning")
@@ -280,9 +284,10 @@ class OutputParser:
         self._emit_text(kind, "", hold_space=False)
 
     def _extend_content_span(self, text: str, hold_space: bool) -> None:
-        """Records where in the output the content just read lies, since stop strings apply there.
+        """Records which characters of the raw output the content just read, `text`, occupies.
 
-        Trailing whitespace that is still kept back is left out.
+        Stop strings are matched only within content. With `hold_space`, trailing whitespace is left
+        out for now, since it is dropped if a tag follows.
         """
         end = self._cursor.position
         if self._after_markup:
@@ -302,7 +307,7 @@ class OutputParser:
         self.classified_chars = self._cursor.position
 
     def _add_delta(self, delta: OutputDelta) -> None:
-        """Queues a delta for `feed` to return, merged with the previous one if they are alike."""
+        """Queues a delta for `feed` to return, joined to the previous one if of the same kind."""
         if isinstance(delta, ToolCallStart):
             self._note_markup()
         elif not isinstance(delta, TextDelta) or delta.kind == "reasoning":

@@ -155,7 +155,10 @@ class StreamCursor:
         return False
 
     def read_through(self, markup: str, emit: Emit) -> Incremental[bool]:
-        """Passes text to `emit` up to a closing tag, and consumes that. Returns False if absent."""
+        """Passes the model's output to `emit` up to the tag `markup`, and then consumes that tag.
+
+        Returns True if the tag was found, or False if the answer ended first.
+        """
         while character := (yield from self.read_until(self.first_chars(markup), emit)):
             if (yield from self.skip_markup(markup)):
                 return True

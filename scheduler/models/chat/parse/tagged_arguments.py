@@ -53,9 +53,11 @@ class TaggedArgumentParser:
         self._emit("}")
 
     def _open_tag(self, *ends: str) -> Incremental[dict[str, str] | None]:
-        """Consumes a tag such as "<parameter=days>", and returns the key and any type in it.
+        """Consumes an argument's opening tag, such as "<parameter=days>", and returns its fields.
 
-        Returns None if one of the closing tags `ends` comes next instead.
+        The fields are "key", the argument's name, and its type if the tag gives one. The result is
+        None if one of the closing tags in `ends` comes next instead. Anything else raises
+        `ParseError`.
         """
         if (yield from self._cursor.looking_at(*ends)):
             return None

@@ -280,10 +280,10 @@ def _subsets(workarounds: Workaround) -> Iterator[Workaround]:
 
 
 def _remove_loops(shapes: Sequence[_TurnShape]) -> tuple[_TurnShape, ...]:
-    """Shortens a long chat's outline of roles and calls, so that testing a template on it is fast.
+    """Shortens a long chat's outline, so that testing a chat template on it is fast.
 
-    Every distinct sequence of three messages is kept. When the last three repeat an earlier three,
-    and nothing between the two was new, the messages since the earlier three are dropped.
+    The outline gives each message's role and which parts it has. Stretches that only repeat an
+    earlier pattern are dropped, but every distinct sequence of three consecutive messages is kept.
     """
     kept: list[_TurnShape] = []
     seen: set[tuple[_TurnShape, ...]] = set()

@@ -93,9 +93,10 @@ class _JsonDict(dict[str, Any]):
 
 
 def _render_tool_calls(family: ModelFamily, calls: Sequence[PastToolCall]) -> str:
-    """Writes tool calls as text in the model's syntax, for a template that cannot render them.
+    """Writes past tool calls as plain text, for a chat template that cannot render them.
 
-    Only syntaxes with JSON-like or Python arguments are used, and Hermes's if the model has none.
+    It uses the model family's first call syntax whose arguments are one JSON-like or Python
+    literal. If the family has no such syntax, it uses the Hermes format.
     """
     syntax, notation = next(
         (syntax, syntax.arguments)
@@ -156,7 +157,11 @@ def _describe_tools(
 
 
 def _split_turn(turn: Turn, family: ModelFamily, workarounds: Workaround) -> Iterator[Turn]:
-    """Splits an assistant message whose text, tool calls or results the template needs apart."""
+    """Yields an assistant message as several, for a template that cannot render it as one.
+
+    Depending on `workarounds`, the text before its tool calls becomes a separate message, each call
+    becomes a separate message, and the calls' results become a user message.
+    """
     # If the family has markup for a preamble, the renderer inserts that into the prompt instead.
     if turn.calls and turn.text and Workaround.MOVE_PREAMBLE in workarounds and not family.preamble:
         yield replace(turn, calls=[])
@@ -183,9 +188,9 @@ def _system_as_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _alternate_roles(turns: list[Turn]) -> list[Turn]:
-    """Makes the user and the assistant alternate, by merging turns or inserting blank ones.
+    """Makes user and assistant messages alternate, by merging them or inserting filler ones.
 
-    The assistant speaks again after a tool's result, which is how Mistral's templates count.
+    After a tool's result it is the assistant's turn again, as Mistral's templates require.
     """
     result: list[Turn] = []
     expected_role = "user"

@@ -126,7 +126,7 @@ def items_to_messages(
     messages = [text_message("system", instructions)] if instructions else []
 
     def assistant_turn() -> Json:
-        """Returns the last message if it is the assistant's, and otherwise start a new one."""
+        """Returns the last message, first appending an empty assistant message if it is not one."""
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]

@@ -25,16 +25,20 @@ class StoredResponse(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The bytes that the response and its conversation take, even those shared with others."""
+        """The bytes that the response and its conversation's items take in memory.
+
+        An item that another stored response shares is still counted in full.
+        """
         items = (self.response, *self.input_items, *self.output_items)
         return sum(len(item) + _ITEM_OVERHEAD_BYTES for item in items)
 
 
 class ResponseStore:
-    """Stores finished responses by sender and id, so that nobody can read another's.
+    """A thread-safe store of finished responses, each readable only by the caller that made it.
 
-    When the store is full, it evicts from the tenant that holds the most bytes: the oldest response
-    of that tenant's end user who holds the most. It is thread-safe.
+    A caller is a tenant (an API key's name), or one end user of a tenant. When the store is full,
+    it picks the tenant with the most bytes stored, then that tenant's caller with the most, and
+    evicts that caller's oldest response.
     """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
@@ -67,7 +71,7 @@ class ResponseStore:
             return stored
 
     def delete(self, caller: str, response_id: str) -> bool:
-        """Deletes one of a sender's stored responses, and returns whether it existed."""
+        """Deletes a response stored for this tenant or end user, and returns whether it existed."""
         with self._lock:
             if (caller, response_id) not in self._expiry_times:
                 return False

@@ -159,7 +159,10 @@ class ResponsesFormatter(ResponseFormatter):
             yield from self._close_item("completed")
 
     def _add_text(self, text: TextDelta) -> Iterator[_Event]:
-        """Appends text to the message or reasoning being streamed, or starts the other kind."""
+        """Appends answer or reasoning text to the response, and yields the stream events for it.
+
+        A new output item is opened first, unless the current item holds the same kind of text.
+        """
         is_content = text.kind == "content"
         if self._open_kind != text.kind:
             new_part: Json
@@ -226,7 +229,7 @@ class ResponsesFormatter(ResponseFormatter):
     def _leave_item_incomplete(self) -> None:
         """Marks the output item being streamed as incomplete, and sends no `done` event for it.
 
-        On such an event, an agent would run a tool call that was cut short.
+        A `done` event would make the client run a tool call whose arguments were cut short.
         """
         if self._open_kind is None:
             return
