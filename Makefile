@@ -13,7 +13,7 @@ run: install  ## Open the console. Pass flags as ARGS="--model FILE".
 
 test: install
 	scripts/install-postgres.sh
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-device: install  ## The tests that need a device: this box's GPU, or else Mesa's lavapipe.
 	$(BIN)/python -m scripts.install.lavapipe $(BIN)/pytest tests/device $(ARGS)

@@ -23,6 +23,7 @@ from helpers import MODEL, cli, client_of, free_port, start_server, start_servic
 from benchmarks.harness import network_namespaces
 from iq_console.config.config_file import load_config
 from scheduler.models.sources.pull import pull
+from scheduler.serving.service import Service
 
 # Each httpx client would read every certificate again, which takes longer than most requests.
 ssl.create_default_context = cache(ssl.create_default_context)
@@ -105,6 +106,15 @@ def servers(tmp_path):
     yield start
     for server in started:
         stop_server(server)
+
+
+@pytest.fixture
+def no_predictor(monkeypatch):
+    """Keep the servers that a test starts from starting their length predictor's process.
+
+    That process takes most of a small server's start-up time, and only affects the queue's order.
+    """
+    monkeypatch.setattr(Service, "start_predictor", lambda service, setup: None)
 
 
 @pytest.fixture

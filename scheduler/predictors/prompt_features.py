@@ -166,7 +166,9 @@ def text_features(prompt: PromptSummary) -> list[float]:
 
 
 def request_features(prompt: PromptSummary) -> list[float]:
-    """Returns length features other than the prompt's text, such as `max_tokens` and chat depth.
+    """Returns the request's features that predict its answer's length.
+
+    Examples are `max_tokens`, chat depth, and whether the system prompt asks for brevity.
 
     No public data set has these features, so their weights are learned while serving.
     """

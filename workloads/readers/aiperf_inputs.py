@@ -30,7 +30,8 @@ _FIRST_MADE_UP_BLOCK = 1 << 30
 def is_aiperf_record(record: dict[str, Any]) -> bool:
     """Whether a JSON object is a request in the format of aiperf or genai-perf.
 
-    It is if it has a field that only those tools use, or has `text` and no field that they lack.
+    True if it has a field unique to those tools, or if it has `text` and all its fields are ones
+    that they document.
     """
     if record.keys() & _AIPERF_ONLY_FIELDS:
         return True

@@ -202,7 +202,10 @@ class RateLimiter:
 
     @staticmethod
     def share_limits(limiters: Sequence[RateLimiter]) -> None:
-        """Links the limiters of one tenant's API keys, so that a second key adds no allowance.
+        """Makes a tenant's API keys share one allowance.
+
+        They do so if all their settings are equal, or if one limit is equal and one of them sets
+        `shares_limits`. Other keys keep their own.
 
         Keys that share a limit then draw on one token bucket, or one count of answers in flight.
         """

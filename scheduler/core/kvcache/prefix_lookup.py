@@ -44,7 +44,10 @@ class PrefixClaims:
         self._claims: dict[ReplicaRequest, _Claim] = {}
 
     def claim(self, request: ReplicaRequest, cost: CostModel) -> None:
-        """Finds a waiting request's cache hit, notes it on the request, and delays its eviction."""
+        """Finds a waiting request's cached prefix, and records its length on the request.
+
+        It also marks that prefix to be evicted later than unclaimed ones.
+        """
         self.unclaim(request)
         if request.token_ids is None and request.state is State.WAITING:
             return

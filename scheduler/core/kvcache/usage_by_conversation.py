@@ -1,4 +1,7 @@
-"""Counts the cached tokens of each conversation for the console, and checks the cache's totals."""
+"""Counts each conversation's cached tokens for the console.
+
+It also asserts that the prefix tree agrees with the cache manager's counters.
+"""
 
 from __future__ import annotations
 

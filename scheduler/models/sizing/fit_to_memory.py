@@ -135,7 +135,10 @@ def usable_bytes(free_bytes: int, total_bytes: int) -> int:
 
 
 def max_auto_slots(shape: ModelShape, limit: int, spare_bytes: int, on_gpu: bool) -> int:
-    """Returns the largest batch size that memory allows, for a recurrent or sliding-window model.
+    """Returns how many slots a recurrent or sliding-window model gets.
+
+    That is as many as fit in half of `spare_bytes` (an eighth on a CPU), with a floor of 4 even if
+    they do not fit, and never over `limit`.
 
     llama.cpp allocates such a model's state for every possible sequence, used or not. `spare_bytes`
     is the memory that is left beside the weights and the smallest KV cache.

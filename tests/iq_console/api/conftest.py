@@ -4,16 +4,6 @@ import pytest
 from helpers import start_server, stop_server
 
 from benchmarks.synthetic_models.architectures import full_attention, write_random_model
-from scheduler.serving.service import Service
-
-
-@pytest.fixture
-def no_predictor(monkeypatch):
-    """Keep the servers that a test starts from starting their length predictor's process.
-
-    That process takes most of a small server's start-up time, and only affects the queue's order.
-    """
-    monkeypatch.setattr(Service, "start_predictor", lambda service, setup: None)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,8 @@ from helpers import CHAT, LONG, SHORT, cli, http, live, raw_request, until
 from iq_console.config.config_file import hash_api_key, load_config
 from iq_console.server.api_key_editing import add_key
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 
 @pytest.fixture
 def config(tmp_path):

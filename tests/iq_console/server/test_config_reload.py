@@ -23,6 +23,8 @@ from helpers import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 
 def key(config, tenant, *flags):
     return cli("key", tenant, "--config", config, *flags).out.strip()

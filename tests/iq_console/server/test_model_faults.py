@@ -39,6 +39,8 @@ from scheduler.serving.replicas import supervisor
 from scheduler.serving.worker import background_model_loader, model_runner
 from scheduler.task import Task
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
 
 

@@ -1,8 +1,11 @@
 """The operator's choices that a server keeps from one run to the next."""
 
+import pytest
 from helpers import FORMATS, stop_server
 
 from iq_console.server import operator_command_types
+
+pytestmark = pytest.mark.usefixtures("no_predictor")
 
 
 def test_the_screens_choices_survive_a_restart_unless_a_flag_or_an_edit_says_otherwise(

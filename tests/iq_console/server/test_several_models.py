@@ -11,6 +11,8 @@ from benchmarks.synthetic_models import architectures
 from iq_console.server import operator_command_types as cmd
 from scheduler.core import events as ev
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 
 @pytest.fixture
 def files(tmp_path):

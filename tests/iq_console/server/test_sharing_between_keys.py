@@ -9,6 +9,8 @@ from benchmarks.synthetic_models import architectures
 from iq_console.server import operator_command_types as cmd
 from scheduler.core import events as ev
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 
 @pytest.mark.model
 def test_one_keys_long_answers_do_not_keep_another_keys_model_unloaded(keyed, tmp_path):

@@ -104,7 +104,9 @@ def single_gpu_footprint(
 def max_slots_within(
     profiler: MemoryProfiler, options: LoadOptions, room_bytes: int, on_gpu: bool
 ) -> int:
-    """Returns how many slots (concurrent requests) fit in `room_bytes`, for `--slots auto`.
+    """Chooses the number of slots (concurrent requests) for `--slots auto`.
+
+    It goes by a share of what the model leaves of `room_bytes`, up to `options.slots`.
 
     A slot takes memory of its own only if the model has recurrent state or sliding-window
     attention. For any other model, or a fixed `--slots`, the result is `options.slots`.

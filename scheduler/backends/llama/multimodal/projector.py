@@ -162,8 +162,8 @@ class Projector:
     def encode_tile(self, image: ImageChunks | bytes, offset: int, num_cells: int) -> EncodedTile:
         """Runs the vision encoder on the tile that starts `offset` tokens into an image.
 
-        `image` is the image's file, or its decoded form from an earlier tile. This is not
-        thread-safe.
+        `image` is the image file's bytes, or the `ImageChunks` decoded for an earlier tile. This is
+        not thread-safe.
         """
         started = thread_time()
         if isinstance(image, bytes):

@@ -15,6 +15,8 @@ from iq_console.server.operator_command_types import CancelTenant
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.events import Mark
 
+pytestmark = pytest.mark.usefixtures("no_predictor")
+
 
 @pytest.fixture
 def server(servers, monkeypatch):
