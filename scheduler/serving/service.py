@@ -47,9 +47,9 @@ from scheduler.policies import find_policy
 from scheduler.predictors.subprocess_client import PredictorProcessClient
 from scheduler.predictors.subprocess_messages import PredictorSetup
 from scheduler.serving import service_commands as cmd
+from scheduler.serving.registry.apply_model_changes import ModelManager
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
 from scheduler.serving.registry.client_unload_requests import ClientUnloads
-from scheduler.serving.registry.model_manager import ModelManager
 from scheduler.serving.registry.model_registry import ModelRegistry
 from scheduler.serving.replica_messages import (
     GIL_SWITCH_INTERVAL_S,

@@ -18,7 +18,7 @@ from scheduler.core.dispatch.auto_batch_size import AutoBatchSizer
 from scheduler.core.dispatch.dispatcher_queries import DispatcherStatus
 from scheduler.core.dispatch.fair_share_sync import ShareUpdater
 from scheduler.core.dispatch.queue_timeouts import OversizedRequests, QueueTimeouts
-from scheduler.core.dispatch.ranking_stats_refresh import EstimateRefresher
+from scheduler.core.dispatch.when_to_rerank_queue import EstimateRefresher
 from scheduler.core.estimate.length_calibration import LengthCalibration
 from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.eta.queue_positions import QueueEta

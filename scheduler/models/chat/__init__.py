@@ -8,6 +8,6 @@
 - `parse` is the streaming reasoning parser and tool parser.
 - `grammar` builds the grammars for structured output and for forced tool calls.
 
-They share `json_schema`, which interprets the schemas of tools, and `special_tokens`, which keeps
-real special tokens apart from text that only spells them.
+They share `json_schema`, which interprets the schemas of tools, and `special_token_placeholders`,
+which keeps real special tokens apart from text that only spells them.
 """

@@ -31,7 +31,7 @@ from scheduler.models.chat.render.jinja_template import TemplateError
 from scheduler.models.chat.render.normalize_messages import Message, Turn, normalize_messages
 from scheduler.models.chat.render.prompt_renderer import PromptRenderer
 from scheduler.models.chat.render.template_workarounds import ToolDefinition
-from scheduler.models.chat.special_tokens import SpecialToken, SpecialTokens, trie_regex
+from scheduler.models.chat.special_token_placeholders import SpecialToken, SpecialTokens, trie_regex
 
 _LOOKS_LIKE_CONTROL_TOKEN = re.compile(r"<\||\|>|｜")
 _LOOKS_LIKE_MARKUP = re.compile(r"[<\[\]]")

@@ -12,7 +12,7 @@ from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.errors import InferQueueError
 from scheduler.serving.gauge_totals import ClusterTotals
-from scheduler.serving.registry.model_manager import ModelManager
+from scheduler.serving.registry.apply_model_changes import ModelManager
 from scheduler.serving.replica_messages import (
     CommandBatch,
     FromReplica,

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.synthetic_models.gguf_writer import byte_vocabulary
 from benchmarks.synthetic_models.scripted_model import write_scripted_model
-from scheduler.models.chat.special_tokens import trie_regex
+from scheduler.models.chat.special_token_placeholders import trie_regex
 
 # Consecutive scripts start this many positions apart, so each must be shorter than this.
 SCRIPT_TOKENS = 450

@@ -35,7 +35,7 @@ from scheduler.backends.llama.tokenizer.wordpiece import WordPieceTokenizer
 from scheduler.errors import InferQueueError
 from scheduler.models.chat.render.normalize_messages import Message
 from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
-from scheduler.models.chat.special_tokens import trie_regex
+from scheduler.models.chat.special_token_placeholders import trie_regex
 from scheduler.models.image_decoding import Image
 from scheduler.task import DryParams, SamplingParams
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from scheduler.models.chat.json_schema.resolver import Schema
-from scheduler.models.chat.special_tokens import SpecialTokens
+from scheduler.models.chat.special_token_placeholders import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
 EMPTY = '""'

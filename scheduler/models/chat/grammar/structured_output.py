@@ -14,7 +14,7 @@ from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.json_schema.simplify import simplify_for_grammar
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.render_and_parse import ChatFormat
-from scheduler.models.chat.special_tokens import SpecialTokens
+from scheduler.models.chat.special_token_placeholders import SpecialTokens
 
 _OPTIONAL_NEWLINES = r"/\n{1,2}/?"
 

@@ -8,7 +8,7 @@ from typing import Any
 from scheduler.models.chat.json_schema.resolver import SchemaResolver
 from scheduler.models.chat.json_schema.value_coercion import coerce_to_json, json_string
 from scheduler.models.chat.parse.stream_cursor import Emit, Incremental, ParseError, StreamCursor
-from scheduler.models.chat.special_tokens import PLACEHOLDER_RANGE
+from scheduler.models.chat.special_token_placeholders import PLACEHOLDER_RANGE
 
 # Arguments may nest this deep, which keeps the recursive parsers within Python's stack.
 MAX_DEPTH = 64

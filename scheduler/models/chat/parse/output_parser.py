@@ -23,7 +23,7 @@ from scheduler.models.chat.parse.output_deltas import (
 )
 from scheduler.models.chat.parse.stream_cursor import Incremental, StreamCursor
 from scheduler.models.chat.parse.tool_parser import ToolParser
-from scheduler.models.chat.special_tokens import SpecialTokens
+from scheduler.models.chat.special_token_placeholders import SpecialTokens
 
 _HARMONY_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", "to=")
 _HARMONY_RECIPIENT = re.compile(r"to=(?P<namespace>functions\.)?(?P<name>[^\s<]+)")

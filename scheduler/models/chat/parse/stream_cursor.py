@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
-from scheduler.models.chat.special_tokens import PLACEHOLDER_RANGE, SpecialTokens
+from scheduler.models.chat.special_token_placeholders import PLACEHOLDER_RANGE, SpecialTokens
 
 T = TypeVar("T")
 # A parsing step that yields while it waits for more text, and then returns a `T`.

@@ -17,7 +17,7 @@ from scheduler.models.chat.parse.output_deltas import (
 )
 from scheduler.models.chat.parse.stream_cursor import Incremental, ParseError, StreamCursor
 from scheduler.models.chat.parse.tagged_arguments import TaggedArgumentParser
-from scheduler.models.chat.special_tokens import PLACEHOLDER
+from scheduler.models.chat.special_token_placeholders import PLACEHOLDER
 
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 _STRAY_SEPARATORS = re.compile(r"[\s;,]*")

@@ -2,11 +2,10 @@
 
 import string
 from array import array
+from functools import cache
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from helpers import http, start_server, stop_server
 from tiny_models.encoders import EMBED_ROUTES, RERANK_ROUTES, random_bert, word_pieces, write_bert
 
@@ -20,7 +19,16 @@ from scheduler.task import Task
 
 pytestmark = pytest.mark.model
 WORDS = word_pieces(string.ascii_lowercase)
-TOKENIZER = transformers.BertTokenizer({word: id for id, word in enumerate(WORDS)})
+
+
+@cache
+def reference_tokenizer():
+    # Every worker collects this file, and only one runs it, so the slow imports are put off.
+    import transformers
+
+    return transformers.BertTokenizer({word: id for id, word in enumerate(WORDS)})
+
+
 QWEN_LOGIT = 20.0  # The sigmoid of this is exactly 1 in single precision.
 
 
@@ -83,7 +91,7 @@ def test_a_models_pooling_in_the_config_is_obeyed(multi_model):
         body = {"model": model, "content": "a short text", "embd_normalize": -1}
         return http(multi_model, "POST", "/embedding", json=body).json()[0]["embedding"][0]
 
-    rows = random_bert()(**TOKENIZER("a short text", return_tensors="pt"))[0][0].numpy()
+    rows = random_bert()(**reference_tokenizer()("a short text", return_tensors="pt"))[0][0].numpy()
     assert vector("embed") == pytest.approx(rows.mean(axis=0), abs=0.02)
     assert vector("embed-cls") == pytest.approx(rows[0], abs=0.02)
     assert vector("embed-last") == pytest.approx(rows[-1], abs=0.02)
@@ -93,6 +101,8 @@ def test_a_models_pooling_in_the_config_is_obeyed(multi_model):
 @pytest.mark.parametrize("query_words", [5, 40, 100])
 @pytest.mark.parametrize("limit", [64, 20])
 def test_a_pair_is_cut_as_transformers_cuts_it(multi_model, query_words, limit):
+    import torch
+
     query = " ".join(("abcdefg" * 15)[:query_words])
     documents = [" ".join(("hijkl" * 30)[:count]) for count in (0, 3, 30, 120)]
     body = {"model": "rank", "query": query, "documents": documents, "raw_scores": True}
@@ -100,7 +110,9 @@ def test_a_pair_is_cut_as_transformers_cuts_it(multi_model, query_words, limit):
         body["truncate_prompt_tokens"] = limit
     results = http(multi_model, "POST", "/v2/rerank", json=body).json()["results"]
     scores = [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
-    pairs = TOKENIZER([query] * 4, documents, truncation=True, max_length=limit, padding=True)
+    pairs = reference_tokenizer()(
+        [query] * 4, documents, truncation=True, max_length=limit, padding=True
+    )
     inputs = {name: torch.tensor(rows) for name, rows in pairs.items()}
     assert scores == pytest.approx(random_bert(reranks=True)(**inputs)[0][:, 0].tolist(), abs=0.02)
 
@@ -147,7 +159,9 @@ def test_vllms_fields_for_raw_outputs_are_obeyed(multi_model):
 def test_one_requests_nan_does_not_reach_another_in_its_batch(folder):
     engine, _ = open_engine(EngineOptions(model=str(folder / "embed.gguf"), threads=1))
     for id, text in enumerate("az"):
-        engine.add_request(id, Task(tokens=array("i", TOKENIZER(text).input_ids), input_ends=[3]))
+        engine.add_request(
+            id, Task(tokens=array("i", reference_tokenizer()(text).input_ids), input_ends=[3])
+        )
     result = engine.execute(
         StepPlan([], [BatchItem(id, 0, 3, True) for id in range(2)], StepWork(prefill=6))
     )

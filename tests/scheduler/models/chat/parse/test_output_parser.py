@@ -12,7 +12,7 @@ from scheduler.models.chat.known_families import FAMILIES
 from scheduler.models.chat.parse.output_deltas import ArgumentsDelta, TextDelta, ToolCallStart
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.render_and_parse import ChatFormat, SpecialVocabulary
-from scheduler.models.chat.special_tokens import PLACEHOLDER
+from scheduler.models.chat.special_token_placeholders import PLACEHOLDER
 
 WEATHER = ("weather", ARGUMENTS)
 CLOCK = ("clock", {})
