@@ -95,7 +95,8 @@ class ModelTimeSlicer:
             return False
         share = self._weights[model] / sum(self._weights.values())
         context_tokens = sum(request.tokens for request in running)
-        return waited_s > scheduler.cost.decode_step_s(len(running), context_tokens) / share
+        step_s = scheduler.cost.decode_step_s(len(running), context_tokens)
+        return waited_s > step_s * (1 - share) / share  # That is the others' due for one step.
 
     def _update_weights(self, busy: list[str]) -> None:
         """Recomputes the weights by which the models that have requests share the GPU.
