@@ -21,15 +21,13 @@ Shapes = dict[str, tuple[int, ...]]  # This maps the names of tensors to their s
 _Q4_K_VALUES, _Q4_K_BYTES = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q4_K]
 
 
-def byte_vocabulary(
-    more: Sequence[Token] = (), start: str = "<s>", end: str = "<|im_end|>"
-) -> list[Token]:
+def byte_vocabulary(more: Sequence[Token] = (), end: str = "<|im_end|>") -> list[Token]:
     """Return a vocabulary with a token for each byte, followed by the tokens in `more`.
 
     Token 1 is BOS, token 2 ends an answer, and byte b is token b + 3.
     """
     kinds = gguf.TokenType
-    tokens = [("<unk>", kinds.UNKNOWN), (start, kinds.CONTROL), (end, kinds.CONTROL)]
+    tokens = [("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), (end, kinds.CONTROL)]
     tokens += [(f"<0x{byte:02X}>", kinds.BYTE) for byte in range(256)]
     tokens.append(("▁", kinds.NORMAL))
     known = dict(tokens)

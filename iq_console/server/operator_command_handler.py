@@ -50,7 +50,7 @@ class OperatorCommandHandler:
             case cmd.HoldTenant(tenant, held):
                 self._hold_tenant(tenant, held)
             case cmd.CancelTenant(tenant):
-                service.cancel_tenant(tenant, "operator")
+                service.cancel_tenant(tenant)
                 mark("cancel", f"cancel all of {tenant}")
             case cmd.Cancel(id):
                 service.cancel(id, "operator")

@@ -215,9 +215,9 @@ class Service:
     def cancel(self, id: int, reason: str) -> None:
         self._inbox.put(cmd.CancelRequest(id, reason))
 
-    def cancel_tenant(self, tenant: str, reason: str) -> None:
+    def cancel_tenant(self, tenant: str) -> None:
         """Cancels every request of a tenant (an API key's name), including its end users'."""
-        self._inbox.put(cmd.CancelTenant(tenant, reason))
+        self._inbox.put(cmd.CancelTenant(tenant))
 
     def cancel_key(self, key_id: str) -> Future[int]:
         """Cancels every request of a revoked API key. The future gets how many there were."""
@@ -306,10 +306,10 @@ class Service:
                 self._dispatcher.record_rejection(arrival, reason)
             case cmd.CancelRequest(id, reason):
                 self._end_requests([id], "cancelled", reason)
-            case cmd.CancelTenant(tenant, reason):
+            case cmd.CancelTenant(tenant):
                 requests = self._dispatcher.requests.values()
                 ids = [one.id for one in requests if matches_tenant(one.account.tenant, [tenant])]
-                self._end_requests(ids, "cancelled", reason)
+                self._end_requests(ids, "cancelled", "operator")
             case cmd.CancelKey(key_id, cancelled):
                 ids = self._outputs.unfinished_ids_of_key(key_id)
                 self._end_requests(ids, "cancelled", "operator")

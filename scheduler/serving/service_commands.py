@@ -51,7 +51,6 @@ class CancelTenant(NamedTuple):
     """Cancels every request of a tenant (an API key's name), including its end users'."""
 
     tenant: str
-    reason: str
 
 
 class CancelKey(NamedTuple):

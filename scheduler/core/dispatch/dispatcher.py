@@ -524,7 +524,6 @@ class Dispatcher(DispatcherStatus):
     def lose_replica(
         self,
         name: str,
-        reason: str,
         now: float,
         resumes: bool = False,
         silent_s: float = 0.0,
@@ -549,7 +548,8 @@ class Dispatcher(DispatcherStatus):
                 if request.state is State.RUNNING:
                     request.replicas_lost += 1
                 if not resumes or request.replicas_lost > _MAX_REPLICAS_LOST:
-                    self._finish(replace(request.ended_event("failed", reason, now), replica=name))
+                    ended = request.ended_event("failed", "worker", now)
+                    self._finish(replace(ended, replica=name))
                     continue
                 if request.state is State.RUNNING:
                     recompute_s = instance.cost.prompt_s(request.computed)

@@ -95,7 +95,6 @@ class ReplicaManager:
         supervisor = self._supervisor
         self._dispatcher.lose_replica(
             name,
-            "worker",
             self._bus.now(),
             supervisor.clustered,
             supervisor.replicas[name].silent_s,

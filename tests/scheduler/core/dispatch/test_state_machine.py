@@ -235,7 +235,7 @@ class Core(RuleBasedStateMachine):
     )
     def a_replica_dies(self, at, resumes, kv_format):
         name = self.instance(at).replica
-        self.rig.dispatcher.lose_replica(name, "worker", self.rig.now, resumes)
+        self.rig.dispatcher.lose_replica(name, self.rig.now, resumes)
         self.rig.start_replica(name, kv_format=kv_format)
 
     @precondition(lambda self: len(self.rig.dispatcher.replica_names) > 1)

@@ -29,7 +29,7 @@ def load_for_too_long(rig):
 OBSTACLES = {
     "a held tenant": lambda rig: rig.dispatcher.hold_tenants(["local"]),
     "held admission": lambda rig: rig.set_policy("boost", held=True),
-    "no replica": lambda rig: rig.dispatcher.lose_replica("1", "worker", rig.now),
+    "no replica": lambda rig: rig.dispatcher.lose_replica("1", rig.now),
     "a draining replica": lambda rig: rig.dispatcher.set_replica_draining("1", True),
     "a model that failed": fail_and_retry,
     "an overdue load": load_for_too_long,
