@@ -82,9 +82,10 @@ class ModelTimeSlicer:
     def _is_overdue(self, model: str) -> bool:
         """Returns whether a model's streaming requests have waited too long for their next token.
 
-        Too long is one decode step divided by the model's share of the GPU. Fair queueing alone can
-        cause such a wait, while other models catch up or after one slow step of this model. An
-        overdue model takes one step out of turn, which still counts against its share.
+        Too long is both `_MIN_OVERDUE_S` and the time that the other models' shares allow them for
+        each decode step of this one. Fair queueing alone can cause such a wait, while other models
+        catch up or after one slow step of this model. An overdue model takes one step out of turn,
+        which still counts against its share.
         """
         waited_s = self._waited_s[model]
         if waited_s <= _MIN_OVERDUE_S:
@@ -96,7 +97,7 @@ class ModelTimeSlicer:
         share = self._weights[model] / sum(self._weights.values())
         context_tokens = sum(request.tokens for request in running)
         step_s = scheduler.cost.decode_step_s(len(running), context_tokens)
-        return waited_s > step_s * (1 - share) / share  # That is the others' due for one step.
+        return waited_s > step_s * (1 - share) / share
 
     def _update_weights(self, busy: list[str]) -> None:
         """Recomputes the weights by which the models that have requests share the GPU.
