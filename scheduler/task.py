@@ -149,6 +149,14 @@ class ImageInput(NamedTuple):
     data: bytes  # The image file, as the client sent it.
 
 
+class ForwardedRequest(Struct, frozen=True, kw_only=True):
+    """A request for an upstream's model, as the client sent it, but for its credentials."""
+
+    route: str  # The path of one of the upstream's inference routes.
+    fields: dict[str, bytes]  # The JSON of each of the body's top-level fields.
+    headers: dict[str, str] = {}
+
+
 class Task(Struct, frozen=True, kw_only=True):
     """One tokenized request: to generate an answer, or to embed or rerank some inputs."""
 
@@ -177,6 +185,8 @@ class Task(Struct, frozen=True, kw_only=True):
     # A request that migrates from another replica has its answer so far, and perhaps its KV cache.
     resumed_tokens: Sequence[int] = ()
     kv_payload: KVPayload | None = None
+    # An upstream is sent this, and tokenizes it itself. The `tokens` are then only an estimate.
+    forwarded: ForwardedRequest | None = None
 
     @property
     def is_chat(self) -> bool:

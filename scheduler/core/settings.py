@@ -91,6 +91,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pinned: bool = False  # The model is never unloaded to make space for another.
     keep_alive_s: Seconds | None = None  # With None, it stays until another model needs its memory.
     aliases: tuple[str, ...] = ()
+    # The replicas that serve it, if those are upstreams. Any other model is on every other replica.
+    upstreams: tuple[str, ...] = ()
 
 
 class Settings(Struct, frozen=True, kw_only=True):

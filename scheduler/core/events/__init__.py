@@ -45,6 +45,7 @@ from scheduler.core.events.requests import (
     Ranked,
     Started,
     TextSpans,
+    UpstreamUsage,
 )
 from scheduler.core.events.server import (
     HOST,
@@ -141,4 +142,5 @@ __all__ = [
     "Started",
     "Status",
     "TextSpans",
+    "UpstreamUsage",
 ]

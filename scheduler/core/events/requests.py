@@ -162,6 +162,14 @@ class DraftStats(Struct, frozen=True, omit_defaults=True):
     missed: Count = 0
 
 
+class UpstreamUsage(Struct, frozen=True, omit_defaults=True):
+    """A request's tokens by its upstream's own count, which replaces the estimates until then."""
+
+    prompt_tokens: Count | None = None  # With None, `Arrived.prompt_tokens` stays an estimate.
+    cached_tokens: Count | None = None  # With None, `Started.cached_tokens` stays an estimate.
+    is_output_estimated: bool = False  # This is about `Ended.output_tokens`.
+
+
 class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     """A request was completed, rejected, cancelled, timed out or failed."""
 
@@ -174,6 +182,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     called: bool = False  # The answer calls a tool.
     drafts: DraftStats | None = None
     limit: LimitReached | None = None  # This goes with the reasons "rate_limit" and "budget".
+    usage: UpstreamUsage | None = None  # This is set for each request that an upstream has run.
 
 
 class HandedOver(Event, frozen=True, kw_only=True, tag="handed_over"):

@@ -19,6 +19,7 @@ from scheduler.errors import ModelError
 from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.sizing.split_kv_budget import MemoryEstimate
 from scheduler.task import Task
+from scheduler.upstream.address import UpstreamAddress
 
 # How an error message says what each kind of model does.
 _VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
@@ -44,6 +45,8 @@ class ModelSpec:
     store_entry: StoreEntry | None = None
     # Without this, a server's only chat model also answers requests for unknown names.
     needs_exact_name: bool = False
+    # The servers that run the model, if this one does not. `engine.model` is their name for it.
+    upstreams: tuple[UpstreamAddress, ...] = ()
 
     @property
     def can_wait(self) -> bool:
@@ -90,6 +93,7 @@ class ServedModel:
     version: int  # This changes whenever a change needs the weights to be loaded again.
     files: ModelFileWatcher
     memory: MemoryEstimate = MemoryEstimate(0)  # noqa: RUF009  (it is immutable)
+    upstreams: tuple[UpstreamAddress, ...] = ()  # These are the `ModelSpec`'s.
 
     @property
     def name(self) -> str:

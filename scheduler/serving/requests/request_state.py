@@ -42,6 +42,16 @@ class RequestResult:
     limit: ev.LimitReached | None = None  # The budget that ended the request, if one did.
 
 
+class ForwardedOutput(Struct, frozen=True, gc=False):
+    """The next part of an upstream's response, ready for the client."""
+
+    body: bytes
+    output_tokens: int = 0  # The answer's tokens so far.
+    # Only the first part has these two.
+    status: int = 0
+    content_type: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class RequestUpdate:
     """What a request has produced since its previous update.
@@ -58,6 +68,7 @@ class RequestUpdate:
     cached_tokens: int = 0
     prefill_s: float = 0.0  # The time spent on prefill.
     decode_s: float = 0.0  # The time spent on decoding.
+    forwarded: ForwardedOutput | None = None  # An upstream's answer has this in place of tokens.
 
     @property
     def text(self) -> str:

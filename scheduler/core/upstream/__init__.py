@@ -1,0 +1,1 @@
+"""Decides when a request is sent to an upstream, which can neither pause nor reorder it."""

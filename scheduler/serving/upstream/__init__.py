@@ -1,0 +1,1 @@
+"""Runs another server, an upstream, as a replica."""
