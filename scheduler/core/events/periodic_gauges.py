@@ -65,6 +65,18 @@ class ModelKvUse(Struct, frozen=True, array_like=True):
     kv_tokens: Count = 0
 
 
+class UpstreamGauges(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An upstream's concurrency limit for one model, and what the upstream tells of its load."""
+
+    slots: PositiveCount  # How many of the model's requests it is sent at once.
+    slots_from: str  # Where that number comes from, such as "--slots", "/props" or "measured".
+    busy_s: Seconds = 0.0  # For how long the model had a request running, since the last sample.
+    # The rest are the upstream's own figures, with any other clients' requests. None was not told.
+    running: Count | None = None
+    waiting: Count | None = None
+    kv_used: Seconds | None = None  # The fraction of its KV cache that is in use.
+
+
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     """A periodic report of the queue's length, memory use, and the steps since the last report."""
 
@@ -102,3 +114,5 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     host_bytes: Count = 0
     host_limit_bytes: Count = 0
     disk: DiskUsage | None = None  # This is None without `--disk-cache`.
+    # An upstream's sample has this, and none of its own KV cache, host memory or GPU gauges.
+    upstream: UpstreamGauges | None = None

@@ -121,14 +121,26 @@ class ModelFreed(Event, frozen=True, kw_only=True, tag="model_freed"):
     replica: str = ""
 
 
+class UpstreamServer(Struct, frozen=True, omit_defaults=True):
+    """Which server an upstream is. Both fields are empty until it has first answered."""
+
+    kind: str = ""  # An `UpstreamKind`, such as "vLLM".
+    version: str = ""
+
+
 class ReplicaChanged(Event, frozen=True, kw_only=True, tag="replica_changed"):
-    """A replica on a cluster changed its state. A `waiting` replica has no GPU or node yet."""
+    """A replica changed its state. A server with one local replica and no other publishes none.
+
+    A `waiting` replica has no GPU or node yet. An upstream is `lost` while it is down, and
+    `drained` once it has been removed from the config.
+    """
 
     replica: str
     state: ReplicaState
     box: str = ""  # The node that it runs on.
     device: str = ""
     why: str = ""  # The cause of its last loss, until it serves again.
+    upstream: UpstreamServer | None = None  # This is set if the replica is an upstream.
 
     @property
     def is_working(self) -> bool:
