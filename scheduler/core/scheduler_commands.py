@@ -204,6 +204,13 @@ class RequestProgress(Struct, frozen=True, gc=False):
     draft_savings: float = 0.0
 
 
+class UpstreamLimit(NamedTuple):
+    """How many requests an upstream takes at once, and the size of its KV cache."""
+
+    slots: int
+    kv_tokens: int  # This is `NO_KV_CACHE` if the size is not known.
+
+
 class SchedulerStats(Struct):
     """A replica's report to the dispatcher: its requests' progress and events, and free cache."""
 
@@ -215,4 +222,5 @@ class SchedulerStats(Struct):
     cache_matches: dict[int, tuple[int, int]] = {}
     returned: list[int] = []  # The requests that the replica has given back.
     kv_layouts: dict[int, KVLayout] = {}  # For the returned requests whose KV state was exported.
-    obstacle: str = ""  # What keeps the next request from a free slot: "memory" or "prefix".
+    obstacle: str = ""  # What keeps the next request from a free slot, such as "memory".
+    limit: UpstreamLimit | None = None  # Only an upstream has one.

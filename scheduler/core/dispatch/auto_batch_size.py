@@ -74,7 +74,7 @@ class AutoBatchSizer:
                 continue
             self._last_choices[model] = _Choice(view.now, in_flight, len(group))
             # Each of n instances is taken to get every n-th request of the queue.
-            furthest = min(_LOOKAHEAD, len(group) * (group[0].settings.slots + 1))
+            furthest = min(_LOOKAHEAD, len(group) * (group[0].max_slots + 1))
             waiting = list(islice(queue.in_order(), 0, furthest, len(group)))
             for instance in group:
                 load = instance.running_count + len(queue) / len(group)
@@ -119,7 +119,7 @@ def _batch_size_for(
         for each in requests
     )
     fair_s = fair_step_s(key_loads, instance.cost, view.settings.token_gap_s)
-    return choose_batch_size(candidates, load, instance.cost, instance.settings.slots, fair_s)
+    return choose_batch_size(candidates, load, instance.cost, instance.max_slots, fair_s)
 
 
 def _in_running_order(

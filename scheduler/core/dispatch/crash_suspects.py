@@ -174,7 +174,7 @@ class CrashSuspects:
             replica = instance.replica
             if not (self._is_loading(replica) or self._requests_in_the_way(replica)):
                 self._emptied_replica = replica
-                self._router.send_suspect(request, instance, now)
+                self._router.send_now(request, instance, now)
             return replica
         return None
 

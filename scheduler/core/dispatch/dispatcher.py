@@ -126,7 +126,8 @@ class Dispatcher(DispatcherControls):
             return request.ended_event("rejected", "draining", view.now)
         if request.model not in self.models:
             return request.ended_event("rejected", "unlisted", view.now)
-        is_too_long = request.tokens > self.models[request.model].kv_tokens
+        model = self.models[request.model]
+        is_too_long = request.tokens > model.kv_tokens and not model.upstreams
         if is_too_long and not self._replicas.is_outdated(request.model):
             return request.ended_event("rejected", "context", view.now)
         if not has_limits:
@@ -326,7 +327,10 @@ class Dispatcher(DispatcherControls):
                     request.max_computed = progress.computed
                     advanced = True
                 queue.shares.charge(request, progress.work_s)
-        instance.note_stats(stats.free_cells, stats.obstacle, advanced)
+        if stats.limit != instance.limit:
+            self._router.note_queue_changed()
+            self._refresher.note_capacity_changed()
+        instance.note_stats(stats, advanced)
         self._refresher.note_steps(stats.steps)
         is_multi_tenant = bool(stats.progress) and len(queue.shares.in_flight) > 1
         self._router.note_progress(instance, is_multi_tenant and len(queue.by_account) > 1)

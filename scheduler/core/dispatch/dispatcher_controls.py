@@ -14,7 +14,7 @@ from scheduler.core.estimate.remaining_work import Estimates
 from scheduler.core.eta.queue_positions import QueueEta
 from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.replicas.dispatcher_outbox import Outbox
-from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
+from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance, instance_name
 from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Account, Request, State
 from scheduler.core.routing.prefix_affinity import ConversationTracker
@@ -61,6 +61,13 @@ class DispatcherControls(DispatcherStatus):
             request.at_front = True
             self._priority_changed(request)
 
+    def send_to(self, id: int, replica: str) -> None:
+        """Sends a request that was just submitted to the upstream that already runs it."""
+        request = self._requests[id]
+        instance = self._replicas.find(instance_name(replica, request.model))
+        if instance is not None:
+            self._router.send_now(request, instance, self._view.now)
+
     def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
         """Applies the operator's scheduling settings, and re-sorts the queue if need be.
 
@@ -104,6 +111,7 @@ class DispatcherControls(DispatcherStatus):
         self._view.settings = settings
         if models_changed:
             self._replicas.set_models(settings, configured.t)
+            self._share_updater.note_changed()
             self._rerank(self._refresher.compute(self._dial))
         keys = {Account(key.tenant, key.service_class): key for key in configured.grants}
         for request in self._requests.values():
@@ -144,6 +152,11 @@ class DispatcherControls(DispatcherStatus):
         self._replicas.add_replica(name, info, model, self._view.now)
         self._initialize(self.instances_on(name))
 
+    def add_upstream(self, name: str) -> None:
+        """Adds an upstream, which serves the models that list it. `lose_replica` removes it."""
+        self._replicas.add_upstream(name, self._view.now)
+        self._initialize(self.instances_on(name))
+
     def set_replica_draining(self, name: str, draining: bool) -> None:
         """Starts or stops draining a replica.
 
@@ -176,6 +189,8 @@ class DispatcherControls(DispatcherStatus):
         """Drops a model's old version, which must be idle, so that its new one can be loaded."""
         self._replicas.replace_model(settings, now)
         self._rerank(self._refresher.compute(self._dial))
+        if settings.upstreams:  # No load follows, which would otherwise do this.
+            self._initialize(self.instances_of(settings.name))
 
     def model_loaded(self, name: str, info: LoadedModelInfo, took_s: float, now: float) -> None:
         """Records that a replica has finished loading a model, which can now take requests."""

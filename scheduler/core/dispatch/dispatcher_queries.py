@@ -143,7 +143,7 @@ class DispatcherStatus:
         return self._replicas.find(name)
 
     def is_replica_draining(self, name: str) -> bool:
-        return any(instance.draining for instance in self.instances_on(name))
+        return any(each.draining and not each.is_leaving for each in self.instances_on(name))
 
     def is_replica_idle(self, name: str) -> bool:
         """Returns whether a replica has no request and loads no model, so that it can stop."""

@@ -205,6 +205,11 @@ class TieredStore:
         while self._sequence_leaves:
             self._evict(math.inf)
 
+    def evict_until_free(self, cells: int) -> None:
+        """Evicts unused prefixes until `cells` tokens are free, whatever the tenants' quotas."""
+        while self.free < cells:
+            self._evict(cells)
+
     def offload_idle(self) -> None:
         """Evicts from the KV cache the prefixes that no running or waiting request needs.
 

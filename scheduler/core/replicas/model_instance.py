@@ -12,6 +12,7 @@ from scheduler.core.batch_size import BatchSize
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import ModelState
 from scheduler.core.request import Request, State
+from scheduler.core.scheduler_commands import SchedulerStats, UpstreamLimit
 from scheduler.core.settings import ModelSettings, OffloadSize
 
 # Until a replica reports the size of its KV state, that of an 8B model is assumed.
@@ -62,13 +63,15 @@ class ModelInstance:
     wanted_loaded: bool | None = None  # A pending request to load or unload it.
     unload_reason: str = ""  # Who has asked for the pending unload, in words for the log.
     draining: bool = False
+    is_leaving: bool = False  # Its model has moved to other replicas, so it drains and then goes.
     retired: bool = False  # It is no longer configured, and goes once its requests have ended.
     # Once a new version of the model is waiting, requests with higher ids are for that version.
     last_request_id: float = math.inf
 
-    # Capacity. The first two are from the replica's last stats.
+    # Capacity. The first three are from the replica's last stats.
     free_cells: int = 0
-    obstacle: str = ""  # What keeps the next request from a free slot: "memory" or "prefix".
+    obstacle: str = ""  # What keeps the next request from a free slot, such as "memory".
+    limit: UpstreamLimit | None = None  # What an upstream takes at once.
     batch_size: BatchSize | None = None  # This is set only under `--slots auto`.
 
     # The requests that it holds, by id. `PlacementTable` keeps these up to date.
@@ -96,7 +99,16 @@ class ModelInstance:
     @property
     def slots(self) -> int:
         """The current maximum batch size, which is either configured or tuned by `--slots auto`."""
-        return self.batch_size.slots if self.batch_size else self.settings.slots
+        return min(self.batch_size.slots, self.max_slots) if self.batch_size else self.max_slots
+
+    @property
+    def max_slots(self) -> int:
+        """The configured maximum batch size, or an upstream's own limit."""
+        return max(1, self.limit.slots) if self.limit else self.settings.slots
+
+    @property
+    def is_upstream(self) -> bool:
+        return bool(self.settings.upstreams)
 
     @property
     def running_count(self) -> int:
@@ -187,14 +199,15 @@ class ModelInstance:
     def set_batch_size(self, batch_size: BatchSize) -> None:
         self.batch_size = batch_size
 
-    def note_stats(self, free_cells: int, obstacle: str, advanced: bool) -> None:
+    def note_stats(self, stats: SchedulerStats, advanced: bool) -> None:
         """Records a replica's reported free KV cache, and why its next request cannot start.
 
         `advanced` means that some request computed a token that it had never computed before. A
         newly loaded model must make such progress before it may be swapped out for another.
         """
-        self.free_cells = free_cells
-        self.obstacle = obstacle
+        self.free_cells = stats.free_cells
+        self.obstacle = stats.obstacle
+        self.limit = stats.limit
         if advanced:
             self.has_served = True
 

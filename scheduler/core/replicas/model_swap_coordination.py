@@ -39,7 +39,7 @@ def order_swaps(
     for instances in sorted(unsettled, key=_swap_sort_key):
         present.subtract(_present_models(instances))
         elsewhere = promised | {model for model, count in present.items() if count > 0}
-        if instances[0].draining:
+        if all(instance.draining for instance in instances):
             elsewhere = set(replicas.models)
         elif not any(instance.running or instance.waiting for instance in instances):
             elsewhere = {
@@ -51,7 +51,11 @@ def order_swaps(
         present.update(_present_models(instances))
         if decision.arrival_cutoff_s:
             promised |= {each.model for each in instances if each.state == "unloaded"}
-    return [model for model, count in failures.items() if count >= replicas.serving_count]
+    return [
+        model
+        for model, count in failures.items()
+        if count >= sum(not each.draining for each in replicas.instances_of(model))
+    ]
 
 
 def next_swap_check_s(replicas: ReplicaTable, view: QueueView) -> float:
@@ -65,7 +69,7 @@ def next_swap_check_s(replicas: ReplicaTable, view: QueueView) -> float:
 
 def is_settled(instance: ModelInstance) -> bool:
     """Returns whether a model is loaded on a replica, with nothing pending that could unload it."""
-    return (
+    return instance.is_upstream or (
         instance.state == "loaded"
         and instance.settings.keep_alive_s is None
         and instance.wanted_loaded is None

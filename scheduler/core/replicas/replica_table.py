@@ -2,6 +2,9 @@
 
 Every replica has a `ModelInstance` for every model. It goes from "unloaded" to "loading", and on to
 "loaded" or "failed". Each such change is published as a `ModelStateChanged` event.
+
+Upstreams are the exception. A model that lists upstreams has instances on those alone, an upstream
+has no others, and they are always "loaded".
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.dispatcher_outbox import Outbox
-from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance, group_by_model
+from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
 from scheduler.core.replicas.model_swap_policy import SwapDecision
 from scheduler.core.scheduler_commands import Command, LoadModel, SetControls, UnloadModel
 from scheduler.core.settings import ModelSettings, Settings
@@ -30,6 +33,7 @@ class ReplicaTable:
         self._default_cost = cost
         self._instances: dict[str, ModelInstance] = {}  # by name
         self._by_replica: dict[str, dict[str, ModelInstance]] = {}  # and then by model
+        self._upstreams: set[str] = set()  # The replicas that are upstreams.
         self._configured: dict[str, ModelSettings] = {}
         self._models: dict[str, ModelSettings] = {}  # The configured, and then the retired.
         self._costs: dict[str, CostModel] = {}
@@ -95,19 +99,26 @@ class ReplicaTable:
     ) -> None:
         """Registers a new replica, which starts with one model already loaded.
 
-        That is `model`, or the first configured model if `model` is None.
+        That is `model`, or the first configured model without upstreams if `model` is None.
         """
         self._by_replica[replica] = {}
         for settings in self._models.values():
             self._add_instance(replica, settings, now)
         if model is None:
-            model = next(iter(self._models))
+            model = next(iter(self._by_replica[replica]), "")
         instance = self._by_replica[replica].get(model)
         if instance is not None:
             self._mark_loaded(instance, info, instance.load_s, now)
             instance.has_served = True  # No request caused this load, so none is owed service.
 
+    def add_upstream(self, replica: str, now: float) -> None:
+        self._upstreams.add(replica)
+        self._by_replica[replica] = {}
+        for settings in self._models.values():
+            self._add_instance(replica, settings, now)
+
     def remove_replica(self, replica: str) -> None:
+        self._upstreams.discard(replica)
         for instance in self._by_replica.pop(replica, {}).values():
             del self._instances[instance.name]
             self._outbox.discard_commands(instance)
@@ -116,7 +127,7 @@ class ReplicaTable:
     def set_draining(self, replica: str, draining: bool) -> None:
         """Starts or stops draining a replica, which then gives back its queued requests."""
         for instance in self.instances_on(replica):
-            instance.draining = draining
+            instance.draining = draining or instance.is_leaving
         self._changed = True
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
@@ -131,7 +142,7 @@ class ReplicaTable:
         measured = [
             each.cost for each in self.instances_of(model) if each.loads or each is instance
         ]
-        measured.sort(key=lambda each: each.batch_s(instance.settings.slots))
+        measured.sort(key=lambda each: each.batch_s(instance.max_slots))
         self._costs[model] = measured[len(measured) // 2]
 
     # The configured models.
@@ -149,8 +160,12 @@ class ReplicaTable:
             for replica, instances in self._by_replica.items():
                 if name not in instances:
                     self._add_instance(replica, model, now)
+                elif not self._has_place_on(replica, model):
+                    instances[name].draining = instances[name].is_leaving = True
                 elif name:
                     instances[name].settings = model
+                    if instances[name].is_leaving:
+                        instances[name].draining = instances[name].is_leaving = False
         for instance in self._instances.values():
             instance.retired = instance.model not in self._configured
             lacked_memory = not (instance.failures or instance.load_blocker)
@@ -159,11 +174,17 @@ class ReplicaTable:
         self._changed = True
 
     def remove_retired_models(self, view: QueueView) -> None:
-        """Unloads and forgets each model that is no longer configured, once it has no requests."""
+        """Unloads and forgets each model that is no longer configured, once it has no requests.
+
+        So too for an instance on a replica that no longer serves its model.
+        """
+        for instance in [each for each in self._instances.values() if each.is_leaving]:
+            if instance.is_idle:
+                self._drop_instance(instance, view.now, why="unlisted")
         if len(self._models) == len(self._configured):
             return
-        retired = (instance for instance in self._instances.values() if instance.retired)
-        for model, instances in group_by_model(retired).items():
+        for model in [name for name in self._models if name not in self._configured]:
+            instances = self.instances_of(model)
             has_held = any(request.model == model for request in view.queue.held.values())
             is_busy = not all(instance.is_idle for instance in instances)
             if is_busy or has_held or view.queue.for_model(model):
@@ -193,12 +214,20 @@ class ReplicaTable:
         del self._costs[model]
         self._last_request_ids.pop(model, None)
         for instance in self.instances_of(model):
-            del self._by_replica[instance.replica][model]
-            del self._instances[instance.name]
-            self._set_state(instance, "unloaded", now, why)
-            self._outbox.send(instance, UnloadModel(drop_cache=True))
+            self._drop_instance(instance, now, why)
+
+    def _drop_instance(self, instance: ModelInstance, now: float, why: str) -> None:
+        del self._by_replica[instance.replica][instance.model]
+        del self._instances[instance.name]
+        self._set_state(instance, "unloaded", now, why)
+        self._outbox.send(instance, UnloadModel(drop_cache=True))
+
+    def _has_place_on(self, replica: str, model: ModelSettings) -> bool:
+        return replica in model.upstreams if model.upstreams else replica not in self._upstreams
 
     def _add_instance(self, replica: str, settings: ModelSettings, now: float) -> None:
+        if not self._has_place_on(replica, settings):
+            return
         on_replica = self._by_replica[replica]
         instance = ModelInstance(
             replica,
@@ -206,13 +235,15 @@ class ReplicaTable:
             self._costs[settings.name],
             state_since_s=now,
             load_s=settings.load_s,
-            draining=any(other.draining for other in on_replica.values()),
+            draining=any(other.draining and not other.is_leaving for other in on_replica.values()),
             retired=settings.name not in self._configured,
             last_request_id=self._last_request_ids.get(settings.name, math.inf),
             free_cells=settings.kv_tokens,
         )
         on_replica[settings.name] = instance
         self._instances[instance.name] = instance
+        if instance.is_upstream:
+            self._mark_loaded(instance, LoadedModelInfo(), 0.0, now)
 
     # Loading and unloading.
 
@@ -262,6 +293,8 @@ class ReplicaTable:
     def request_unload(self, model: str, why: str) -> None:
         """Records that a model is to be unloaded for this reason, once it has no work left."""
         for instance in self.instances_of(model):
+            if instance.is_upstream:
+                continue
             if instance.state in ("loaded", "loading"):
                 instance.wanted_loaded = False
                 instance.unload_reason = why

@@ -4,7 +4,7 @@ A replica is sent only the few requests that it may soon start. Where several re
 a request is bound to one only when it can start. Until then it may be on *standby* at the replica
 that has its prefix cached: it may not start there, but it keeps the prefix from eviction.
 
-A request that is suspected of crashing an engine is not routed here, but sent by `send_suspect`.
+A request that is suspected of crashing an engine is not routed here, but sent by `send_now`.
 """
 
 from __future__ import annotations
@@ -305,8 +305,8 @@ class Router:
         self._must_route |= replica != self._reserved_replica
         self._reserved_replica = replica
 
-    def send_suspect(self, request: Request, instance: ModelInstance, now: float) -> None:
-        """Sends a request that may have crashed an engine to the replica that is to try it."""
+    def send_now(self, request: Request, instance: ModelInstance, now: float) -> None:
+        """Sends a request to a replica that the caller has chosen, whatever the queue's order."""
         self._routed_s = now
         self._must_route = True
         self._send(request, instance)

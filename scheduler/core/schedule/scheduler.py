@@ -90,14 +90,7 @@ class Scheduler:
             return StepPlan(self.take_ops(), [], StepWork())
         is_due = self._steps_until_reschedule <= 0 or now >= self._next_reschedule_s
         if self._copy is None and (is_due or not self.running):
-            self._rerank_running()
-            self._preempt_over_batch_size()
-            if self.view.stalled:
-                self._resume_stalled()
-            self._start_waiting()  # This preempts worse-ranked requests where that pays.
-            self._stats.obstacle = "" if self._copy else start_conditions.obstacle(self.view)
-            self._steps_until_reschedule = multi_step_decode.steps_until_reschedule(self.view)
-            self._next_reschedule_s = multi_step_decode.next_reschedule_s(self.view)
+            self._reschedule()
         if self._copy is not None:
             return self._plan_with_copies(self._copy)
         plan = self._build_batch()
@@ -219,6 +212,17 @@ class Scheduler:
         return self._copy is not None or self.kv_cache.has_pending_work or has_writes
 
     # Choosing who runs.
+
+    def _reschedule(self) -> None:
+        """Starts and preempts requests, and decides when to consider that again."""
+        self._rerank_running()
+        self._preempt_over_batch_size()
+        if self.view.stalled:
+            self._resume_stalled()
+        self._start_waiting()  # This preempts worse-ranked requests where that pays.
+        self._stats.obstacle = "" if self._copy else start_conditions.obstacle(self.view)
+        self._steps_until_reschedule = multi_step_decode.steps_until_reschedule(self.view)
+        self._next_reschedule_s = multi_step_decode.next_reschedule_s(self.view)
 
     def _allocate_decode_cells(self) -> None:
         """Allocates KV cache for each running request's next token, and leaves some for drafts."""

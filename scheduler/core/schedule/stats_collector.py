@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal
 
-from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
+from msgspec.structs import replace
+
+from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started, UpstreamUsage
 from scheduler.core.request import ReplicaRequest, State
 from scheduler.core.scheduler_commands import RequestProgress, SchedulerStats
 from scheduler.core.step_plan import KVLayout
@@ -134,3 +136,7 @@ class StatsCollector:
                 replica=self._replica,
             )
         )
+
+    def set_usage_of_last_end(self, usage: UpstreamUsage) -> None:
+        """Adds an upstream's own token counts to the event that `ended` has just recorded."""
+        self._stats.events[-1] = replace(self._stats.events[-1], usage=usage)
