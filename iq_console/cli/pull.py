@@ -15,10 +15,13 @@ def pull(
 ) -> None:
     """Download a model and its projector ahead of time. The last line is the path of its GGUF."""
     from scheduler.backends.engine_factory import choose_model
+    from scheduler.deferred_install import require_llama_cpp
     from scheduler.errors import InferQueueError
     from scheduler.models.sources.pull import projector_path, pull_projector
     from scheduler.models.sources.pull import pull as pull_model
 
+    if model is None:  # The default model depends on the GPU memory that llama.cpp sees.
+        require_llama_cpp([None])
     model = choose_model(model)
     path = pull_model(model)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler.deferred_install import install_now
 from scheduler.errors import InferQueueError
 
 DISTILBERT_REPO = "distilbert/distilbert-base-uncased"
@@ -31,6 +32,7 @@ class DistilBertEncoder:
     """Runs DistilBERT on the CPU, since all of a GPU's memory is reserved for the served models."""
 
     def __init__(self, threads: int | None = None) -> None:
+        install_now("predictor")
         try:
             import torch
             import transformers

@@ -6,10 +6,12 @@ threads, and so that a crash in torch loses nothing but predictions.
 
 from __future__ import annotations
 
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from scheduler import deferred_install
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 from scheduler.helper_process import Channel, parent_channel
@@ -54,6 +56,7 @@ class _PredictorServer:
         self._head: RegressionHead | None = None
         self._encoder: DistilBertEncoder | None = None
         self._load_error = ""
+        self._is_installing = False
         if setup.predictor != "prompt-length":
             self._load_head_and_encoder()
         self._models: dict[str, _ModelPredictor] = {}
@@ -103,6 +106,8 @@ class _PredictorServer:
         text = self._default_predictor.best_learner
         if self._load_error:
             text = f"prompt-length. {self._load_error}"
+        elif self._is_installing:
+            text = "prompt-length, while torch is installed for distilbert"
         elif self._encoder and text != "distilbert":
             text += ", which lately beats distilbert"
         if text != self._reported_health:
@@ -113,14 +118,31 @@ class _PredictorServer:
         """Loads DistilBERT, and the regression head that predicts answer lengths from its output.
 
         A failure is recorded instead of raised, and lengths are then predicted without DistilBERT.
+        So they are while torch is being installed, after a first `make run`.
         """
         name = self._setup.predictor
         try:
             self._head = RegressionHead.load(SHIPPED_HEAD if name == "distilbert" else Path(name))
-            self._encoder = DistilBertEncoder(threads=1)
-            self._encoder.embed(["The first call is slow."])
+            self._is_installing = deferred_install.is_deferred("predictor")
+            if self._is_installing:
+                threading.Thread(target=self._install_and_load_encoder, daemon=True).start()
+            else:
+                self._load_encoder()
         except InferQueueError as error:
             self._load_error = str(error)
+
+    def _install_and_load_encoder(self) -> None:
+        try:
+            deferred_install.install_quietly("predictor")
+            self._load_encoder()
+        except (InferQueueError, OSError) as error:
+            self._load_error = str(error)
+        self._is_installing = False
+
+    def _load_encoder(self) -> None:
+        encoder = DistilBertEncoder(threads=1)
+        encoder.embed(["The first call is slow."])
+        self._encoder = encoder
 
     def _predictor_for(self, model: str) -> OnlinePredictor:
         model = model or self._setup.model

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from iq_console.cli import shared_options as opt
 from iq_console.cli.output import print_json, print_line, print_message
 from iq_console.reports import formatting
+from scheduler.deferred_install import require_llama_cpp
 from scheduler.errors import InferQueueError
 
 
@@ -55,6 +56,7 @@ def label(
             "left out."
         )
 
+    require_llama_cpp([model])
     path = pull(choose_model(model))
     generator = LabelGenerator(out, model_identity(path), repeats, max_tokens, temperature, seed)
     generator.read_existing()  # An unusable --out should fail before the model is loaded.
