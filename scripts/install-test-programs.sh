@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests run, if they are missing. PostgreSQL and Chromium come from
-# the system's packages. Ollama, Prometheus and nginx come from conda-forge, into .tools.
+# the system's packages. Ollama, Prometheus, nginx and llama-server come from conda-forge, into .tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -21,4 +21,5 @@ if [ ${#missing[@]} -gt 0 ]; then
 fi
 
 .venv/bin/python -c 'from scripts.install.conda_forge import fetch
-fetch("test-programs", ["ollama ==0.24.0 cpu*", "prometheus", "nginx"])'
+fetch("test-programs", ["ollama ==0.24.0 cpu*", "prometheus", "nginx"])
+fetch("llama-server", ["llama.cpp ==9222 cpu*"])'

@@ -31,7 +31,14 @@ ssl.create_default_context = cache(ssl.create_default_context)
 typer.main.get_command = cache(typer.main.get_command)
 
 # A test that uses one of these fixtures gets its marker.
-_MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "servers": "slow"}
+_MARKERS = {
+    "gguf": "model",
+    "scripted": "model",
+    "llama_server": "model",
+    "ollama_server": "isolated",
+    "postgres": "postgres",
+    "servers": "slow",
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -173,6 +180,47 @@ def scripted(tmp_path_factory):
     server = start_server(model=str(model), threads=1, state_dir=folder / "state")
     yield server
     stop_server(server)
+
+
+@pytest.fixture
+def stand_ins():
+    """Starts stand-ins for "vLLM", "SGLang" or an "other" server, and stops them."""
+    from upstreams.stand_in_kinds import STAND_INS
+
+    started = []
+
+    def start(kind="vLLM", **options):
+        # A port from the kernel could go to another connection while the stand-in is stopped.
+        options.setdefault("port", free_port() if "PYTEST_XDIST_WORKER" in os.environ else 0)
+        started.append(STAND_INS[kind](**options).start())
+        return started[-1]
+
+    yield start
+    for stand_in in started:
+        stand_in.stop()
+
+
+@pytest.fixture(scope="session")
+def llama_server(tmp_path_factory):
+    """The real llama-server, with two slots and the model "tiny". Leave it running and idle."""
+    from upstreams.real_servers import start_llama_server
+
+    server = start_llama_server(tmp_path_factory.mktemp("llama-server"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def ollama_server(tmp_path_factory):
+    """The real Ollama, with two slots and the model "tiny:latest". Leave it running and idle."""
+    from upstreams.real_servers import start_ollama
+
+    if not network_namespaces.is_isolated():  # Fixtures also run outside the namespace.
+        yield None
+        return
+    server = start_ollama(tmp_path_factory.mktemp("ollama"))
+    yield server
+    server.stop()
 
 
 class Postgres:
