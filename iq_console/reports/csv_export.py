@@ -12,7 +12,9 @@ from iq_console.reports.atomic_export_file import open_export
 from iq_console.reports.formatting import sanitize
 from scheduler.core.events import RequestRecord, RunStarted
 from scheduler.telemetry.recordings.search_past_runs import ReportInput
+from scheduler.telemetry.request_log import estimated_counts
 from scheduler.telemetry.stats.request_summary import latency_s, ttft_s
+from scheduler.telemetry.usage.totals import ESTIMATE_NAMES
 from workloads.analysis.load_recorded_run import wall_clock_time
 from workloads.analysis.usage_by_tenant import UsageReport, UsageTotals
 
@@ -43,6 +45,7 @@ _REQUEST_COLUMNS = (
     "arrived_at",
     "request_id",
     "restarts",
+    "estimated",
 )
 
 
@@ -60,14 +63,16 @@ def write_requests_csv(inputs: Iterable[ReportInput], path: Path) -> Iterator[Re
 
 def write_usage_csv(usage: UsageReport, target: Path | IO[str]) -> None:
     """Writes a row of totals for each month, tenant and model, to a path or to an open file."""
-    counts = [name for name in UsageTotals.__struct_fields__ if name not in ("wait", "refusals")]
+    others = ("wait", "refusals", *ESTIMATE_NAMES)
+    counts = [name for name in UsageTotals.__struct_fields__ if name not in others]
     opened = open_export(target, _ENCODING) if isinstance(target, Path) else nullcontext(target)
     with opened as file:
         columns = ("tenant", "source", *counts, "wait_mean_s", "wait_p95_s", "month", "model")
-        write_row = _start_csv(file, columns)
+        write_row = _start_csv(file, (*columns, *ESTIMATE_NAMES))
         for row in usage.rows:
             values = [*(getattr(row, name) for name in counts), row.wait.mean, row.wait.p95]
-            write_row((row.tenant, usage.source, *values, row.month, row.model))
+            estimates = (getattr(row, name) for name in ESTIMATE_NAMES)
+            write_row((row.tenant, usage.source, *values, row.month, row.model, *estimates))
 
 
 def _start_csv(file: IO[str], columns: Sequence[str]) -> Callable[[Iterable[object]], object]:
@@ -112,4 +117,5 @@ def _request_row(record: RequestRecord, header: RunStarted) -> tuple[object, ...
         wall_clock_time(header, arrival.first_arrival_s).isoformat(timespec="seconds"),
         arrival.request_id,
         arrival.handover.restarts if arrival.handover else 0,
+        " ".join(estimated_counts(arrival, end)),
     )

@@ -85,6 +85,19 @@ def byte_size(value: float) -> str:
     return f"{value:.1f} GiB"
 
 
+def about(figure: object, is_estimate: object) -> str:
+    """Puts a "~" before a figure if it is an estimate."""
+    return f"~{figure}" if is_estimate else str(figure)
+
+
+def estimates_note(estimated_tokens: int, cache_estimates: int) -> str:
+    """Explains the "~" in tables of tokens, or returns "" if upstreams have told every count."""
+    parts = [f"{estimated_tokens:,} of the prompt and output tokens"] if estimated_tokens else []
+    if cache_estimates:
+        parts.append(f"the cache hits of {cache_estimates:,} of the requests")
+    return f"~: estimated, since no upstream told them: {', and '.join(parts)}." if parts else ""
+
+
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"
 

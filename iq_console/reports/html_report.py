@@ -109,8 +109,9 @@ def write_html(
         _plot(f"Latency (s) by percentile, {label}", latency_curves)._replace(right=100.0),
         _plot(f"Time to first token (s) by arrival time (s), {label}", series.curves("TTFT")),
         _plot(f"Requests over time (s), {label}", series.curves(*_REQUEST_GAUGES)),
-        _plot(f"KV tokens over time (s), {label}", series.curves(*_KV_GAUGES)),
     ]
+    if not report.has_only_upstreams:
+        plots.append(_plot(f"KV tokens over time (s), {label}", series.curves(*_KV_GAUGES)))
     environment = jinja2.Environment(
         autoescape=True, finalize=lambda value: sanitize(value) if isinstance(value, str) else value
     )

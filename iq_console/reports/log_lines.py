@@ -5,9 +5,12 @@ No line holds a client's prompt or answer.
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from iq_console.reports import reason_code_text
-from iq_console.reports.formatting import seconds
+from iq_console.reports.formatting import about, seconds
 from scheduler.core import events as ev
+from scheduler.telemetry.request_log import estimated_counts
 from scheduler.telemetry.stats.request_summary import ttft_s
 
 
@@ -26,21 +29,24 @@ def request_log_line(record: ev.RequestRecord) -> str:
     )
     if arrival.handover:
         line += f" restarts={arrival.handover.restarts}"
+    if estimated := estimated_counts(arrival, end):
+        line += f" estimated={','.join(estimated)}"
     if record.replicas:
         line += f" replica={','.join(record.replicas[-reason_code_text.MAX_REPLICAS_NAMED :])}"
     return line
 
 
 def describe_event(
-    event: ev.AnyEvent, tenant: str = "", clustered: bool = False
+    event: ev.AnyEvent, tenant: str = "", clustered: bool = False, upstreams: Container[str] = ()
 ) -> tuple[str, str]:
     """Returns a server event's log entry: a one-word category, and a line saying what happened.
 
     Most events of a request do not carry its tenant, so the caller gives it. On a cluster, the line
-    also names the replica.
+    also names the replica. The counts of tokens on a replica among `upstreams` are estimates.
     """
     replica = getattr(event, "replica", "")
     on_replica = f" on replica {replica}" if clustered and replica else ""
+    is_forwarded = replica in upstreams
     match event:
         case ev.Arrived(handover=ev.Handover() as earlier):
             was = f"#{earlier.id} of run {earlier.run}"
@@ -48,21 +54,23 @@ def describe_event(
         case ev.HandedOver():
             return "restart", f"#{event.id} {tenant} goes on in the next run"
         case ev.Arrived():
-            about = f"({event.service_class}, {event.origin}) with {event.prompt_tokens}"
-            return "arrived", f"#{event.id} {event.tenant} {about} prompt tokens"
+            who = f"{event.tenant} ({event.service_class}, {event.origin})"
+            tokens = about(event.prompt_tokens, event.forwarded)
+            return "arrived", f"#{event.id} {who} with {tokens} prompt tokens"
         case ev.HttpRequestRefused():
             who = event.tenant or "(no valid key)"
             return "declined", f"{event.request_id} {who} {event.status} {event.code}"
         case ev.Started():
             kind = "resumed" if event.decoding else "started"
-            return kind, f"#{event.id} {tenant}{on_replica}{_cache_hit(event)}"
+            return kind, f"#{event.id} {tenant}{on_replica}{_cache_hit(event, is_forwarded)}"
         case ev.Paused():
             kept = "to host memory" if event.kept == "host" else f"to {event.kept}"
             why = event.reason if event.gave_way_to is None else f"#{event.gave_way_to}"
             return "paused", f"#{event.id} {tenant} at token {event.generated} for {why}, {kept}"
         case ev.Ended():
-            after = f"after {event.output_tokens} tokens ({event.reason})"
-            return event.outcome, f"#{event.id} {tenant} {after}"
+            is_estimate = event.usage.is_output_estimated if event.usage else is_forwarded
+            tokens = about(event.output_tokens, is_estimate)
+            return event.outcome, f"#{event.id} {tenant} after {tokens} tokens ({event.reason})"
         case ev.ModelStateChanged():
             return "model", _model_change(event, on_replica)
         case ev.ReplicaChanged():
@@ -80,8 +88,9 @@ def describe_event(
     return "info", f"run {event.run} ended"
 
 
-def _cache_hit(event: ev.Started) -> str:
-    text = f" with {event.cached_tokens} tokens cached" if event.cached_tokens else ""
+def _cache_hit(event: ev.Started, is_estimate: bool) -> str:
+    tokens = about(event.cached_tokens, is_estimate)
+    text = f" with {tokens} tokens cached" if event.cached_tokens else ""
     if event.miss in ("evicted", "changed"):
         text += f" ({reason_code_text.cache_miss_label(event.miss, event.changed_at)})"
     return text
@@ -100,6 +109,10 @@ def _model_change(event: ev.ModelStateChanged, on_replica: str) -> str:
 
 def _replica_change(event: ev.ReplicaChanged) -> str:
     text = f"replica {event.replica} {event.state}"
+    if event.upstream:
+        state = reason_code_text.replica_state(event)
+        server = f"{event.upstream.kind} {event.upstream.version}".strip()
+        text = f"{server or 'upstream'} at {event.replica} {state}"
     if event.box and event.state != "waiting":
         text += f" on {event.box}"
     if event.state == "lost":

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from scheduler.core.events import ReplicaChanged
+
 # Each wait reason has a label of at most 16 characters for a table's column, and a sentence.
 WAIT_REASONS = {
     "in turn": ("in turn", "it waits for a slot, in the policy's order"),
@@ -91,6 +93,12 @@ def preemption_label(cause: str, is_tenant: bool) -> str:
     if is_tenant:
         return f"paused for {cause}"
     return _PREEMPTION_LABELS.get(cause, "paused")
+
+
+def replica_state(replica: ReplicaChanged) -> str:
+    """Returns the word for a replica's state. An upstream is "down" or "removed", and not lost."""
+    words = {"lost": "down", "drained": "removed"} if replica.upstream else {}
+    return words.get(replica.state, replica.state)
 
 
 def replicas_sentence(replicas: Sequence[str]) -> str:

@@ -42,6 +42,10 @@ def headline_lines(report: Report) -> list[str]:
         _requests_line(report),
         f"Diagnosis: {diagnosis.name}: {diagnosis.evidence}. {diagnosis.advice}".strip(),
     ]
+    if note := formatting.estimates_note(
+        report.total.estimated_tokens, report.total.cache_estimates
+    ):
+        lines.append(note)
     if report.handed_over:
         lines.append(
             "Requests that a restart handed to the next run, and that count there: "
@@ -59,13 +63,15 @@ def headline_lines(report: Report) -> list[str]:
 def _run_line(report: Report) -> str:
     runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
     models = f"{len(report.models)} models" if len(report.models) > 1 else report.model.name
-    line = (
-        f"{report.source.upper()} {runs} {report.run}: {models} on {report.model.device}, "
-        f"{formatting.slots(report.slots, report.auto_slots)}"
-    )
-    if len(report.replicas) > 1:
-        line += f" on each of {len(report.replicas)} replicas"
-    return line
+    places = [
+        f"{name}, {formatting.slots(slots, auto=False)}"
+        for name, slots in report.upstream_slots.items()
+    ]
+    if not report.has_only_upstreams:
+        local = f"{report.model.device}, {formatting.slots(report.slots, report.auto_slots)}"
+        replicas = len(report.replicas.keys() - report.upstream_slots.keys())
+        places.insert(0, f"{local} on each of {replicas} replicas" if replicas > 1 else local)
+    return f"{report.source.upper()} {runs} {report.run}: {models} on {', and on '.join(places)}"
 
 
 def _requests_line(report: Report) -> str:
@@ -89,7 +95,8 @@ def build_tables(report: Report) -> list[ReportTable]:
         tables += _group_tables("model", report.models)
     if len(report.replicas) > 1:
         tables += _group_tables("replica", report.replicas)
-    return [*tables, _queueing_table(report), _kv_cache_table(report.kv)]
+    tables.append(_queueing_table(report))
+    return tables if report.has_only_upstreams else [*tables, _kv_cache_table(report.kv)]
 
 
 def summary_tables(label: str, summaries: Mapping[str, Summary]) -> list[ReportTable]:
@@ -154,9 +161,14 @@ def _prefix_cache_table(label: str, summaries: Mapping[str, Summary]) -> ReportT
     rows = [
         [
             name,
-            f"{summary.prompt_tokens:,}",
-            f"{summary.prompt_tokens - summary.cached_tokens:,}",
-            formatting.percent_of(summary.cached_tokens, summary.prompt_tokens),
+            formatting.about(f"{summary.prompt_tokens:,}", summary.estimated_tokens),
+            formatting.about(
+                f"{summary.prompt_tokens - summary.cached_tokens:,}", summary.cache_estimates
+            ),
+            formatting.about(
+                formatting.percent_of(summary.cached_tokens, summary.prompt_tokens),
+                summary.cache_estimates,
+            ),
         ]
         for name, summary in summaries.items()
     ]
@@ -179,7 +191,7 @@ def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportT
             format_figure(group.service_scv),
             format_figure(group.wait.mean),
             format_figure(group.wait.p95),
-            formatting.percent(group.prefix_reuse),
+            formatting.about(formatting.percent(group.prefix_reuse), group.cache_estimates),
             formatting.percent(group.objectives_met),
         ]
         for name, group in listed.items()
@@ -197,12 +209,13 @@ def _group_tables(kind: str, groups: Mapping[str, GroupSummary]) -> list[ReportT
 
 def _queueing_table(report: Report) -> ReportTable:
     queueing = report.queueing
+    unit = "request" if report.has_only_upstreams else "step"
     mg1_wait = format_figure(queueing.mg1_wait_s)
     if queueing.mg1_wait_s is None:
         mg1_wait = "no steady state"
     rows = [
         ["arrivals a second", format_figure(queueing.arrivals_per_s)],
-        ["utilisation (a step was running)", formatting.percent(queueing.utilisation)],
+        [f"utilisation (a {unit} was running)", formatting.percent(queueing.utilisation)],
         ["slots in use", formatting.percent(queueing.slot_utilisation)],
         ["in the system, by Little's law", format_figure(queueing.in_system_by_little)],
         ["in the system, as sampled", format_figure(queueing.in_system_sampled)],

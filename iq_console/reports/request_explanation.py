@@ -55,10 +55,14 @@ def _date_and_time(moment: datetime) -> str:
     return f"{moment:%A %Y-%m-%d at %H:%M:%S %Z}"
 
 
+def _count(request: RequestExplanation, kind: str, tokens: int) -> str:
+    return f"an estimated {tokens:,}" if kind in request.estimated else f"{tokens:,}"
+
+
 def _arrival(request: RequestExplanation, when: str) -> str:
     prompt = ""
     if request.prompt_tokens:
-        prompt = f", with {request.prompt_tokens:,} prompt tokens"
+        prompt = f", with {_count(request, 'prompt', request.prompt_tokens)} prompt tokens"
         prompt += f" for {request.model}" if request.model else ""
     return (
         f"The request came from {request.tenant} on {when}{prompt}, in class "
@@ -145,6 +149,8 @@ def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
 
 def _prefix_cache(request: RequestExplanation) -> str:
     hit = f"{request.cached_tokens:,} of its {request.prompt_tokens:,} prompt tokens were cached"
+    if "cached" in request.estimated:
+        hit = f"Its upstream has not told of its cache. By estimate, {hit}"
     if request.restored_tokens:
         hit += f", {request.restored_tokens:,} of them in host memory"
     if request.disk_tokens:
@@ -166,7 +172,8 @@ def _outcome_sentences(request: RequestExplanation) -> Iterator[str]:
     if request.ttft_s is not None:
         yield f"Its time to first token was {seconds(request.ttft_s)}."
     if request.service_s:
-        yield f"It ran for {seconds(request.service_s)}, and got {request.output_tokens:,} tokens."
+        tokens = _count(request, "output", request.output_tokens)
+        yield f"It ran for {seconds(request.service_s)}, and got {tokens} tokens."
     if request.reason == IN_FLIGHT:
         yield "It is still in flight."
     elif request.outcome == "unfinished":

@@ -13,7 +13,13 @@ from scheduler.core import events as ev
 from scheduler.core.settings import CLASSES
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.prometheus_series import REJECTION_REASONS, MetricFamilies
-from scheduler.telemetry.request_log import RequestLog, is_waiting, requested_model, waited_s
+from scheduler.telemetry.request_log import (
+    RequestLog,
+    estimated_tokens,
+    is_waiting,
+    requested_model,
+    waited_s,
+)
 from scheduler.telemetry.stats.bottleneck_diagnosis import busy_s
 from scheduler.telemetry.stats.request_summary import latency_s, ttft_s
 
@@ -36,6 +42,7 @@ class PrometheusMetrics:
         self._counted_output_tokens: dict[int, int] = {}
         self._wait_reasons: dict[int, str] = {}
         self._kv_by_model: dict[str, ev.ModelKvUse] = {}
+        self._upstream_slots: dict[tuple[str, str], int] = {}  # By model and replica.
         # These are the models that have series, each with the time at which it was last in use.
         self._models: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -86,11 +93,16 @@ class PrometheusMetrics:
         return [model.name for model in self._header.settings.models] or [self._header.model.name]
 
     def _add_listed_models(self) -> None:
+        log = self._request_log
+        upstreams = {model.name: model.upstreams for model in self._header.settings.models}
+        local_replicas = [name for name, replica in log.replicas.items() if not replica.upstream]
         for model in self._listed_models:
             if model not in self._models:
-                self._models[model] = self._request_log.now
+                self._models[model] = log.now
                 self._metrics.add_model(model)
-            self._metrics.add_replicas(model, self._request_log.replicas)
+            self._metrics.add_replicas(model, upstreams.get(model) or local_replicas)
+            if upstreams.get(model):
+                self._metrics.add_estimates(model)
 
     def _forget_removed_models(self) -> None:
         """Deletes the series of each model that has long been unlisted and had no request."""
@@ -154,13 +166,17 @@ class PrometheusMetrics:
         started_in_earlier_run = earlier is not None and earlier.started_after_s is not None
         if event.miss is not None and not started_in_earlier_run:
             self._metrics.cache_misses.labels(*labels, event.miss).inc()
-        if record.started_s is not None:
-            return  # A prompt is counted only once, and not again when its request resumes.
+        # A prompt is counted only once, and not again when its request resumes.
+        if record.started_s is None and not record.arrival.forwarded:
+            self._count_prompt(record.arrival, event)
+
+    def _count_prompt(self, arrival: ev.Arrived, hit: ev.Started | ev.RequestRecord) -> None:
+        labels = self._labels(arrival)
         tokens_by_source = {
-            "computed": record.arrival.prompt_tokens - event.cached_tokens,
-            "pool": event.cached_tokens - event.restored_tokens - event.disk_tokens,
-            "host": event.restored_tokens,
-            "disk": event.disk_tokens,
+            "computed": arrival.prompt_tokens - hit.cached_tokens,
+            "pool": hit.cached_tokens - hit.restored_tokens - hit.disk_tokens,
+            "host": hit.restored_tokens,
+            "disk": hit.disk_tokens,
         }
         for source, tokens in tokens_by_source.items():
             self._metrics.prompt_tokens.labels(*labels, source).inc(max(0, tokens))
@@ -169,15 +185,26 @@ class PrometheusMetrics:
         """Adds a request's new output tokens to the counter, given its total so far."""
         record = self._request_log.live.get(request_id)
         new_tokens = generated - self._counted_output_tokens.get(request_id, 0)
-        if new_tokens > 0 and record is not None:
+        if new_tokens > 0 and record is not None and not record.arrival.forwarded:
             self._counted_output_tokens[request_id] = generated
             self._metrics.output_tokens.labels(*self._labels(record.arrival)).inc(new_tokens)
+
+    def _count_upstream_tokens(self, record: ev.RequestRecord) -> None:
+        """Counts an upstream's request whole at its end, as a counter cannot undo an estimate."""
+        arrival = record.arrival
+        labels = self._labels(arrival)
+        self._count_prompt(arrival, record)
+        self._metrics.output_tokens.labels(*labels).inc(record.generated)
+        for kind, tokens in estimated_tokens(record).items():
+            self._metrics.estimated_tokens.labels(*labels, kind).inc(tokens)
 
     def _count_finished(self, record: ev.RequestRecord) -> None:
         assert record.end is not None
         arrival = record.arrival
         labels = self._labels(arrival)
         self._counted_output_tokens.pop(arrival.id, None)
+        if arrival.forwarded and record.started_s is not None:
+            self._count_upstream_tokens(record)
         self._metrics.outcomes.labels(*labels, record.end.outcome).inc()
         if record.end.outcome == "rejected":
             self._metrics.rejections.labels(*labels, _rejection_reason(record.end)).inc()
@@ -202,6 +229,8 @@ class PrometheusMetrics:
         self._metrics.draft_tokens.labels(model, "accepted").inc(sample.accepted)
         rejected = max(0, sample.drafted - sample.accepted)
         self._metrics.draft_tokens.labels(model, "rejected").inc(rejected)
+        if sample.upstream is not None:
+            self._upstream_slots[model, sample.replica] = sample.upstream.slots
         if sample.own is not None:
             self._metrics.replica_output.labels(model, sample.replica).inc(sample.generated)
             self._metrics.replica_busy.labels(model, sample.replica).inc(busy_s([sample]))
@@ -223,9 +252,10 @@ class PrometheusMetrics:
             self._metrics.disk_failing.set(1 if sample.disk.problem else 0)
             self._metrics.disk_read.inc(sample.disk.read_bytes)
             self._metrics.disk_written.inc(sample.disk.written_bytes)
-        if sample.own is not None:  # Only a cluster's samples have gauges for one replica.
+        if sample.own is not None:  # A sole local replica's samples have none.
             self._metrics.replica_running.labels(sample.replica).set(sample.own.running)
-            self._metrics.replica_kv_used.labels(sample.replica).set(sample.own.kv_running)
+            if sample.upstream is None:
+                self._metrics.replica_kv_used.labels(sample.replica).set(sample.own.kv_running)
 
     def _set_queue_gauges(self) -> None:
         for gauge in (self._metrics.in_flight, self._metrics.waiting, self._metrics.longest_wait):
@@ -275,6 +305,12 @@ class PrometheusMetrics:
 
     def _set_replica_gauges(self) -> None:
         replicas = self._request_log.replicas
+        # An upstream or its model may have been removed.
+        self._metrics.replica_up.clear()
+        self._metrics.upstream_slots.clear()
+        for model, replica in self._upstream_slots.keys() & self._request_log.models.keys():
+            slots = self._upstream_slots[model, replica]
+            self._metrics.upstream_slots.labels(model, replica).set(slots)
         if not replicas:
             return
         states = [replica.state for replica in replicas.values()]
@@ -284,7 +320,8 @@ class PrometheusMetrics:
             self._metrics.replica_up.labels(name).set(1 if replica.is_working else 0)
             if not replica.is_working:
                 self._metrics.replica_running.labels(name).set(0)
-                self._metrics.replica_kv_used.labels(name).set(0)
+                if replica.upstream is None:
+                    self._metrics.replica_kv_used.labels(name).set(0)
 
 
 def _rejection_reason(end: ev.Ended) -> str:

@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 
 from scheduler.core import events as ev
 from scheduler.core.settings import CLASSES
+from scheduler.telemetry.request_log import TOKEN_KINDS
 
 # The first seven are the limits of an API key. A reason that is not listed is counted as "other".
 REJECTION_REASONS = (
@@ -68,8 +69,12 @@ class MetricFamilies:
         self._add_series(self.draft_tokens, model, ("accepted", "rejected"))
         self._add_series(self.busy, model)
 
+    def add_estimates(self, model: str) -> None:
+        """Creates the counters that only an upstream's model has."""
+        self._add_series(self.estimated_tokens, model, CLASSES, TOKEN_KINDS)
+
     def add_replicas(self, model: str, replicas: Collection[str]) -> None:
-        """Creates a model's counters for each replica of a cluster that has none yet."""
+        """Creates a model's counters for each of its replicas that has none yet."""
         self._add_series(self.replica_output, model, replicas)
         self._add_series(self.replica_busy, model, replicas)
 
@@ -122,6 +127,9 @@ class MetricFamilies:
             "prompt_tokens", "Prompt tokens, counted as requests start.", "source"
         )
         self.output_tokens = request_counter("output_tokens", "Output tokens generated.")
+        self.estimated_tokens = request_counter(
+            "estimated_tokens", "Tokens that are estimates, since no upstream told them.", "kind"
+        )
         self.draft_tokens = counter(
             "draft_tokens", "Draft tokens that were verified.", "model", "outcome"
         )
@@ -156,13 +164,16 @@ class MetricFamilies:
         self.model_failed = gauge(
             "model_failed", "Whether a model could not be opened or loaded.", "model"
         )
-        self.replicas = gauge("replicas", "Replicas on a cluster.", "state")
+        self.replicas = gauge("replicas", "Replicas on a cluster, and upstreams.", "state")
         self.replica_up = gauge("replica_up", "Whether a replica works.", "replica")
         self.replica_running = gauge("replica_running", "Requests in a replica's slots.", "replica")
         self.replica_kv_used = gauge(
             "replica_kv_used_tokens",
             "KV cache tokens that a replica's running requests hold.",
             "replica",
+        )
+        self.upstream_slots = gauge(
+            "upstream_slots", "How many requests an upstream is sent at once.", "model", "replica"
         )
         self.replica_output = counter(
             "replica_output_tokens", "Output tokens that a replica generated.", "model", "replica"

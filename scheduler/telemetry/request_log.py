@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, deque
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -17,6 +18,8 @@ from scheduler.core.settings import DEFAULT_DIAL
 # A record keeps this much of the end of its answer, for the console to show.
 _ANSWER_TAIL_CHARS = 600
 _WAITING_PHASES = ("waiting", "paused")
+# These are a request's three counts of tokens, any of which may be an estimate.
+TOKEN_KINDS = ("prompt", "cached", "output")
 
 
 def is_waiting(record: ev.RequestRecord) -> bool:
@@ -43,9 +46,44 @@ def requested_model(arrival: ev.Arrived, header: ev.RunStarted) -> str:
     It is not known on a server of several models, if the request was rejected before its body was
     read. Such an arrival has no prompt, and names the default model.
     """
-    if not arrival.prompt_tokens and len(header.settings.models) > 1:
+    if not (arrival.prompt_tokens or arrival.forwarded) and len(header.settings.models) > 1:
         return ""
     return arrival.model or header.model.name
+
+
+def estimated_counts(arrival: ev.Arrived, end: ev.Ended | None) -> tuple[str, ...]:
+    """Returns which of a request's `TOKEN_KINDS` are estimates, since no upstream has told them."""
+    if not arrival.forwarded:
+        return ()
+    if end is None:
+        return TOKEN_KINDS
+    usage = end.usage
+    if usage is None:
+        return TOKEN_KINDS if end.replica else ("prompt",)  # With no replica, it never started.
+    unknown = (usage.prompt_tokens is None, usage.cached_tokens is None, usage.is_output_estimated)
+    return tuple(compress(TOKEN_KINDS, unknown))
+
+
+def estimated_tokens(record: ev.RequestRecord) -> dict[str, int]:
+    """Returns each of a request's counts of tokens that is an estimate, by its kind."""
+    counts = (record.arrival.prompt_tokens, record.cached_tokens, record.generated)
+    kinds = estimated_counts(record.arrival, record.end)
+    return {kind: counts[TOKEN_KINDS.index(kind)] for kind in kinds}
+
+
+def estimate_summary(record: ev.RequestRecord) -> tuple[int, bool]:
+    """Returns a request's estimated prompt and output tokens, and whether its cache hit is one."""
+    tokens = estimated_tokens(record) if record.started_s is not None else {}
+    return tokens.get("prompt", 0) + tokens.get("output", 0), "cached" in tokens
+
+
+def with_true_prompt(arrival: ev.Arrived, end: ev.Ended | None) -> ev.Arrived:
+    """Returns a request's arrival with its upstream's count of the prompt, if its end has one."""
+    if end is None or end.usage is None or end.usage.prompt_tokens is None:
+        return arrival
+    prompt_tokens = end.usage.prompt_tokens
+    common_tokens = arrival.common_tokens * prompt_tokens // max(1, arrival.prompt_tokens)
+    return replace(arrival, prompt_tokens=prompt_tokens, common_tokens=common_tokens)
 
 
 def draft_hits_and_misses(record: ev.RequestRecord) -> tuple[int, int]:
@@ -78,7 +116,7 @@ class RequestLog:
         self.configured: ev.Configured | None = None
         self.statuses: dict[str, ev.Status] = {}  # By the part of the server.
         self.models: dict[tuple[str, str], ev.ModelStateChanged] = {}  # By model and replica.
-        self.replicas: dict[str, ev.ReplicaChanged] = {}  # This is empty except on a cluster.
+        self.replicas: dict[str, ev.ReplicaChanged] = {}  # A sole local replica is not in this.
 
         self._seq = 0
         self._missed_events = False  # If so, the next snapshot replaces the state.
@@ -88,8 +126,17 @@ class RequestLog:
 
     @property
     def serving_replicas(self) -> int:
-        """The number of working replicas, but at least 1, so that it is safe to divide by."""
-        return sum(replica.is_working for replica in self.replicas.values()) or 1
+        """The number of working replicas that are no upstreams, but at least 1, to divide by."""
+        return sum(one.is_working and not one.upstream for one in self.replicas.values()) or 1
+
+    @property
+    def upstreams(self) -> dict[str, ev.ReplicaChanged]:
+        """The latest state of each replica that is an upstream, by name."""
+        return {name: replica for name, replica in self.replicas.items() if replica.upstream}
+
+    @property
+    def has_only_upstreams(self) -> bool:
+        return 0 < len(self.upstreams) == len(self.replicas)
 
     @property
     def all_replicas_down(self) -> bool:
@@ -174,6 +221,8 @@ class RequestLog:
 
     def _apply_replica_change(self, event: ev.ReplicaChanged) -> None:
         self.replicas[event.replica] = event
+        if event.upstream and event.state == "drained":  # It has been removed from the config.
+            del self.replicas[event.replica]
         if event.state in ("drained", "lost"):
             self.models = {
                 key: model for key, model in self.models.items() if model.replica != event.replica
@@ -210,6 +259,8 @@ class RequestLog:
                 # An adopted request that this run rejects has its earlier tokens all the same.
                 earlier = record.arrival.handover
                 record.generated = event.output_tokens or (earlier.output_tokens if earlier else 0)
+                if event.usage:
+                    _apply_usage(record, event.usage)
                 self.totals[event.outcome] += 1
                 self.ended.append(self.live.pop(event.id))
 
@@ -286,6 +337,20 @@ def _new_record(arrival: ev.Arrived, policy: str) -> ev.RequestRecord:
         replicas=earlier.replicas,
         losses=earlier.losses,
     )
+
+
+def _apply_usage(record: ev.RequestRecord, usage: ev.UpstreamUsage) -> None:
+    """Replaces the estimates of a finished request's prompt with its upstream's counts.
+
+    A cache hit that was not told stays the same fraction of the prompt.
+    """
+    estimate = max(1, record.arrival.prompt_tokens)
+    record.arrival = with_true_prompt(record.arrival, record.end)
+    prompt_tokens = record.arrival.prompt_tokens
+    cached_tokens = usage.cached_tokens
+    if cached_tokens is None:
+        cached_tokens = record.cached_tokens * prompt_tokens // estimate
+    record.cached_tokens = min(cached_tokens, prompt_tokens)
 
 
 def _copy(record: ev.RequestRecord) -> ev.RequestRecord:

@@ -14,7 +14,13 @@ from scheduler.core import events as ev
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.recordings.search_past_runs import Events, RequestQuery
-from scheduler.telemetry.request_log import RequestLog, is_waiting, served_s, waited_s
+from scheduler.telemetry.request_log import (
+    RequestLog,
+    estimated_counts,
+    is_waiting,
+    served_s,
+    waited_s,
+)
 from scheduler.telemetry.stats.request_summary import age_s, started_after_s, ttft_s
 from workloads.analysis.load_recorded_run import wall_clock_time
 
@@ -112,6 +118,7 @@ class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_cla
     changed_at: int | None = None  # The token at which its prompt differed from the last turn's.
     replicas: tuple[str, ...] = ()  # On a cluster, the replicas that it ran on, in order.
     restarts: tuple[Restart, ...] = ()
+    estimated: tuple[str, ...] = ()  # Which of "prompt", "cached" and "output" no upstream told.
 
 
 class _RunPart(NamedTuple):
@@ -441,6 +448,7 @@ def _explain_admitted(tracker: _WaitTracker) -> RequestExplanation:
         changed_at=record.changed_at,
         replicas=record.replicas,
         restarts=tuple(tracker.restarts),
+        estimated=estimated_counts(arrival, end),
     )
 
 

@@ -75,7 +75,7 @@ class QueueingStats:
         if last is not None:
             self._sampled_request_s += (last.waiting + last.running) * max(0.0, sample.t - last.t)
         self._last_sample = sample
-        if sample.steps:
+        if sample.is_busy:
             seconds = busy_s([sample])
             self._busy_s += seconds
             self._busy_s_per_replica += seconds / sample.replicas

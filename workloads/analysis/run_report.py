@@ -83,6 +83,8 @@ class Report(Struct, frozen=True):
     data_since: str  # Recordings of any earlier time are missing, or were never made.
     crossed_restart: int  # Requests that a restart handed over. Each is counted once, and whole.
     handed_over: int  # Requests that left the last run unfinished, and count in the run after it.
+    upstream_slots: dict[str, int]  # The last run's upstreams, each with its latest limit.
+    has_only_upstreams: bool  # If so, `slots` and `kv` describe nothing.
 
 
 def report_run(run: RecordedRun) -> Report:
@@ -118,6 +120,7 @@ class ReportBuilder:
         self._kv_idle = _KvGauge()
         self._kv_tokens = 0
         self._oldest_reservation_s = 0.0
+        self._upstream_slots: dict[str, int] = {}
 
         self._injected = 0
         self._forced = 0
@@ -159,6 +162,7 @@ class ReportBuilder:
         self._queueing.start_run(header.started_at)
         self._handed_over = 0
         self._kv_tokens = 0
+        self._upstream_slots = {}
         self._diagnoser.start_run()
         self._switch_policy(header.settings.policy, 0.0)
 
@@ -172,8 +176,11 @@ class ReportBuilder:
         self._kv_tokens = max(self._kv_tokens, sample.kv_tokens)
         if sample.own is not None:
             _list_group(self._replicas, sample.replica)
-        if sample.steps:
+        if sample.is_busy:
             self._diagnoser.add_sample(sample, self.runs[-1].settings)
+        if sample.upstream:
+            self._upstream_slots[sample.replica] = sample.upstream.slots
+        elif sample.is_busy:
             self._kv_running.add(sample.kv_running)
             self._kv_paused.add(sample.kv_paused)
             self._kv_idle.add(sample.kv_idle)
@@ -200,7 +207,9 @@ class ReportBuilder:
         for group in groups:
             group.add(entry, header)
 
-        self._queueing.add_record(record, self._now, busy_batch_size(header.settings, header.cost))
+        slots = self._upstream_slots.get(record.replicas[-1]) if record.replicas else None
+        batch_size = slots or busy_batch_size(header.settings, header.cost)
+        self._queueing.add_record(record, self._now, batch_size)
         self._diagnoser.add_record(record, self._now)
         if arrival.origin == "injected":
             self._injected += 1
@@ -218,6 +227,8 @@ class ReportBuilder:
         `starved_after` times the mean service time.
         """
         header = self.runs[-1]
+        models = header.settings.models
+        has_only_upstreams = bool(self._upstream_slots) and all(one.upstreams for one in models)
         starvation_s = self._total.starvation_limit_s(starved_after)
 
         def summarize(groups: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
@@ -246,6 +257,8 @@ class ReportBuilder:
             data_since=iso_time(data_since),
             crossed_restart=self._crossed_restart,
             handed_over=self._handed_over,
+            upstream_slots=self._upstream_slots,
+            has_only_upstreams=has_only_upstreams,
         )
 
     def _kv_report(self, header: ev.RunStarted) -> KvReport:
@@ -253,7 +266,8 @@ class ReportBuilder:
         token_bytes = header.model.kv_bytes_per_token
         host_token_bytes = settings.pause.unit_bytes if settings.pause else token_bytes
         return KvReport(
-            pool_tokens=self._kv_tokens or settings.displayed_kv_tokens,
+            pool_tokens=self._kv_tokens
+            or (0 if self._upstream_slots else settings.displayed_kv_tokens),
             bytes_per_token=token_bytes,
             running=self._kv_running.use(token_bytes),
             paused=self._kv_paused.use(host_token_bytes),

@@ -31,7 +31,13 @@ from scheduler.telemetry.recordings.sequential_reader import iso_time
 from scheduler.telemetry.stats.percentiles import Percentiles, weighted_percentiles
 from scheduler.telemetry.usage.sqlite_store import UsageStore, uncounted_usage
 from scheduler.telemetry.usage.token_meter import period_end
-from scheduler.telemetry.usage.totals import COUNTER_NAMES, QUARTER_S, UsageCounts, UsageKey
+from scheduler.telemetry.usage.totals import (
+    COUNTER_NAMES,
+    ESTIMATE_NAMES,
+    QUARTER_S,
+    UsageCounts,
+    UsageKey,
+)
 
 
 class UsageTotals(Struct, frozen=True, kw_only=True):
@@ -50,6 +56,8 @@ class UsageTotals(Struct, frozen=True, kw_only=True):
     service_s: float
     wait: Percentiles  # The queue waits of the completed requests.
     refusals: dict[str, int]  # The rejected requests, by reason.
+    estimated_tokens: int  # The prompt and output tokens that no upstream has told.
+    cache_estimates: int  # The requests whose cached tokens no upstream has told.
 
 
 class UsageRow(UsageTotals, frozen=True, kw_only=True):
@@ -275,7 +283,7 @@ def _heaviest_first(groups: dict[str, UsageCounts]) -> dict[str, UsageTotals]:
 def _totals(counts: UsageCounts) -> UsageTotals:
     return UsageTotals(
         requests=sum(counts.totals[outcome] for outcome in ev.OUTCOMES),
-        **{name: counts.totals[name] for name in COUNTER_NAMES},
+        **{name: counts.totals[name] for name in (*COUNTER_NAMES, *ESTIMATE_NAMES)},
         service_s=counts.service_s,
         wait=_wait_percentiles(counts),
         refusals=dict(counts.refusals),

@@ -176,7 +176,9 @@ def _month_cells(*parts: "UsageTotals") -> list[str]:
     prompt = sum(part.prompt_tokens for part in parts)
     output = sum(part.output_tokens for part in parts)
     service = formatting.seconds(sum(part.service_s for part in parts))
-    return [*(f"{n:,}" for n in (requests, rejected, prompt, output, prompt + output)), service]
+    has_estimates = any(part.estimated_tokens for part in parts)
+    tokens = (formatting.about(f"{n:,}", has_estimates) for n in (prompt, output, prompt + output))
+    return [f"{requests:,}", f"{rejected:,}", *tokens, service]
 
 
 def _print_usage(report: "UsageReport", since: str | None, until: str | None) -> None:
@@ -196,6 +198,10 @@ def _print_usage(report: "UsageReport", since: str | None, until: str | None) ->
         )
     print_line("Lost: timed out, cancelled or failed. Tokens: prompt plus output.", "dim")
     print_line("Service: time in a slot. Wait: the mean queue wait of completed requests.", "dim")
+    if note := formatting.estimates_note(
+        report.total.estimated_tokens, report.total.cache_estimates
+    ):
+        print_line(note, "dim")
     if "" in report.models:
         print_line(
             f"{_UNKNOWN_MODEL}: rejected by a key's limit, before the model was read.", "dim"
@@ -213,9 +219,12 @@ def _print_totals(title: str, totals_by_name: Iterable[tuple[str, "UsageTotals"]
             f"{totals.requests:,}",
             f"{totals.rejected:,}",
             f"{totals.timed_out + totals.cancelled + totals.failed:,}",
-            f"{totals.prompt_tokens:,}",
-            formatting.percent_of(totals.cached_tokens, totals.prompt_tokens),
-            f"{totals.output_tokens:,}",
+            formatting.about(f"{totals.prompt_tokens:,}", totals.estimated_tokens),
+            formatting.about(
+                formatting.percent_of(totals.cached_tokens, totals.prompt_tokens),
+                totals.cache_estimates,
+            ),
+            formatting.about(f"{totals.output_tokens:,}", totals.estimated_tokens),
             formatting.seconds(totals.service_s),
             formatting.seconds(totals.wait.mean),
             formatting.seconds(totals.wait.p95),

@@ -27,6 +27,7 @@ from scheduler.core.events.periodic_gauges import (
     ModelKvUse,
     ReplicaGauges,
     Sample,
+    UpstreamGauges,
 )
 from scheduler.core.events.requests import (
     Arrived,
@@ -62,6 +63,7 @@ from scheduler.core.events.server import (
     RunEnded,
     RunStarted,
     Status,
+    UpstreamServer,
 )
 from scheduler.core.events.snapshot import RequestRecord, Snapshot
 
@@ -142,5 +144,7 @@ __all__ = [
     "Started",
     "Status",
     "TextSpans",
+    "UpstreamGauges",
+    "UpstreamServer",
     "UpstreamUsage",
 ]

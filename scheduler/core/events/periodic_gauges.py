@@ -116,3 +116,8 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     disk: DiskUsage | None = None  # This is None without `--disk-cache`.
     # An upstream's sample has this, and none of its own KV cache, host memory or GPU gauges.
     upstream: UpstreamGauges | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the replica has run any request since its last sample."""
+        return bool(self.upstream.busy_s if self.upstream else self.steps)

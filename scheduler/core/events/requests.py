@@ -75,6 +75,7 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     inputs: Count = 0  # How many inputs it embeds or reranks.
     has_prediction: bool = False  # The client sent the text that it expects the answer to be.
     handover: Handover | None = None  # This is set if the request comes from the previous run.
+    forwarded: bool = False  # An upstream runs it, so its tokens are estimates until `Ended.usage`.
 
     @property
     def first_arrival_s(self) -> float:

@@ -22,6 +22,7 @@ from scheduler.telemetry.event_json import DECODE_ERRORS, SNAPSHOT_PREFIX, decod
 from scheduler.telemetry.recordings.recorder import LINK_SUFFIX, PART_NAME
 from scheduler.telemetry.recordings.search_past_runs import Events, RequestQuery, decode_lines
 from scheduler.telemetry.recordings.sequential_reader import parse_header
+from scheduler.telemetry.request_log import with_true_prompt
 from scheduler.text_file_reader import open_binary
 
 # The random part at the end of a request's id is this long.
@@ -192,6 +193,8 @@ class RequestIndex:
                 end = _event_at(opened, end_offset) if end_offset else None
                 end = end or self._late_end(first, position)
                 assert end is None or isinstance(end, ev.Ended)
+                if isinstance(first, ev.Arrived):
+                    first = with_true_prompt(first, end)
                 # The keys are only hashes, and two tenants' could be equal.
                 if first.tenant == tenant and first.request_id.endswith(token):
                     yield RecordedRequest(file.header, first, end)

@@ -48,7 +48,7 @@ def diagnose(
     for move in moves:
         diagnoser.add_model_change(move)
     for sample in samples:
-        if sample.steps:
+        if sample.is_busy:
             diagnoser.add_sample(sample, settings)
     for record in records:
         diagnoser.add_record(record, now)
@@ -56,9 +56,14 @@ def diagnose(
 
 
 def busy_s(samples: Sequence[Sample]) -> float:
-    """Returns the total seconds of steps, KV cache copies and drafting in these metrics reports."""
+    """Returns the total seconds of steps, KV cache copies and drafting in these metrics reports.
+
+    An upstream's steps cannot be seen, so it counts as busy while it has a request.
+    """
     return sum(
-        sample.copy_s + sample.drafting_s + sum(steps.seconds for steps in sample.steps)
+        sample.upstream.busy_s
+        if sample.upstream
+        else sample.copy_s + sample.drafting_s + sum(steps.seconds for steps in sample.steps)
         for sample in samples
     )
 
@@ -141,11 +146,14 @@ class Diagnoser:
     def add_sample(self, sample: Sample, settings: Settings) -> None:
         """Adds a replica's periodic report of step times and KV cache use.
 
-        The caller must skip a report that covers no steps.
+        The caller must skip a report that is not busy.
         """
         self._recent_by_replica[sample.replica].append(sample)
         self._samples += 1
         self._busy_s += busy_s([sample])
+        if sample.upstream:  # Its prefill and its KV cache are not this server's to tune.
+            self._has_auto_slots |= sample.upstream.slots_from != "--slots"
+            return
         self._prefill_s += _prefill_s(sample)
         self._copy_s += sample.copy_s
         if sample.width is not None:

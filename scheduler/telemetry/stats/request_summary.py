@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from scheduler.core.events import OUTCOMES, Handover, RequestRecord, RunStarted
-from scheduler.telemetry.request_log import served_s
+from scheduler.telemetry.request_log import estimate_summary, served_s
 from scheduler.telemetry.stats.active_time import ActiveTime
 from scheduler.telemetry.stats.percentiles import Percentiles, PercentileTable
 
@@ -48,6 +48,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     start_range_held: float | None  # The share of requests that started within their first ETA.
     prompt_tokens: int  # This counts only the requests that started.
     cached_tokens: int
+    # These count what no upstream has told: the prompt and output tokens that are estimates, and
+    # the requests whose cached tokens are.
+    estimated_tokens: int = 0
+    cache_estimates: int = 0
 
 
 def summarize(
@@ -196,6 +200,8 @@ class _Counts(NamedTuple):
     output_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    estimated_tokens: int = 0
+    cache_estimates: int = 0
     preemptions: int = 0
     preemption_cost_s: float = 0.0
     had_eta: int = 0
@@ -229,10 +235,13 @@ def summary_entry(record: RequestRecord, now: float, objective_s: float = math.i
         )
     else:
         times = _Times(overtaken_after_s=record.passed_after_s)
+    estimated_tokens, is_cache_estimated = estimate_summary(record)
     counts = _Counts(
         output_tokens=record.generated,
         prompt_tokens=0 if record.started_s is None else record.arrival.prompt_tokens,
         cached_tokens=record.cached_tokens,
+        estimated_tokens=estimated_tokens,
+        cache_estimates=int(is_cache_estimated),
         preemptions=record.pauses,
         preemption_cost_s=record.pause_cost_s,
         had_eta=0 if record.range_held is None else 1,
@@ -316,6 +325,8 @@ class SummaryBuilder:
             start_range_held=counts.started_within_eta / counts.had_eta if counts.had_eta else None,
             prompt_tokens=counts.prompt_tokens,
             cached_tokens=counts.cached_tokens,
+            estimated_tokens=counts.estimated_tokens,
+            cache_estimates=counts.cache_estimates,
         )
 
     def _summarize(self, field: str) -> Percentiles:

@@ -21,7 +21,13 @@ from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.recordings.search_past_runs import BULK_EVENT_TYPES, FolderArchive, Period
 from scheduler.telemetry.usage.token_meter import DailyTokens
-from scheduler.telemetry.usage.totals import COUNTER_NAMES, UsageAccumulator, UsageCounts, UsageKey
+from scheduler.telemetry.usage.totals import (
+    COUNTER_NAMES,
+    ESTIMATE_NAMES,
+    UsageAccumulator,
+    UsageCounts,
+    UsageKey,
+)
 
 FORMAT = 1
 USAGE_FILE_NAME = "usage.sqlite3"
@@ -58,6 +64,27 @@ CREATE TABLE usage (
 ) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT};
 COMMIT;
+"""
+# This is a table apart, so that a release without it can share the file during a restart.
+_ESTIMATES_TABLE = """estimates (
+    quarter INTEGER NOT NULL,
+    tenant TEXT NOT NULL,
+    person TEXT NOT NULL,
+    model TEXT NOT NULL,
+    source TEXT NOT NULL,
+    estimated_tokens INTEGER NOT NULL, -- these are among the prompt and output tokens in `usage`
+    cache_estimates INTEGER NOT NULL, -- the requests whose cached tokens are estimates
+    PRIMARY KEY (quarter, tenant, person, model, source)
+) WITHOUT ROWID"""
+_ESTIMATES_QUERY = """
+SELECT min(quarter), tenant, person, model, source, sum(estimated_tokens), sum(cache_estimates)
+FROM estimates WHERE quarter >= ? AND quarter < ? GROUP BY tenant, person, model, source
+"""
+_ADD_ESTIMATES = """
+INSERT INTO estimates VALUES (?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (quarter, tenant, person, model, source) DO UPDATE
+SET estimated_tokens = estimated_tokens + excluded.estimated_tokens,
+    cache_estimates = cache_estimates + excluded.cache_estimates
 """
 _KEY_COLUMNS = len(UsageKey._fields)
 _TOTALS_QUERY = f"""
@@ -117,6 +144,7 @@ class UsageStore:
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
         if version == 0:
             self._db.executescript(_SCHEMA)
+        self._db.execute(f"CREATE TABLE IF NOT EXISTS {_ESTIMATES_TABLE}")
 
     def _prepare_to_read(self) -> None:
         self._db.execute("BEGIN")  # All reads then see one moment, while a server goes on writing.
@@ -125,6 +153,8 @@ class UsageStore:
             self._db.close()
             self._db = sqlite3.connect(":memory:")
             self._db.executescript(_SCHEMA)
+        if not self._db.execute("PRAGMA table_info(estimates)").fetchall():
+            self._db.execute(f"CREATE TEMP TABLE {_ESTIMATES_TABLE}")
 
     def _read_format_version(self) -> int:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -146,28 +176,32 @@ class UsageStore:
     def totals(self, period: Period) -> Iterator[tuple[UsageKey, UsageCounts]]:
         """Sums the quarter hours that begin within `period`, by tenant, person, model and source.
 
-        Each sum's key has the first of its quarter hours.
+        Each sum's key has the first of its quarter hours. Estimates come as sums of their own.
         """
         for *row, waits, refusals in self._db.execute(_TOTALS_QUERY, period):
             counts = _counts_from_row((*row, "{}", "{}"))
             counts.waits.update({float(seconds): n for seconds, n in _sum_members(waits).items()})
             counts.refusals.update(_sum_members(refusals))
             yield UsageKey(*row[:_KEY_COLUMNS]), counts
+        for row in self._db.execute(_ESTIMATES_QUERY, period):
+            estimates = dict(zip(ESTIMATE_NAMES, row[_KEY_COLUMNS:], strict=True))
+            yield UsageKey(*row[:_KEY_COLUMNS]), UsageCounts(Counter(estimates))
 
     def daily_tokens(self, since: date, source: ev.Source) -> DailyTokens:
         """Returns the prompt and output tokens of real or of mock runs, from a local date on."""
-        rows = self._db.execute(
-            "SELECT date(quarter, 'unixepoch', 'localtime') AS day, tenant, person, "
-            "sum(prompt_tokens + output_tokens) FROM usage WHERE quarter >= ? AND source = ? "
-            "GROUP BY day, tenant, person",
-            (time.mktime(since.timetuple()), source),
-        )
-        return Counter(
-            {
-                (date.fromisoformat(day), tenant, person): tokens
-                for day, tenant, person, tokens in rows
-            }
-        )
+        tokens: DailyTokens = Counter()
+        for are_estimates, sum_and_table in (
+            (False, "sum(prompt_tokens + output_tokens) FROM usage"),
+            (True, "sum(estimated_tokens) FROM estimates"),
+        ):
+            rows = self._db.execute(
+                "SELECT date(quarter, 'unixepoch', 'localtime') AS day, tenant, person, "
+                f"{sum_and_table} WHERE quarter >= ? AND source = ? GROUP BY day, tenant, person",
+                (time.mktime(since.timetuple()), source),
+            )
+            for day, tenant, person, count in rows:
+                tokens[date.fromisoformat(day), tenant, person, are_estimates] = count
+        return tokens
 
     def version(self) -> int:
         """Returns a number that changes whenever another process commits to the database."""
@@ -210,6 +244,9 @@ class UsageStore:
         row = _to_row(key, counts)
         placeholders = ", ".join("?" for _ in row)
         self._db.execute(f"REPLACE INTO usage VALUES ({placeholders})", row)
+        estimates = [change.totals[name] for name in ESTIMATE_NAMES]
+        if any(estimates):
+            self._db.execute(_ADD_ESTIMATES, (*key, *estimates))
 
     def restore_deleted_file(self) -> UsageStore:
         """Recreates a usage file that was deleted while open, and returns its new store."""

@@ -16,7 +16,8 @@ from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.usage.totals import UsageAccumulator, UsageCounts, UsageKey
 
 # Prompt and output tokens by the local date of their request's arrival, its tenant and its person.
-DailyTokens = Counter[tuple[date, str, str]]
+# A key that ends in True counts those of the tokens that are estimates, and one in False all.
+DailyTokens = Counter[tuple[date, str, str, bool]]
 
 
 class TokensUsed(NamedTuple):
@@ -30,9 +31,11 @@ def daily_tokens(usage: Mapping[UsageKey, UsageCounts]) -> DailyTokens:
     """Sums rows of the usage record by local date, tenant and person."""
     tokens: DailyTokens = Counter()
     for key, counts in usage.items():
-        count = counts.totals["prompt_tokens"] + counts.totals["output_tokens"]
-        if count:
-            tokens[date.fromtimestamp(key.quarter), key.tenant, key.person] += count
+        total = counts.totals["prompt_tokens"] + counts.totals["output_tokens"]
+        for are_estimates, count in ((False, total), (True, counts.totals["estimated_tokens"])):
+            if count:
+                day = date.fromtimestamp(key.quarter)
+                tokens[day, key.tenant, key.person, are_estimates] += count
     return tokens
 
 
@@ -49,24 +52,26 @@ class TokenTotals:
     """Tokens by day and by month, for each tenant with its people and for each "tenant/person"."""
 
     def __init__(self, tokens: DailyTokens) -> None:
-        self._by_day: defaultdict[date, Counter[str]] = defaultdict(Counter)
-        self._by_month: defaultdict[date, Counter[str]] = defaultdict(Counter)
+        self._by_day: defaultdict[tuple[date, bool], Counter[str]] = defaultdict(Counter)
+        self._by_month: defaultdict[tuple[date, bool], Counter[str]] = defaultdict(Counter)
         self.add(tokens)
 
     def add(self, tokens: DailyTokens) -> None:
-        for (day, tenant, person), count in tokens.items():
+        for (day, tenant, person, are_estimates), count in tokens.items():
             senders = [tenant, f"{tenant}/{person}"] if person else [tenant]
             for sender in senders:
-                self._by_day[day][sender] += count
-                self._by_month[day.replace(day=1)][sender] += count
+                self._by_day[day, are_estimates][sender] += count
+                self._by_month[day.replace(day=1), are_estimates][sender] += count
 
-    def used(self, sender: str, today: date) -> TokensUsed:
-        return TokensUsed(self._by_day[today][sender], self._by_month[today.replace(day=1)][sender])
+    def used(self, sender: str, today: date, only_estimates: bool = False) -> TokensUsed:
+        month = self._by_month[today.replace(day=1), only_estimates]
+        return TokensUsed(self._by_day[today, only_estimates][sender], month[sender])
 
     def people(self, tenant: str, today: date) -> list[str]:
         """Returns the names of a tenant's people who have used tokens this month."""
         prefix = f"{tenant}/"
-        senders = [one for one, tokens in self._by_month[today.replace(day=1)].items() if tokens]
+        month = self._by_month[today.replace(day=1), False]
+        senders = [one for one, tokens in month.items() if tokens]
         return sorted(one.removeprefix(prefix) for one in senders if one.startswith(prefix))
 
 
@@ -107,11 +112,11 @@ class TokenMeter:
     def set_other_runs(self, tokens: DailyTokens) -> None:
         self._other_runs = TokenTotals(tokens)
 
-    def used(self, sender: str, today: date) -> TokensUsed:
+    def used(self, sender: str, today: date, only_estimates: bool = False) -> TokensUsed:
         """Returns the tokens of a tenant with all its people, or those of one "tenant/person"."""
         with self.lock:
-            own = self._this_run.used(sender, today)
-            others = self._other_runs.used(sender, today)
+            own = self._this_run.used(sender, today, only_estimates)
+            others = self._other_runs.used(sender, today, only_estimates)
         return TokensUsed(own.day + others.day, own.month + others.month)
 
     def unfinished(self) -> list[ev.RequestRecord]:

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.core import events as ev
-from scheduler.telemetry.request_log import RequestLog, requested_model
+from scheduler.telemetry.request_log import RequestLog, estimate_summary, requested_model
 
 # Totals are kept by quarter hour, because every time zone's midnight falls on a quarter of UTC.
 QUARTER_S = 900
 COUNTER_NAMES = (*ev.OUTCOMES, "unfinished", "prompt_tokens", "cached_tokens", "output_tokens")
+# These count what no upstream has told: the prompt and output tokens that are estimates, and the
+# requests whose cached tokens are.
+ESTIMATE_NAMES = ("estimated_tokens", "cache_estimates")
 
 
 class UsageKey(NamedTuple):
@@ -39,7 +42,7 @@ class UsageCounts:
     Tokens and running time cover every request that started. Waits cover only completed requests.
     """
 
-    totals: Counter[str] = field(default_factory=Counter)  # The keys are `COUNTER_NAMES`.
+    totals: Counter[str] = field(default_factory=Counter)  # See the two lists of names above.
     service_s: float = 0.0
     wait_s: float = 0.0
     max_wait_s: float = 0.0
@@ -60,6 +63,10 @@ class UsageCounts:
             self.totals["cached_tokens"] += sign * record.cached_tokens
             self.totals["output_tokens"] += sign * record.generated
             self.service_s = _add_seconds(self.service_s, sign * record.service_s)
+            if record.arrival.forwarded:
+                tokens, is_cache_estimated = estimate_summary(record)
+                self.totals["estimated_tokens"] += sign * tokens
+                self.totals["cache_estimates"] += sign * is_cache_estimated
         if end and end.outcome == "rejected":
             self.refusals[end.reason] += 1
         elif end and end.outcome == "completed":

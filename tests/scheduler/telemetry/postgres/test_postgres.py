@@ -91,7 +91,7 @@ def test_a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused(postgres)
     assert set(
         cli("import", FORMAT_1_RECORDING, "--db", url, "--json").json["new_events"].values()
     ) == {0}
-    query(url, "INSERT INTO iq_migrations SELECT generate_series(2, 99)")
+    query(url, "INSERT INTO iq_migrations SELECT generate_series(3, 99)")
     assert "Upgrade" in cli("import", FORMAT_1_RECORDING, "--db", url).err
 
 
