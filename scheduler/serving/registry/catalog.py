@@ -20,6 +20,7 @@ from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.models.sizing.split_kv_budget import MemoryEstimate
 from scheduler.task import Task
 from scheduler.upstream.address import UpstreamAddress
+from scheduler.upstream.server_info import UpstreamInfo, UpstreamModel
 
 # How an error message says what each kind of model does.
 _VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
@@ -47,6 +48,11 @@ class ModelSpec:
     needs_exact_name: bool = False
     # The servers that run the model, if this one does not. `engine.model` is their name for it.
     upstreams: tuple[UpstreamAddress, ...] = ()
+    upstream_model: UpstreamModel | None = None  # What they have told of it, if any has answered.
+
+    @property
+    def is_mock(self) -> bool:
+        return self.engine.model == "mock" and not self.upstreams
 
     @property
     def can_wait(self) -> bool:
@@ -64,6 +70,8 @@ class ModelSpec:
     @property
     def description(self) -> str:
         """Where the model comes from, in words for the operator."""
+        if self.upstreams:
+            return f"{self.label} from {self.upstreams[0].url}"
         return "Ollama's store" if self.store_entry else self.engine.model or "the default model"
 
     @property
@@ -87,7 +95,7 @@ class ServedModel:
     settings: ModelSettings  # What the dispatcher is told of the model.
     source: Source
     codec: Codec
-    context_tokens: int
+    context_tokens: int  # This is 0 for an upstream's model, if the upstream does not tell it.
     options: EngineOptions  # What a replica loads the model with.
     origin: ModelOrigin
     version: int  # This changes whenever a change needs the weights to be loaded again.
@@ -103,6 +111,18 @@ class ServedModel:
     def content_id(self) -> str:
         """Identifies the model's vocabulary, weights and projector, in any process or release."""
         return self.files.content_id
+
+    def can_serve(self, kind: ModelKind) -> bool:
+        """Whether it takes requests of a kind. An upstream decides that for its own models."""
+        return kind == self.codec.kind or bool(self.upstreams)
+
+    def model_on(self, info: UpstreamInfo) -> UpstreamModel:
+        """Returns this model as one of its upstreams names and describes it.
+
+        If the upstream does not list it, the upstream's own error will tell the client so.
+        """
+        found = find_upstream_model(info, self.name, self.origin.requested.model)
+        return found or UpstreamModel(name=self.options.model or "", kind=self.settings.kind)
 
 
 class UnavailableModel(NamedTuple):
@@ -153,6 +173,11 @@ class ModelCatalog:
     bad_entries: Mapping[str, OpenAttempt] = field(default_factory=dict)
     unopened: Sequence[UnopenedModel] = ()
     needs_exact_names: bool = False
+
+    @property
+    def local_models(self) -> list[ServedModel]:
+        """The models that this server's own engines run, rather than upstreams."""
+        return [model for model in self.models if not model.upstreams]
 
     @property
     def waiting(self) -> list[UnopenedModel]:
@@ -221,8 +246,8 @@ class ModelCatalog:
         if found is None:
             supporting = [model for model in of_kind if supports(model.codec)]
             found = _fallback(wanted, supporting or of_kind, self.unavailable, exact)
-        elif isinstance(found, ServedModel) and kind is not None and found.codec.kind != kind:
-            message = f"{found.settings.name} {found.codec.kind}, and cannot {_VERBS[kind]}."
+        elif isinstance(found, ServedModel) and kind and not found.can_serve(kind):
+            message = f"{found.name} {found.codec.kind}, and cannot {_VERBS[kind]}."
             if of_kind:
                 message += f" Choose among: {_join_names(of_kind)}."
             raise ModelError(message, 400)
@@ -262,6 +287,19 @@ def normalize_model_name(name: object) -> str:
 def has_name(model: ModelSettings, name: object) -> bool:
     """Whether `name` is a model's name or one of its aliases, as a client may spell it."""
     return normalize_model_name(name) in map(normalize_model_name, (model.name, *model.aliases))
+
+
+def find_upstream_model(info: UpstreamInfo, name: str, source: str | None) -> UpstreamModel | None:
+    """Returns the upstream's model that `source` names, or without one `name` or its only model."""
+    wanted = source or name
+    found = [model for model in info.models if model.name == wanted] or [
+        model
+        for model in info.models
+        if normalize_model_name(model.name) == normalize_model_name(wanted)
+    ]
+    if not (found or source) and len(info.models) == 1:
+        return info.models[0]
+    return next(iter(found), None)
 
 
 def _join_names(models: Sequence[_ListedModel]) -> str:

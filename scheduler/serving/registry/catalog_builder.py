@@ -33,6 +33,7 @@ from scheduler.serving.registry.fetch_and_size_model import (
     RunSizing,
 )
 from scheduler.serving.registry.opening_queue import OpeningQueue
+from scheduler.serving.registry.upstream_models import UpstreamModels
 
 
 class _Outcome(NamedTuple):
@@ -71,6 +72,7 @@ class CatalogBuilder:
         to fit this machine if it is None.
         """
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey, run_sizing)
+        self._upstream_models = UpstreamModels(self._opener.versions)
         self._opened: dict[str, OpenedModel] = {}  # By name.
         self._attempts: dict[EngineOptions, OpenAttempt] = {}  # By config entry.
         self._last_specs: Sequence[ModelSpec] = ()
@@ -83,8 +85,20 @@ class CatalogBuilder:
         """Fetches and sizes the configured models, and returns them as a new catalog.
 
         A model whose entry and files are unchanged is reused, unless it is named in `reopen`. This
-        raises if no model is usable at the first call.
+        raises if there are local models, and none of them is usable at the first call.
         """
+        local_specs = [spec for spec in model_specs if not spec.upstreams]
+        if local_specs:
+            local = self._build_local(local_specs, max_loaded, reopen)
+        else:
+            self._opened, self._attempts = {}, {}
+            self._queue.begin_catalog()
+            local = ModelCatalog((), (), (), max_loaded=max_loaded)
+        return self._upstream_models.add_to(local, model_specs)
+
+    def _build_local(
+        self, model_specs: Sequence[ModelSpec], max_loaded: int | None, reopen: Collection[str]
+    ) -> ModelCatalog:
         try:
             outcome = self._open_all(model_specs, reopen)
         finally:
@@ -104,7 +118,7 @@ class CatalogBuilder:
         self._opened = {model.options.name: model for model in opened.values()}
         self._attempts = attempts
         self._last_specs = model_specs
-        return self._make_catalog(outcome._replace(opened=opened), model_specs, max_loaded)
+        return self._make_catalog(outcome._replace(opened=opened), max_loaded)
 
     def _open_all(self, model_specs: Sequence[ModelSpec], reopen: Collection[str]) -> _Outcome:
         """Opens each model that is new or has changed, but for those that wait or are left out."""
@@ -144,9 +158,7 @@ class CatalogBuilder:
                 outcome.unopened.append(UnopenedModel(settings, attempt.error))
         return outcome
 
-    def _make_catalog(
-        self, outcome: _Outcome, model_specs: Sequence[ModelSpec], max_loaded: int | None
-    ) -> ModelCatalog:
+    def _make_catalog(self, outcome: _Outcome, max_loaded: int | None) -> ModelCatalog:
         opened, attempts, unopened = outcome
         chat_model = outcome.first_chat_model
         if chat_model and next(iter(opened)).store_entry:  # A store's default is a chat model.
@@ -174,7 +186,6 @@ class CatalogBuilder:
             max_loaded,
             bad_entries,
             unopened,
-            needs_exact_names=all(spec.needs_exact_name for spec in model_specs),
         )
 
     def _build_last_list(
@@ -187,7 +198,7 @@ class CatalogBuilder:
         first = next(iter(failed.values()))
         if not self._last_specs:
             raise InferQueueError(first.error)
-        catalog = self.build(self._last_specs, max_loaded, reopen)
+        catalog = self._build_local(self._last_specs, max_loaded, reopen)
         self._attempts = self._attempts | failed
         bad_entries = {model.name: first for model in catalog.models[:1]}
         return dataclasses.replace(catalog, bad_entries={**bad_entries, **catalog.bad_entries})

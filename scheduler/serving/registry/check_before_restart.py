@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from scheduler.backends.engine_factory import check_projector, model_files, open_codec
 from scheduler.errors import InferQueueError
+from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.serving.registry.catalog import ModelSpec
 
 
@@ -29,6 +30,9 @@ def check_models(
     """
     checked: dict[str, CheckedModel] = {}
     for spec in model_specs:
+        if spec.upstreams:
+            checked[spec.label] = CheckedModel(ModelFileWatcher().content_id)
+            continue
         try:
             codec, options = open_codec(
                 replace(spec.engine, model=spec.engine.model or default_source)

@@ -130,7 +130,7 @@ class ModelOpener:
         self._host_memory = host_memory
         self._survey = survey
         self._run_sizing = run_sizing
-        self._versions = itertools.count()
+        self.versions = itertools.count()
 
     @property
     def budget_bytes(self) -> int | None:
@@ -168,7 +168,7 @@ class ModelOpener:
         options = dataclasses.replace(options, name=options.name or codec.card.name)
         files = model_files(options)
         origin = ModelOrigin(requested, template, fingerprint(options))
-        version = next(self._versions)
+        version = next(self.versions)
         if options.model == "mock":
             context_tokens = options.kv_tokens or DEFAULT_KV_TOKENS
             memory = MemoryEstimate(0, 0, context_tokens)

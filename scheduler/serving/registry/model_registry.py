@@ -82,7 +82,7 @@ class ModelRegistry:
                 raise InferQueueError(model.error)
         self._wanted = self.catalog
         self._in_use = {model.name: model for model in self.catalog.models}
-        self._last_default = self.catalog.models[0]
+        self._last_default = self.catalog.local_models[:1]
 
     def try_each_default(self, start: Callable[[], _Started]) -> _Started:
         """Returns the result of `start`, which loads the default model or raises.
@@ -91,7 +91,7 @@ class ModelRegistry:
         """
         in_store = {spec.label for spec in self._listed[0] if spec.store_entry}
         while True:
-            default = self.catalog.models[0]
+            default = (self.catalog.local_models or self.catalog.models)[0]
             try:
                 return start()
             except InferQueueError as error:
@@ -103,18 +103,20 @@ class ModelRegistry:
     def find(self, name: str) -> ServedModel:
         """Returns the model of this name for a replica to load, or for "" the one to start with.
 
-        A replica starts with the default model, or with another if that one's files are gone. A
+        A replica starts with the first local model, or with another if that one's files are gone. A
         model that has been removed or replaced is still found until its requests have ended.
         """
         if name:
             return self._in_use[name]
-        models = [self._in_use[model.name] for model in self.catalog.models]
-        models = models or [self._last_default]  # Ollama's store has been emptied.
+        models = [self._in_use[model.name] for model in self.catalog.local_models]
+        models = models or self._last_default  # Ollama's store has been emptied.
         return next((model for model in models if not model.files.changed), models[0])
 
     def record_first_load(self, loaded: ModelLoaded) -> None:
-        """Stores the KV cache size, context length and timings from the default model's load."""
-        first, *others = self.catalog.models
+        """Stores the KV cache size, context length and timings from the first local load."""
+        if not self.catalog.local_models:
+            return
+        first = self.catalog.local_models[0]
         kv_tokens = loaded.settings.kv_tokens
         options = first.options
         memory = first.memory
@@ -131,7 +133,8 @@ class ModelRegistry:
             memory=memory,
         )
         self._builder.keep(first)
-        self.catalog = dataclasses.replace(self.catalog, models=(first, *others))
+        models = tuple(first if one.name == first.name else one for one in self.catalog.models)
+        self.catalog = dataclasses.replace(self.catalog, models=models)
         self._wanted = self.catalog
         self._in_use[first.name] = first
 
@@ -230,7 +233,7 @@ class ModelRegistry:
                 in_use[new.name] = new
         self._in_use = in_use
         self.catalog = dataclasses.replace(self._wanted, models=tuple(models))
-        self._last_default = models[0] if models else self._last_default
+        self._last_default = self.catalog.local_models[:1] or self._last_default
         versions = {model.version for model in (*self._wanted.models, *in_use.values())}
         self._fallbacks = {key: good for key, good in self._fallbacks.items() if key in versions}
         self._last_good = {name: good for name, good in self._last_good.items() if name in in_use}
