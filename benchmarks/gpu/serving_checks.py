@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu.harness import Check, GpuHarness, TimedStream
 from benchmarks.harness.measuring import chat_row
-from benchmarks.harness.servers import run_llama_server
+from benchmarks.harness.upstream_servers import run_llama_server
 from benchmarks.performance import step_overhead
 from benchmarks.performance.throughput import bare_tokens_per_s
 from benchmarks.synthetic_models.gguf_writer import write_quantized_model

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from workloads.simulate.compare_policies import confidence_interval
 from workloads.workload_row import WorkloadRow, user_turn
@@ -23,6 +26,15 @@ def format_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=True)]
     low, high = map(math.exp, confidence_interval(logs) or (math.nan, math.nan))
     return f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f})"
+
+
+def cpu_s_with_children(pid: int) -> float:
+    """Return the CPU time that a process and all its descendants have used."""
+    total_s = 0.0
+    for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+        with suppress(psutil.Error):
+            total_s += sum(process.cpu_times()[:4])
+    return total_s
 
 
 def process_status(pid: int) -> dict[str, float]:

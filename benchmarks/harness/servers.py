@@ -1,4 +1,4 @@
-"""Starts a fresh InferQueue or llama-server on loopback for a benchmark, and stops it again."""
+"""Starts a fresh InferQueue on loopback for a benchmark, and stops it again."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from iq_console.server.operator_command_types import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engine_factory import open_engine
 from scheduler.backends.interface import Codec, Engine, EngineOptions
-from scheduler.models.sources.pull import STARTER_MODELS, pull
+from scheduler.models.sources.pull import STARTER_MODELS
 from workloads.analysis.load_recorded_run import RecordedRun
 
 SMALL_MODEL = STARTER_MODELS[0]
@@ -121,7 +121,7 @@ def server_pid(state_dir: Path) -> int:
 @contextmanager
 def run_server(
     *flags: object,
-    model: str = SMALL_MODEL,
+    model: str | None = SMALL_MODEL,
     screen: bool = False,
     log: IO[str] | None = None,
     tls: bool = False,
@@ -129,7 +129,8 @@ def run_server(
     """Run `iq-console serve` with these flags, or with `screen` the console in a private tmux."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
-        arguments = ["--port", str(port), "--state-dir", folder, "--model", model, *map(str, flags)]
+        arguments = ["--port", str(port), "--state-dir", folder]
+        arguments += [*(["--model", model] if model else []), *map(str, flags)]
         verify: ssl.SSLContext | bool = True
         if tls:
             verify = write_certificate(Path(folder))
@@ -164,21 +165,6 @@ def run_server_in_process(options: ServerOptions) -> Iterator[Server]:
     finally:
         server.send(Stop(0))
         server.stopped.wait()
-
-
-@contextmanager
-def run_llama_server(program: str, flags: str, model: str = SMALL_MODEL) -> Iterator[str]:
-    """Run llama-server on two threads with these flags, and yield its URL."""
-    port = free_port()
-    command = [program, "-m", str(pull(model)), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--offline", "-t", "2", *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            url = f"http://127.0.0.1:{port}"
-            wait_for_health(url)
-            yield url
-        finally:
-            process.terminate()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Runs the real llama-server and the real Ollama on loopback, as upstreams."""
+"""Runs the real llama-server and the real Ollama on loopback, as upstreams or to compare with."""
 
 from __future__ import annotations
 
@@ -6,19 +6,25 @@ import hashlib
 import os
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import httpx
 
 from benchmarks.harness import network_namespaces
-from benchmarks.harness.servers import free_port
+from benchmarks.harness.servers import SMALL_MODEL, free_port
+from scheduler.models.sources.pull import pull
 from scripts.install import TOOLS
 
 _START_TIMEOUT_S = 120
+_CHATML_TEMPLATE = (
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n"
+)
 
 
 class UpstreamProcess:
@@ -30,10 +36,10 @@ class UpstreamProcess:
         port: int,
         ready_path: str,
         log: Path,
-        environment: Mapping[str, str] | None = None,
+        environment: Mapping[str, str],
     ) -> None:
         self.command = list(command)  # A change takes effect at the next `start`.
-        self.environment = dict(environment or {})
+        self.environment = dict(environment)
         self.url = f"http://127.0.0.1:{port}"
         self.log = log
         self._ready_path = ready_path
@@ -94,9 +100,17 @@ def llama_server(
     port = port or free_port()
     command = [program or _installed("llama-server", "llama-server"), "--model", model, "--offline"]
     words = [*command, "--host", "127.0.0.1", "--port", port, *flags]
-    return UpstreamProcess(
-        words, port, "/health", folder / f"llama-server-{port}.log", {"HOME": str(folder)}
-    )
+    return UpstreamProcess(words, port, "/health", folder / f"llama-server-{port}.log", os.environ)
+
+
+@contextmanager
+def run_llama_server(program: str | None, flags: str, model: str = SMALL_MODEL) -> Iterator[str]:
+    """Run llama-server on two threads with these flags, and yield its URL."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        llama_server(pull(model), Path(folder), "-t", 2, *flags.split(), program=program) as server,
+    ):
+        yield server.url
 
 
 def ollama(folder: Path, port: int = 0, **variables: object) -> UpstreamProcess:
@@ -114,11 +128,14 @@ def ollama(folder: Path, port: int = 0, **variables: object) -> UpstreamProcess:
     return UpstreamProcess(command, port, "/api/version", folder / "ollama.log", environment)
 
 
-def create_ollama_model(url: str, name: str, weights: Path, **fields: Any) -> None:
-    """Add a GGUF file to a running Ollama. The fields are those of its /api/create."""
+def create_ollama_model(
+    url: str, name: str, weights: Path, parameters: Mapping[str, object]
+) -> None:
+    """Add a GGUF file to a running Ollama, with the ChatML template and these parameters."""
     content = weights.read_bytes()
     digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
     with httpx.Client(base_url=url, trust_env=False, timeout=_START_TIMEOUT_S) as client:
         client.post(f"/api/blobs/{digest}", content=content).raise_for_status()
-        body = {"model": name, "files": {"model.gguf": digest}, "stream": False, **fields}
+        body: dict[str, object] = {"model": name, "files": {"model.gguf": digest}, "stream": False}
+        body |= {"template": _CHATML_TEMPLATE, "parameters": parameters}
         client.post("/api/create", json=body).raise_for_status()

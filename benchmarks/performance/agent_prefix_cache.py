@@ -9,7 +9,8 @@ from __future__ import annotations
 import statistics
 import sys
 
-from benchmarks.harness.servers import run_llama_server, run_server
+from benchmarks.harness.servers import run_server
+from benchmarks.harness.upstream_servers import run_llama_server
 from workloads.analysis.load_recorded_run import RecordedRun
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec

@@ -15,7 +15,8 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.harness.measuring import format_ratio
-from benchmarks.harness.servers import run_llama_server, run_server
+from benchmarks.harness.servers import run_server
+from benchmarks.harness.upstream_servers import run_llama_server
 from workloads.traffic import built_in_prompts
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget, headline_figures
 from workloads.traffic.send_schedule import TrafficSpec

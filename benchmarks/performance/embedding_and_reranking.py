@@ -17,7 +17,8 @@ import httpx
 import numpy as np
 
 from benchmarks.harness.reference_embeddings import reference_embeddings, reference_scores
-from benchmarks.harness.servers import SMALL_MODEL, run_llama_server, run_server
+from benchmarks.harness.servers import SMALL_MODEL, run_server
+from benchmarks.harness.upstream_servers import run_llama_server
 from scheduler.models.sources.pull import EMBEDDER, RERANKER, STARTER_MODELS
 from workloads.traffic.built_in_prompts import by_answer_size
 

@@ -19,7 +19,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.harness.measuring import chat_row, format_ratio
-from benchmarks.harness.servers import SMALL_MODEL, run_llama_server, run_server
+from benchmarks.harness.servers import SMALL_MODEL, run_server
+from benchmarks.harness.upstream_servers import run_llama_server
 from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 

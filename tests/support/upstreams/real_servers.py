@@ -14,10 +14,6 @@ from benchmarks.synthetic_models.gguf_writer import CHATML, byte_vocabulary
 from benchmarks.synthetic_models.scripted_model import write_scripted_model
 
 CONTEXT_TOKENS = 8192
-_OLLAMA_TEMPLATE = (
-    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
-    "<|im_start|>assistant\n"
-)
 
 
 def write_alphabet_model(folder):
@@ -50,6 +46,4 @@ def start_ollama(folder, models=("tiny",), slots=2, port=0, **variables):
 
 def add_ollama_model(server, name, weights):
     parameters = {"num_thread": 1, "num_ctx": CONTEXT_TOKENS, "temperature": 0}
-    upstream_servers.create_ollama_model(
-        server.url, name, weights, template=_OLLAMA_TEMPLATE, parameters=parameters
-    )
+    upstream_servers.create_ollama_model(server.url, name, weights, parameters)
