@@ -29,6 +29,7 @@ from iq_console.cli.simulate.simulation_options import (
 from iq_console.cli.state_dir_from_config import read_state_dir_and_db
 from iq_console.reports.formatting import byte_size, number
 from scheduler.core.settings import OffloadSize, Settings
+from scheduler.deferred_install import require_llama_cpp
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
@@ -209,6 +210,7 @@ def _fit_on_gpu(
 
     llama.cpp works out the sizes, without loading the weights.
     """
+    require_llama_cpp()
     from scheduler.backends.llama import devices
     from scheduler.backends.llama.loading import device_layout
     from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
