@@ -22,6 +22,7 @@ DEFAULT_DIAL = 0.4
 MIN_DIAL = 0.01
 MAX_DIAL = 100.0
 MAX_SLOTS = 128
+MAX_UPSTREAM_SLOTS = 1024
 MAX_MODELS = 64
 MAX_REPLICAS = 64
 # By default the KV cache keeps this many idle prefixes, beyond one for each slot.
@@ -82,7 +83,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     name: str
     kind: ModelKind = "generates"
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    slots: Annotated[int, Meta(ge=1, le=MAX_UPSTREAM_SLOTS)] = 4
     auto_slots: bool = False
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     size_bytes: Size = 0  # How much of `Settings.room_bytes` the model takes while it is loaded.
@@ -99,7 +100,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """All that the scheduler is configured with. A limit of None means no limit."""
 
     policy: str = "boost"
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4  # How many requests may run at once.
+    slots: Annotated[int, Meta(ge=1, le=MAX_UPSTREAM_SLOTS)] = 4  # How many may run at once.
     auto_slots: bool = False  # The scheduler chooses how many run at once, up to `slots`.
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192  # The size of the KV cache.
     host_tokens: Annotated[int, Meta(ge=0)] | None = None  # Host memory for offloaded prefixes.
