@@ -110,9 +110,8 @@ def _model_change(event: ev.ModelStateChanged, on_replica: str) -> str:
 def _replica_change(event: ev.ReplicaChanged) -> str:
     text = f"replica {event.replica} {event.state}"
     if event.upstream:
-        state = reason_code_text.replica_state(event)
-        server = f"{event.upstream.kind} {event.upstream.version}".strip()
-        text = f"{server or 'upstream'} at {event.replica} {state}"
+        server = reason_code_text.server_name(event, with_version=True)
+        text = f"{server} at {event.replica} {reason_code_text.replica_state(event)}"
     if event.box and event.state != "waiting":
         text += f" on {event.box}"
     if event.state == "lost":

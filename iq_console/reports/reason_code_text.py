@@ -19,12 +19,16 @@ WAIT_REASONS = {
     "disk": ("disk read", "its prefix is being read from the disk cache"),
     "prefix": ("same prompt", "another request is prefilling the prefix that they share"),
     "share": ("over share", "its tenant has had more than its fair share, so others go first"),
-    "model": ("for its model", "its model is not loaded, or is being swapped out"),
-    # The console shows one of the next four in place of "model".
+    "model": (
+        "for its model",
+        "its model is not loaded, is being swapped out, or has no upstream up",
+    ),
+    # The console shows one of the next five in place of "model".
     "unloaded": ("model not loaded", "its model is not in memory, and waits to be swapped in"),
     "loading": ("model loading", "its model is being loaded"),
     "failed": ("model failed", "its model could not be loaded"),
     "swapping": ("model swapping", "its model is being swapped out for another"),
+    "down": ("upstream down", "no upstream of its model is serving"),
     "changing": ("model changing", "its model was changed, and the old version is finishing"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
@@ -99,6 +103,14 @@ def replica_state(replica: ReplicaChanged) -> str:
     """Returns the word for a replica's state. An upstream is "down" or "removed", and not lost."""
     words = {"lost": "down", "drained": "removed"} if replica.upstream else {}
     return words.get(replica.state, replica.state)
+
+
+def server_name(replica: ReplicaChanged, with_version: bool = False) -> str:
+    """Names an upstream's kind of server, such as "vLLM", or says "upstream" if it is unknown."""
+    server = replica.upstream
+    if server is None or server.kind in ("", "other"):
+        return "upstream"
+    return f"{server.kind} {server.version}".strip() if with_version else server.kind
 
 
 def replicas_sentence(replicas: Sequence[str]) -> str:

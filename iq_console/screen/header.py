@@ -9,12 +9,15 @@ from typing import NamedTuple
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
+from iq_console.reports.reason_code_text import server_name
+from iq_console.screen.panes.prefix_cache import hit_rate
+from iq_console.screen.panes.replicas import limit_label
 from iq_console.screen.queue_summary_line import summary_line
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.event_sources import ReplaySource
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import gauge
-from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS, short_names
+from iq_console.screen.widgets.model_labels import model_symbol, short_names
 from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.request_labels import DRAFT_COLOUR
 from iq_console.screen.widgets.text_fitting import paragraph
@@ -114,14 +117,17 @@ def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
         badges.append(" REPLAY ", "bold reverse cyan")
     badges.append(f" {source} ", _BADGE_STYLES.get(source, "reverse"))
 
-    device = fmt.sanitize(run.model.device).removeprefix("NVIDIA ")[:22]
-    if request_log.replicas:
-        up = sum(1 for replica in request_log.replicas.values() if replica.is_working)
-        device = f"{up} x {device}"
+    device = device_label(dashboard, run)
     # The models get what the other items that are never dropped leave over.
     reserved = len(device) + (56 if ui.replay else 48)
     models = _model_names(dashboard, max(8, width - reserved))
     left = [_Item(badges), _Item(models), _Item(Text(device))]
+    if request_log.has_only_upstreams and len(request_log.replicas) == 1:
+        (name,) = request_log.replicas
+        left.append(_Item(Text(f"at {fmt.sanitize(name)}"), drop_order=3))
+        left.append(
+            _Item(Text(limit_label(dashboard.upstream_readings.latest(name))), drop_order=1)
+        )
     if run.model.layers:
         layers = Text(f"{run.model.gpu_layers}/{run.model.layers} layers on GPU")
         partly_offloaded = 0 < run.model.gpu_layers < run.model.layers
@@ -147,6 +153,24 @@ def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
     return _justify(left, right, width)
 
 
+def device_label(dashboard: DashboardState, run: RunStarted) -> str:
+    """Says what runs the models, as in "2 x H100", "vLLM" or "CPU + 1 of 2 upstreams"."""
+    request_log = dashboard.request_log
+    upstreams = list(request_log.upstreams.values())
+    parts = []
+    if not request_log.has_only_upstreams:
+        device = fmt.sanitize(run.model.device).removeprefix("NVIDIA ")[:22]
+        up = sum(one.is_working and not one.upstream for one in request_log.replicas.values())
+        parts.append(f"{up} x {device}" if request_log.is_cluster else device)
+    if len(upstreams) == 1:
+        parts.append(server_name(upstreams[0]))
+    elif upstreams:
+        up = sum(one.is_working for one in upstreams)
+        of = f"{up} of " if up < len(upstreams) else ""
+        parts.append(f"{of}{len(upstreams)} upstreams")
+    return fmt.sanitize(" + ".join(parts))
+
+
 def _model_names(dashboard: DashboardState, width: int) -> Text:
     """Names the models, each with a symbol for its load state, or counts them if too many."""
     models = dashboard.models()
@@ -158,7 +182,7 @@ def _model_names(dashboard: DashboardState, width: int) -> Text:
     extra = len(" ●  ")  # Each name is followed by its symbol and a gap.
     if sum(len(name) + extra for name in names) - 2 > width:
         names = list(short_names(names, max(6, (width + 2) // len(names) - extra)).values())
-    symbols = [Text(*MODEL_SYMBOLS[model.state]) for model in models]
+    symbols = [Text(*model_symbol(model)) for model in models]
     named = Text("  ").join(
         Text(fmt.sanitize(name), "bold") + " " + symbol
         for name, symbol in zip(names, symbols, strict=True)
@@ -195,19 +219,22 @@ def gauges_line(dashboard: DashboardState, width: int) -> Text:
     """Draws throughput, queue delay, KV cache and hardware use, and request counts by outcome."""
     sample = dashboard.last_sample
     items = _throughput_items(dashboard)
-    kv_used = 0.0
     if not dashboard.request_log.all_replicas_down:
-        kv_used = sample.kv_running / dashboard.kv_tokens
         last_eta = dashboard.memoized("last ETA", lambda: _last_eta(dashboard))
         if last_eta:
             backlog = Text(f"backlog {fmt.seconds(sum(last_eta) / 2)}", "yellow")
             items.append(_Item(backlog, drop_order=2))
-    nearly_full = kv_used > _KV_NEARLY_FULL
-    items.append(_Item(Text(f"KV {kv_used:.0%}", "red" if nearly_full else "")))
-    items.append(_Item(gauge(kv_used, 10, "red" if nearly_full else "green"), drop_order=4))
-    hit_rate = dashboard.memoized("hit rate", lambda: dashboard.cache_hit_rate(_HIT_RATE_WINDOW_S))
-    if hit_rate is not None:
-        items.append(_Item(Text(f"cached {hit_rate:.0%}"), drop_order=3))
+    kv_used = dashboard.kv_used
+    if kv_used is not None:
+        nearly_full = kv_used > _KV_NEARLY_FULL
+        items.append(_Item(Text(f"KV {kv_used:.0%}", "red" if nearly_full else "")))
+        items.append(_Item(gauge(kv_used, 10, "red" if nearly_full else "green"), drop_order=4))
+    hits = dashboard.memoized(
+        "hit rate", lambda: hit_rate(dashboard.recent_activity(_HIT_RATE_WINDOW_S)[0])
+    )
+    if hits is not None:
+        _, percentage = hits
+        items.append(_Item(Text(f"cached {percentage}"), drop_order=3))
     items += _hardware_items(sample)
     return _justify(items, _outcome_items(dashboard, width), width)
 

@@ -18,8 +18,8 @@ _TERM_WIDTH = 18
 _MAX_KEYS_LISTED = 3  # An action with more keys gets one entry, with its first and last.
 _FIGURES = {
     "REAL": (
-        "llama.cpp produced these figures. MOCK is a cost model with filler text, SIMULATED is a "
-        "cost model on a virtual clock, and REPLAY is a recording."
+        "llama.cpp or an upstream produced these figures. MOCK is a cost model with filler text, "
+        "SIMULATED is a cost model on a virtual clock, and REPLAY is a recording."
     ),
     "predicted": (
         "The predicted median of the output tokens, and the range that 80% of answers should fall "
@@ -35,12 +35,16 @@ _FIGURES = {
         "Output tokens so far, against the predicted median. During prefill: prompt tokens "
         "processed, against the whole prompt."
     ),
+    "sent, ~": (
+        "sent: an upstream has the request, and has returned no token yet. ~ before a count of "
+        "tokens marks an estimate, which the upstream's own count replaces if it tells one."
+    ),
     "ratio": "Time spent waiting or paused, divided by time being served. Above 10 it is red.",
     "2.4/step": (
         "The tokens that a request gains in each step. Above 1, speculative decoding is having "
         "drafts accepted, and they are coloured in the running text."
     ),
-    "KV": "The fraction of the KV cache that running requests hold.",
+    "KV": "The fraction of the KV cache that running requests hold, or the fullest upstream's.",
     "cached": "The prefix cache's hit rate, over the last five minutes' prompt tokens.",
     "backlog": "How long the last request in the queue is expected to wait.",
     "CPU, mem": "These are for the whole machine that the server runs on.",

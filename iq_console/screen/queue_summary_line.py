@@ -20,6 +20,7 @@ _MODEL_WAIT_PHRASES = {
     "loading": "which is loading",
     "failed": "which failed to load",
     "swapping": "which is swapping out",
+    "down": "whose upstream is down",
     "changing": "which is changing",
 }
 # These diagnoses would only repeat what the line says about the queue.
@@ -52,9 +53,10 @@ def _queue_variants(dashboard: DashboardState) -> list[str]:
     count = len(dashboard.queue())
     waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
+        noun = "upstream" if dashboard.request_log.has_only_upstreams else "replica"
         if not count:
-            return ["No replica is up"]
-        return [f"{waiting}, and no replica is up", "No replica is up"]
+            return [f"No {noun} is up"]
+        return [f"{waiting}, and no {noun} is up", f"No {noun} is up"]
     if not count:
         if not dashboard.running():
             return ["Idle"]

@@ -139,6 +139,12 @@ class RequestLog:
         return 0 < len(self.upstreams) == len(self.replicas)
 
     @property
+    def is_cluster(self) -> bool:
+        """Whether the models run on a cluster. One replica beside upstreams does not count."""
+        upstreams = len(self.upstreams)
+        return len(self.replicas) > (upstreams + 1 if upstreams else 0)
+
+    @property
     def all_replicas_down(self) -> bool:
         replicas = self.replicas.values()
         return bool(replicas) and not any(replica.is_working for replica in replicas)

@@ -54,9 +54,12 @@ class Action:
     availability: Availability = "always"
     views: tuple[str, ...] = VIEWS
     drop_order: int = 2  # A narrow footer drops the action with the highest number first.
+    is_for_local_models: bool = False  # A server with only upstreams does not offer the action.
 
     def is_available(self, ui: UiState) -> bool:
         if ui.view not in self.views:
+            return False
+        if self.is_for_local_models and ui.dashboard.request_log.has_only_upstreams:
             return False
         match self.availability:
             case "always":

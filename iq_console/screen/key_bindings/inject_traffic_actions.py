@@ -101,8 +101,9 @@ def _starting_rate(dashboard: DashboardState) -> float:
     cost = dashboard.cost_model
     if header is None or cost is None:
         return 1.0
-    batch_size = busy_batch_size(header.settings, cost, _TYPICAL_CONTEXT)
+    settings = dashboard.settings_for(dashboard.main_model)
+    batch_size = busy_batch_size(settings, cost, _TYPICAL_CONTEXT)
     step_s = cost.decode_step_s(batch_size, _TYPICAL_CONTEXT * batch_size)
     request_s = _TYPICAL_OUTPUT * step_s / batch_size + cost.prompt_s(_TYPICAL_PROMPT)
-    request_s /= dashboard.request_log.serving_replicas
+    request_s /= settings.replicas
     return min(cmd.MAX_TRAFFIC_PER_S, float(f"{_TARGET_LOAD / max(request_s, 1e-3):.2g}"))

@@ -25,8 +25,9 @@ _SCROLL_DESCRIPTIONS = {
 }
 
 _people_action = partial(Action, availability="live", views=("people",), drop_order=0)
-_model_action = partial(Action, availability="live", views=("models",), drop_order=0)
-_replica_action = partial(Action, availability="live", views=("replicas",), drop_order=0)
+_local_action = partial(Action, availability="live", drop_order=0, is_for_local_models=True)
+_model_action = partial(_local_action, views=("models",))
+_replica_action = partial(_local_action, views=("replicas",))
 _live_action = partial(Action, availability="live")
 _replay_action = partial(Action, availability="replay")
 _timeline_action = partial(Action, views=("timeline",))

@@ -191,6 +191,9 @@ def _require_model(ui: UiState) -> ModelStatus | None:
     model = models.selected_model(ui)
     if model is None:
         _ask_for_selection(ui, "a model")
+    elif model.settings.upstreams:
+        ui.show_notice(f"{model.name} runs on an upstream, which loads and unloads it.")
+        return None
     return model
 
 
@@ -240,7 +243,7 @@ def toggle_model_pin(app: ActionContext) -> None:
     dashboard = app.ui.dashboard
     if model.settings.pinned:
         _send_with_notice(app, cmd.PinModel(model.name, False), f"Unpinning {model.name}.")
-    elif _fit_together(dashboard, dashboard.models()):
+    elif _fit_together(dashboard, dashboard.local_models()):
         _send_with_notice(app, cmd.PinModel(model.name, True), f"Pinning {model.name}.")
     else:
         question = f"Pin {model.name}? Requests fail for any model that does not fit beside it."
@@ -253,6 +256,9 @@ def toggle_model_pin(app: ActionContext) -> None:
 def _require_replica(ui: UiState) -> str | None:
     if ui.selected_replica not in [replica.replica for replica in replicas.listed_replicas(ui)]:
         _ask_for_selection(ui, "a replica")
+        return None
+    if ui.selected_replica in ui.dashboard.request_log.upstreams:
+        ui.show_notice("An upstream is added or removed in the config file.")
         return None
     return ui.selected_replica
 

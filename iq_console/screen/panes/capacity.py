@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
@@ -16,7 +15,6 @@ from iq_console.screen.widgets.pane_interface import PaneContent
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import RequestRecord
-from scheduler.core.settings import Settings
 from workloads.analysis.queueing_stats import QueueingStats
 from workloads.analysis.queueing_theory import busy_batch_size, offered_load
 
@@ -57,17 +55,25 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
         return PaneContent([Text("No traffic lately.", "dim")], title)
 
     stats = QueueingStats()
-    batch_size = busy_batch_size(header.settings, cost)
+    local_batch_size = busy_batch_size(header.settings, cost)
+    upstream_slots = {
+        model.name: dashboard.settings_for(model.name).slots
+        for model in dashboard.models()
+        if model.settings.upstreams
+    }
     for record in records:
+        batch_size = upstream_slots.get(record.arrival.model, local_batch_size)
         stats.add_record(record, dashboard.now, batch_size)
     for sample in samples:
         stats.add_sample(sample)
     figures = stats.figures()
     in_system = figures.in_system_by_little
     mean_time_s = in_system / (figures.arrivals_per_s or 1)
-    load = _total_offered_load(dashboard, records, header.settings, cost)
+    load = _total_offered_load(dashboard, records, cost)
 
-    def meter(label: str, fraction: float) -> Text:
+    def meter(label: str, fraction: float | None) -> Text:
+        if fraction is None:
+            return Text.assemble(f"{label:<13}", ("not told", "dim"))
         bar = gauge(fraction, max(4, min(30, width - 22)), "red" if fraction > 0.9 else "green")
         return Text.assemble(f"{label:<13}", bar, f" {fraction:.0%}")
 
@@ -78,14 +84,14 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
         Text(f"counted in the system: {fmt.number(figures.in_system_sampled, 1)}"),
         meter("offered load", load),
         meter("slots in use", figures.slot_utilisation),
-        meter("KV cache now", dashboard.last_sample.kv_running / dashboard.kv_tokens),
+        meter("KV cache now", dashboard.kv_used),
         Text.assemble("Headroom: ", (_headroom(load, len(dashboard.queue())), "bold")),
     ]
     return PaneContent(lines, title)
 
 
 def _total_offered_load(
-    dashboard: DashboardState, records: list[RequestRecord], settings: Settings, cost: CostModel
+    dashboard: DashboardState, records: list[RequestRecord], cost: CostModel
 ) -> float:
     """Returns the recent arriving work as a fraction of the server's capacity, over all models.
 
@@ -96,12 +102,7 @@ def _total_offered_load(
     for model in dashboard.models():
         model_records = [r for r in records if (r.arrival.model or main_model) == model.name]
         model_cost = dashboard.cost_models.get(model.name) or model.settings.cost or cost
-        model_settings = replace(
-            settings,
-            slots=model.settings.slots,
-            auto_slots=model.settings.auto_slots,
-            replicas=dashboard.request_log.serving_replicas,
-        )
+        model_settings = dashboard.settings_for(model.name)
         load += offered_load(model_records, model_settings, model_cost, dashboard.now, _WINDOW_S)
     return load
 

@@ -30,8 +30,9 @@ def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
     dashboard = ui.dashboard
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
     on_cluster = bool(dashboard.request_log.replicas)
+    upstreams = dashboard.request_log.upstreams
     newest_first = (
-        (event.t, *describe_event(event, tenant, on_cluster))
+        (event.t, *describe_event(event, tenant, on_cluster, upstreams))
         for event, tenant in reversed(dashboard.logged_events)
     )
     matching = (

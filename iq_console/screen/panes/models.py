@@ -8,10 +8,11 @@ from rich.text import Text
 
 from iq_console.reports import formatting as fmt
 from iq_console.screen.panes.event_log import draw_events
+from iq_console.screen.panes.replicas import limit_label
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS
+from iq_console.screen.widgets.model_labels import model_symbol
 from iq_console.screen.widgets.pane_interface import PaneContent, RowDemand
 from iq_console.screen.widgets.table import (
     FILL,
@@ -47,10 +48,11 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
     if not models:
         return PaneContent(paragraph("No model matches.", width, "dim"), title)
     longest_name = max(len(model.name) for model in models)
+    upstreams = dashboard.request_log.upstreams
     columns = (
         Column("model", FILL, min_width=min(longest_name, 14)),
         Column("kind", 9, drop_order=2),
-        Column("state", 12 if dashboard.request_log.replicas else 10),
+        Column("state", 13 if upstreams else 12 if dashboard.request_log.replicas else 10),
         number_column("memory", 9),
         number_column("KV", 5, drop_order=3),
         number_column("run", 3),
@@ -78,7 +80,12 @@ def _memory_summary(dashboard: DashboardState) -> str:
     in_memory = [model for model in dashboard.models() if model.takes_memory]
     budget_bytes = header.settings.room_bytes
     summary = f"{len(in_memory)} loaded"
-    if dashboard.request_log.replicas:
+    forwarded = len(dashboard.models()) - len(dashboard.local_models())
+    if dashboard.request_log.has_only_upstreams:
+        return f"{forwarded} on upstreams"
+    if forwarded:
+        summary = f"{forwarded} on upstreams, {summary}"
+    if dashboard.request_log.is_cluster:
         if budget_bytes:
             summary += f", {fmt.byte_size(budget_bytes)} on each replica"
         return summary
@@ -94,12 +101,14 @@ def _model_row(table: Table, model: ModelStatus, running: int, waiting: int) -> 
     settings = model.settings
     loaded = model.state == "loaded"
     size_known = bool(settings.size_bytes)  # It is zero until the model's file has been read.
-    symbol = MODEL_SYMBOLS[model.state]
+    symbol = model_symbol(model)
     state = f"{symbol.char} {'pinned' if loaded and settings.pinned else model.state}"
+    if settings.upstreams and model.state != "failed":
+        state = f"{symbol.char} {'down' if model.is_down else 'upstream'}"
     if model.loaded_copies > 1:
         state += f" x{model.loaded_copies}"
     has_kv_cache = size_known and settings.kv_tokens < NO_KV_CACHE
-    loads = model.last_event.loads
+    loads = 0 if settings.upstreams else model.last_event.loads
     return table.row(
         fmt.sanitize(model.name),
         settings.kind if size_known or model.state != "failed" else "",
@@ -108,7 +117,7 @@ def _model_row(table: Table, model: ModelStatus, running: int, waiting: int) -> 
         fmt.short_count(settings.kv_tokens) if has_kv_cache else "-",
         fmt.short_count(running) if running else "-",
         fmt.short_count(waiting) if waiting else "-",
-        str(loads),
+        "-" if settings.upstreams else str(loads),
         fmt.seconds(model.last_event.load_s if loads else None),
     )
 
@@ -125,7 +134,7 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     model = selected_model(ui)
     if model is None:
         hint = "↑/↓ selects a model."
-        if ui.can_control_server:
+        if ui.can_control_server and ui.dashboard.local_models():
             hint += " l loads it, u unloads it, and p pins it."
         return PaneContent(paragraph(hint, width, "dim"), "Selected")
     title = fmt.sanitize(model.name)
@@ -133,7 +142,11 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
         return PaneContent(paragraph(model.last_event.why, width, "red"), title)
     settings = model.settings
     text = f"It {settings.kind}, with {fmt.slots(settings.slots, settings.auto_slots)}. "
-    if settings.pinned:
+    if settings.upstreams:
+        gauges = ui.dashboard.upstream_readings.of_model(model.name)
+        places = (f"{name} {limit_label(gauges.get(name))}".strip() for name in settings.upstreams)
+        text = f"It {settings.kind}, on {', and on '.join(places)}."
+    elif settings.pinned:
         text += "It is pinned, so it stays loaded."
     elif settings.keep_alive_s is None:
         text += "It stays loaded until another model needs its memory."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
@@ -21,8 +23,10 @@ from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import CacheUsage, ConversationCells, DiskUsage, RequestRecord
 from scheduler.core.kvcache.host_memory import DEFAULT_HOST_LIMIT_FACTOR
 from scheduler.core.settings import Settings
+from scheduler.telemetry.request_log import estimated_counts
 
 _HIT_RATE_WINDOW_S = 300.0
+_UPSTREAM_CACHES = "Each upstream has its own cache, and does not tell whose tokens it holds."
 _RUNNING = Symbol("█", "green")
 _IDLE = Symbol("▓", "cyan")
 _ON_HOST = Symbol("▒", "blue")
@@ -47,6 +51,23 @@ def _uncached_tokens(record: RequestRecord) -> int:
     return record.arrival.prompt_tokens - record.cached_tokens
 
 
+def _is_hit_estimated(record: RequestRecord) -> bool:
+    return "cached" in estimated_counts(record.arrival, record.end)
+
+
+def hit_rate(records: Iterable[RequestRecord]) -> tuple[float, str] | None:
+    """Returns the fraction of prompt tokens that were cached, as a number and as a percentage.
+
+    A request that an upstream is still running is left out, since its end may tell its true hit.
+    """
+    counted = [r for r in records if r.started_s is not None and (r.end or not r.arrival.forwarded)]
+    prompt_tokens = sum(record.arrival.prompt_tokens for record in counted)
+    if not prompt_tokens:
+        return None
+    rate = sum(record.cached_tokens for record in counted) / prompt_tokens
+    return rate, fmt.about(fmt.percent(rate), any(map(_is_hit_estimated, counted)))
+
+
 def _started_requests(dashboard: DashboardState) -> list[RequestRecord]:
     """Returns the requests that have started, in the order that they did."""
     started = (record for record in dashboard.all_requests() if record.started_s is not None)
@@ -54,7 +75,7 @@ def _started_requests(dashboard: DashboardState) -> list[RequestRecord]:
 
 
 def meter_rows(ui: UiState) -> RowDemand:
-    return RowDemand.exactly(4 if ui.dashboard.last_sample.disk else 3)
+    return RowDemand.exactly(4 if ui.dashboard.disk_usage else 3)
 
 
 def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
@@ -69,12 +90,15 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
     usage = dashboard.cache_usage
     if header is None:
         return content
-    if usage is None:
+    bar_width = max(4, min(40, width - 52))
+    if dashboard.request_log.has_only_upstreams:
+        content.footnote = "~ estimated"
+        content.lines = [_upstream_meter(dashboard, bar_width), _hit_meter(dashboard, bar_width)]
+    elif usage is None:
         content.lines = paragraph("This run has no figures for its cache.", width, "dim")
     elif not header.settings.cached_prefixes and len(dashboard.models()) <= 1:
         content.lines = paragraph("Prefix caching is off.", width, "dim")
     else:
-        bar_width = max(4, min(40, width - 52))
         sample = dashboard.last_sample
         in_kv_cache = [(sample.kv_running, _RUNNING), (sample.kv_idle, _IDLE)]
         content.lines = [
@@ -82,9 +106,16 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
             _host_meter(dashboard, header.settings, usage, bar_width),
             _hit_meter(dashboard, bar_width),
         ]
-        if sample.disk is not None:
-            content.lines.insert(2, _disk_meter(dashboard, sample.disk, bar_width))
+        if dashboard.disk_usage is not None:
+            content.lines.insert(2, _disk_meter(dashboard, dashboard.disk_usage, bar_width))
     return content
+
+
+def _upstream_meter(dashboard: DashboardState, bar_width: int) -> Text:
+    used = dashboard.kv_used
+    if used is None:
+        return Text.assemble("KV    ", ("no upstream tells how full its KV cache is", "dim"))
+    return Text.assemble("KV    ", gauge(used, bar_width), f" {used:.0%} in the fullest upstream")
 
 
 def _token_meter(
@@ -138,16 +169,16 @@ def _recently_started(dashboard: DashboardState) -> list[RequestRecord]:
 
 def _hit_meter(dashboard: DashboardState, bar_width: int) -> Text:
     recent = _recently_started(dashboard)
-    prompt_tokens = sum(record.arrival.prompt_tokens for record in recent)
-    if not prompt_tokens:
+    hits = hit_rate(recent)
+    if hits is None:
         return Text.assemble("hits  ", gauge(0, bar_width), " no prompts lately")
-    hit_rate = sum(record.cached_tokens for record in recent) / prompt_tokens
-    from_host = sum(record.restored_tokens for record in recent) / prompt_tokens
-    return Text.assemble(
-        "hits  ",
-        gauge(hit_rate, bar_width),
-        f" {hit_rate:.0%} of {fmt.short_count(prompt_tokens)} in 5 min, {from_host:.0%} from host",
-    )
+    rate, percentage = hits
+    prompt_tokens = sum(record.arrival.prompt_tokens for record in recent)
+    text = f" {percentage} of {fmt.short_count(prompt_tokens)} in 5 min"
+    if not dashboard.request_log.has_only_upstreams:
+        from_host = sum(record.restored_tokens for record in recent) / prompt_tokens
+        text += f", {from_host:.0%} from host"
+    return Text.assemble("hits  ", gauge(rate, bar_width), text)
 
 
 def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
@@ -165,6 +196,8 @@ def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
     title = f"By conversation{ui.sort_suffix(_CONVERSATION_SORT_KEYS)}"
     content = PaneContent([table.heading], title)
     usage = dashboard.cache_usage
+    if dashboard.request_log.has_only_upstreams:
+        content.lines = paragraph(_UPSTREAM_CACHES, width, "dim")
     if usage is None:
         return content
     shared = usage.shared_pool + usage.shared_host
@@ -223,7 +256,7 @@ def draw_misses(ui: UiState, width: int, height: int) -> PaneContent:
         Column("#", 5, drop_order=2),
         number_column("ago", 5, drop_order=3),
         senders,
-        number_column("miss", 4, drop_order=1),
+        number_column("miss", 5 if ui.dashboard.request_log.upstreams else 4, drop_order=1),
         Column("reason", FILL, min_width=min(22, width - 10)),
     )
     table = Table(columns, width)
@@ -237,7 +270,7 @@ def draw_misses(ui: UiState, width: int, height: int) -> PaneContent:
             str(record.arrival.id),
             fmt.seconds(ui.dashboard.now - (record.started_s or 0)),
             sender_label(record, senders.width),
-            fmt.short_count(_uncached_tokens(record)),
+            fmt.about(fmt.short_count(_uncached_tokens(record)), _is_hit_estimated(record)),
             Text(reason, "" if record.miss == "new" else "yellow"),
         )
         add_request_row(content, line, record, ui, width)

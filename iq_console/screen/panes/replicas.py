@@ -1,10 +1,11 @@
-"""Draws the Replicas view of a cluster: each replica's node, state and load, and recent changes."""
+"""Draws the Replicas view: each replica's or upstream's state and load, and recent changes."""
 
 from __future__ import annotations
 
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
+from iq_console.reports.reason_code_text import replica_state, server_name
 from iq_console.screen.panes.event_log import draw_events
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.ui_state import UiState
@@ -19,7 +20,7 @@ from iq_console.screen.widgets.table import (
     visible_rows,
 )
 from iq_console.screen.widgets.text_fitting import paragraph
-from scheduler.core.events import ReplicaChanged, ReplicaState, RequestRecord
+from scheduler.core.events import ReplicaChanged, ReplicaState, RequestRecord, UpstreamGauges
 from scheduler.telemetry.stats.bottleneck_diagnosis import tokens_per_s
 
 _STATE_SYMBOLS: dict[ReplicaState, Symbol] = {
@@ -38,16 +39,35 @@ _STATE_EXPLANATIONS: dict[ReplicaState, str] = {
     "drained": "It uses no GPU or memory until it is started again.",
     "lost": "It restarts by itself. After three losses in ten minutes, press s to start it.",
 }
+_UPSTREAM_EXPLANATIONS: dict[ReplicaState, str] = {
+    "draining": "It finishes its running requests, and is sent no more.",
+    "loading": "It is not ready yet, and is asked again until it is.",
+    "lost": "It is asked again until it answers.",
+}
+
+
+def limit_label(gauges: UpstreamGauges | None) -> str:
+    """Gives an upstream's limit with where it comes from, as in "4 slots (/props)"."""
+    if gauges is None:
+        return ""
+    return f"{fmt.slots(gauges.slots, auto=False)} ({fmt.sanitize(gauges.slots_from)})"
+
+
+def _device(replica: ReplicaChanged) -> str:
+    if replica.upstream:
+        return server_name(replica, with_version=True)
+    return replica.device.removeprefix("NVIDIA ") if replica.is_working else ""
 
 
 def listed_replicas(ui: UiState) -> list[ReplicaChanged]:
     """Returns the latest state of each replica that matches the operator's filter."""
     wanted = ui.filter.casefold()
-    return [
-        replica
-        for replica in ui.dashboard.request_log.replicas.values()
-        if wanted in f"{replica.replica} {replica.state} {replica.box} {replica.device}".casefold()
-    ]
+
+    def searchable_text(one: ReplicaChanged) -> str:
+        return f"{one.replica} {replica_state(one)} {one.box} {one.device or _device(one)}"
+
+    replicas = ui.dashboard.request_log.replicas.values()
+    return [replica for replica in replicas if wanted in searchable_text(replica).casefold()]
 
 
 def _running_on(dashboard: DashboardState, name: str) -> list[RequestRecord]:
@@ -74,16 +94,25 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
         why = "No replica matches." if all_replicas else "This run is one process, with no cluster."
         return PaneContent(paragraph(why, width, "dim"), title)
     node_width = max(len("node"), *(len(replica.box) for replica in replicas))
-    device_width = max(len("device"), *(len(replica.device) for replica in replicas))
+    device_width = max(len("device"), *(len(one.device or _device(one)) for one in replicas))
+    name_width = max(2, *(len(replica.replica) for replica in replicas))
+    has_upstreams = any(replica.upstream for replica in replicas)
+    has_others = not all(replica.upstream for replica in replicas)
     columns = (
-        number_column("#", 2),
+        Column("replica", min(name_width, 28)) if has_upstreams else number_column("#", 2),
         Column("state", 10),
-        Column("node", min(node_width, 15), drop_order=1),
-        Column("device", min(device_width, 22), drop_order=3),
+        Column(
+            "node",
+            min(node_width, 15),
+            drop_order=1,
+            shown=any(one.box for one in replicas) or not has_upstreams,
+        ),
+        Column("device" if has_others else "server", min(device_width, 22), drop_order=3),
         number_column("run", 3),
+        Column("slots", 5, align_right=True, shown=has_upstreams),
         number_column("KV", 4),
         number_column("tok/s", 5),
-        number_column("GPU", 9, drop_order=4),
+        Column("GPU", 9, drop_order=4, align_right=True, shown=has_others),
         Column("models", FILL, drop_order=2),
     )
     table = Table(columns, width)
@@ -97,13 +126,15 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
         working = replica.is_working
         gauges = dashboard.replica_gauges.get(name) if working else None
         kv_used = gauges.kv_running / gauges.kv_tokens if gauges and gauges.kv_tokens else None
+        told = dashboard.upstream_readings.latest(name)
         line = table.row(
             fmt.sanitize(name),
-            Text(f"{symbol.char} {replica.state}", symbol.style),
+            Text(f"{symbol.char} {replica_state(replica)}", symbol.style),
             "" if replica.state == "waiting" else fmt.sanitize(replica.box),
-            fmt.sanitize(replica.device).removeprefix("NVIDIA ") if working else "",
+            fmt.sanitize(_device(replica)),
             str(len(_running_on(dashboard, name))) if working else "-",
-            fmt.percent(kv_used),
+            str(told.slots) if told else "-",
+            fmt.percent(told.kv_used if told else kv_used),
             f"{tokens_per_s(samples.get(name, ())):.0f}" if working else "-",
             fmt.byte_size(gauges.gpu[0]) if gauges and gauges.gpu else "-",
             fmt.sanitize(", ".join(_models_loaded_on(dashboard, name))),
@@ -117,17 +148,32 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     replica = ui.dashboard.request_log.replicas.get(ui.selected_replica or "")
     if replica is None:
         hint = "↑/↓ selects a replica."
-        if ui.can_control_server:
+        if ui.can_control_server and ui.dashboard.request_log.is_cluster:
             hint += " d drains it, s starts it again, and n adds one."
         return PaneContent(paragraph(hint, width, "dim"), "Selected")
     text = _STATE_EXPLANATIONS[replica.state]
-    if replica.why:
+    if replica.upstream:
+        text = _upstream_sentences(replica, ui.dashboard.upstream_readings.latest(replica.replica))
+    elif replica.why:
         text = f"It stopped: {replica.why.rstrip('.')}. {text}"
     running = _running_on(ui.dashboard, replica.replica)
     if running:
         text += f" Running: {', '.join(f'#{r.arrival.id} {sender_name(r)}' for r in running)}."
     lines = paragraph(text, width, "red" if replica.why else "")
     return PaneContent(lines[:height], f"Replica {fmt.sanitize(replica.replica)}")
+
+
+def _upstream_sentences(replica: ReplicaChanged, gauges: UpstreamGauges | None) -> str:
+    """Says why an upstream takes no requests, or else its limit and what it tells of its load."""
+    text = _UPSTREAM_EXPLANATIONS.get(replica.state, _STATE_EXPLANATIONS[replica.state])
+    if replica.why:
+        return f"It is {replica_state(replica)}: {replica.why.rstrip('.')}. {text}"
+    if gauges is None:
+        return text
+    text += f" It has {limit_label(gauges)}."
+    counts = {"running": gauges.running, "waiting": gauges.waiting}
+    told = [f"{count} {state}" for state, count in counts.items() if count is not None]
+    return f"{text} It tells of {' and '.join(told)}, from all its clients." if told else text
 
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:

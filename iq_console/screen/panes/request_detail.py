@@ -16,7 +16,7 @@ from iq_console.screen.widgets.table import index_of
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
 from scheduler.core.length_distribution import EDGES
-from scheduler.telemetry.request_log import is_waiting, served_s, waited_s
+from scheduler.telemetry.request_log import estimated_counts, is_waiting, served_s, waited_s
 from workloads.simulate.policy_what_if import timeline_of
 
 # A paused request is labelled with the cause of its preemption, unless it has one of these reasons.
@@ -98,13 +98,15 @@ def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
     if len(dashboard.models()) > 1:
         sender += f" on {arrival.model}"
     origin = f"{arrival.origin}, forced length" if arrival.forced else arrival.origin
-    cached = f"{record.cached_tokens} cached"
+    estimated = estimated_counts(arrival, record.end)
+    cached = f"{fmt.about(record.cached_tokens, 'cached' in estimated)} cached"
     if record.miss:
         cached += f"; {reason_code_text.cache_miss_label(record.miss, record.changed_at)}"
     facts = (
         f"{sender}, class {arrival.service_class}, {origin}. "
-        f"{arrival.prompt_tokens} prompt tokens ({cached}), "
-        f"{record.generated} generated of at most {arrival.max_tokens}."
+        f"{fmt.about(arrival.prompt_tokens, 'prompt' in estimated)} prompt tokens ({cached}), "
+        f"{fmt.about(record.generated, 'output' in estimated)} generated of at most "
+        f"{arrival.max_tokens}."
     )
     drafts = record.end.drafts if record.end else None
     if drafts and drafts.drafted:

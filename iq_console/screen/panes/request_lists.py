@@ -236,7 +236,14 @@ def _progress_row(
 ) -> Text:
     """Draws a running request's progress through its prefill, or towards its predicted length."""
     phase = record.phases[-1][1]
-    if phase == "prefill":
+    label: str = phase
+    if phase == "prefill" and record.arrival.forwarded:
+        # An upstream tells nothing of a request until its first token, or until its whole answer.
+        label = "sent"
+        done = 0
+        expected = record.arrival.prompt_tokens
+        counts = f"~{fmt.short_count(expected)} in"
+    elif phase == "prefill":
         done = record.computed
         expected = record.arrival.prompt_tokens + record.generated
         counts = f"{fmt.short_count(done)}/{fmt.short_count(expected)}"
@@ -266,7 +273,7 @@ def _progress_row(
         Text(f"#{record.arrival.id}", "bold"),
         sender_label(record, senders.width),
         models.label(record.arrival.model),
-        Text("looping" if record.looping else phase, style),
+        Text("looping" if record.looping else label, style),
         gauge(done / max(1, expected), short_bar_width if with_answer else table.fill_width, style),
         counts,
         answer_tail(record, table.fill_width) if with_answer else "",

@@ -1,8 +1,8 @@
 """Everything that the console shows, with no drawing.
 
 `event_sources` reads events from a live server or a recording, and feeds them to the
-`DashboardState` in `dashboard`. That uses `model_status` and `tenant_usage` for its figures by
-model and by tenant. `policy_what_if_runner` simulates the recent traffic under every scheduling
-policy. `ui_state` holds the event source together with the operator's selection, filter and sort,
-and is what every pane is given.
+`DashboardState` in `dashboard`. That uses `model_status`, `tenant_usage` and `upstream_readings`
+for its figures by model, by tenant and by upstream. `policy_what_if_runner` simulates the recent
+traffic under every scheduling policy. `ui_state` holds the event source together with the
+operator's selection, filter and sort, and is what every pane is given.
 """

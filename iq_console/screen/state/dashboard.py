@@ -7,23 +7,25 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
+from statistics import fmean
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
 
 from iq_console.screen.state.model_status import ModelStatus, model_statuses
 from iq_console.screen.state.tenant_usage import RequestTotals, TenantUsage, UsageTracker
+from iq_console.screen.state.upstream_readings import UpstreamReadings
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
 from scheduler.core.request import matches_tenant
-from scheduler.core.settings import BatchLimit
+from scheduler.core.settings import BatchLimit, Settings
 from scheduler.telemetry.request_log import RequestLog, is_waiting, waited_s
 
 Value = TypeVar("Value")
 
 # The wait reasons which say that a request's model is not available.
-MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "changing")
+MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "down", "changing")
 # The wait reasons that have nothing to do with a shortage of slots or memory.
 _UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", *MODEL_WAIT_REASONS})
 # The Log view leaves these events out, because they are frequent or repeat another event.
@@ -86,7 +88,9 @@ class DashboardState:
 
         self.queue_positions: dict[int, ev.QueuePosition] = {}  # By request id, in queue order.
         self.cost_models: dict[str, CostModel] = {}  # By model.
-        self.replica_gauges: dict[str, ev.ReplicaGauges] = {}  # Only a cluster has these.
+        self.replica_gauges: dict[str, ev.ReplicaGauges] = {}  # A sole local replica has none.
+        self.upstream_readings = UpstreamReadings()
+        self.disk_usage: ev.DiskUsage | None = None
         self._cache_usage_by_model: dict[str, ev.CacheUsage] = {}
         # By request id: how many places the request last moved up the queue, and when.
         self._queue_moves: dict[int, tuple[int, float]] = {}
@@ -151,6 +155,10 @@ class DashboardState:
 
     def _apply_sample(self, sample: ev.Sample) -> None:
         self.samples.append(sample)
+        if sample.upstream:
+            self.upstream_readings.add(sample)
+        else:
+            self.disk_usage = sample.disk
         if sample.own:
             self.replica_gauges[sample.replica] = sample.own
         if sample.cost:
@@ -198,6 +206,8 @@ class DashboardState:
         self._models = None
         self.replica_events.append(event)
         self.replica_gauges.pop(event.replica, None)
+        if not event.is_working:
+            self.upstream_readings.forget(event.replica)
         wanted = _KEPT_SAMPLES_PER_REPLICA * len(self.request_log.replicas)
         self.samples = deque(self.samples, maxlen=min(wanted, _MAX_KEPT_SAMPLES))
 
@@ -228,6 +238,24 @@ class DashboardState:
         if self._models is None:
             self._models = model_statuses(self.request_log)
         return self._models
+
+    def local_models(self) -> list[ModelStatus]:
+        return [model for model in self.models() if not model.settings.upstreams]
+
+    def settings_for(self, name: str) -> Settings:
+        """Returns the run's settings, with one model's slots and its number of working replicas."""
+        assert self.request_log.header is not None
+        settings = replace(self.request_log.header.settings, replicas=1)
+        model = next((one.settings for one in self.models() if one.name == name), None)
+        if model is None:
+            return settings
+        if not model.upstreams:
+            replicas = self.request_log.serving_replicas
+            return replace(
+                settings, slots=model.slots, auto_slots=model.auto_slots, replicas=replicas
+            )
+        limits = [gauges.slots for gauges in self.upstream_readings.of_model(name).values()] or [1]
+        return replace(settings, slots=round(fmean(limits)), auto_slots=False, replicas=len(limits))
 
     @property
     def main_model(self) -> str:
@@ -260,22 +288,35 @@ class DashboardState:
         return self.last_sample.kv_tokens or (header.settings.kv_tokens if header else 1)
 
     @property
+    def kv_used(self) -> float | None:
+        """The fraction of the KV cache that running requests hold, or None if that is not known.
+
+        On a server with only upstreams, it is the highest that any of them tells.
+        """
+        log = self.request_log
+        if not log.has_only_upstreams:
+            return 0.0 if log.all_replicas_down else self.last_sample.kv_running / self.kv_tokens
+        latest = filter(None, map(self.upstream_readings.latest, log.replicas))
+        return max((one.kv_used for one in latest if one.kv_used is not None), default=None)
+
+    @property
     def slots(self) -> int:
         """The number of requests that the loaded models can run at once.
 
         If several models are served, an embedding or reranking model counts for the requests that
         it is running now, and not for its limit.
         """
-        models = self.models()
-        if len(models) == 1:
+        models = self.local_models()
+        if len(models) == len(self.models()) == 1:
             return models[0].settings.slots * self.request_log.serving_replicas
-        embedding = sum(1 for record in self.running() if record.arrival.inputs)
-        generating = sum(
+        slots = sum(1 for r in self.running() if r.arrival.inputs and not r.arrival.forwarded)
+        slots += sum(
             model.settings.slots * model.loaded_copies
             for model in models
             if model.settings.kind == "generates"
         )
-        return embedding + generating
+        running_models = {record.arrival.model for record in self.running()}
+        return slots + self.upstream_readings.total_slots(running_models)
 
     @property
     def batch_limit(self) -> BatchLimit | None:
@@ -283,10 +324,15 @@ class DashboardState:
 
         The value is "compute", "memory", or "cap" for the configured maximum. Replicas report their
         limit only once a second, so it is "memory" whenever a queued request is waiting for memory.
+        It is None as well while the requests that wait are all for upstreams.
         """
-        if not any(model.settings.auto_slots for model in self.models()):
+        local = {model.name: model.settings for model in self.local_models()}
+        if not any(settings.auto_slots for settings in local.values()):
             return None
-        reasons = {reason for _, _, reason in self.waiting_counts()}
+        forwarded = {model.name for model in self.models()} - local.keys()
+        reasons = {reason for _, model, reason in self.waiting_counts() if model not in forwarded}
+        if self.queue() and not reasons:
+            return None
         if "memory" in reasons:
             return "memory"
         latest_sizes = {}
@@ -338,7 +384,11 @@ class DashboardState:
     def wait_reasons(self) -> dict[int, str]:
         """Returns why each queued request waits, by id, or "" if the server has not said yet."""
         if self._wait_reasons is None:
-            unavailable = {m.name: m.state for m in self.models() if m.state != "loaded"}
+            unavailable = {
+                model.name: "down" if model.is_down else model.state
+                for model in self.models()
+                if model.state != "loaded"
+            }
             self._wait_reasons = {
                 record.arrival.id: self._wait_reason(record, unavailable) for record in self.queue()
             }
@@ -425,15 +475,6 @@ class DashboardState:
         ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= start_s]
         samples = [sample for sample in self.samples if sample.t >= start_s]
         return [*ended, *self.request_log.live.values()], samples
-
-    def cache_hit_rate(self, span_s: float) -> float | None:
-        """Returns the fraction of recent prompt tokens that were found in the prefix cache."""
-        records, _ = self.recent_activity(span_s)
-        started = [record for record in records if record.started_s is not None]
-        prompt_tokens = sum(record.arrival.prompt_tokens for record in started)
-        if not prompt_tokens:
-            return None
-        return sum(record.cached_tokens for record in started) / prompt_tokens
 
     def tenant_usage(self) -> list[TenantUsage]:
         """Returns each API key's recent usage and fair share, at most a second out of date."""

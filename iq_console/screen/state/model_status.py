@@ -29,7 +29,12 @@ class ModelStatus(NamedTuple):
 
     @property
     def takes_memory(self) -> bool:
-        return self.state in ("loaded", "loading")
+        return self.state in ("loaded", "loading") and not self.settings.upstreams
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the model has upstreams, of which none is serving."""
+        return bool(self.settings.upstreams) and self.state == "unloaded"
 
 
 def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
@@ -37,7 +42,7 @@ def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
     header = request_log.header
     if header is None:
         return []
-    if not header.settings.models:
+    if not (header.settings.models or request_log.has_only_upstreams):
         return [_sole_model_status(header)]
 
     listed = {model.name: model for model in header.settings.models}

@@ -94,7 +94,7 @@ class UiState:
 
     @property
     def views(self) -> list[str]:
-        """The views that have a tab. The Replicas view has one only on a cluster."""
+        """The views that have a tab. The Replicas view needs a cluster or an upstream."""
         if self.dashboard.request_log.replicas or self.view == "replicas":
             return list(VIEWS)
         return [view for view in VIEWS if view != "replicas"]
@@ -202,7 +202,7 @@ class UiState:
 
 def _diagnose_last_minute(dashboard: DashboardState) -> Diagnosis:
     header = dashboard.request_log.header
-    if header is None or not (dashboard.request_log.live or dashboard.last_sample.steps):
+    if header is None or not (dashboard.request_log.live or dashboard.last_sample.is_busy):
         return Diagnosis("idle", "nothing is in flight")
     now = dashboard.now
     records, samples = dashboard.recent_activity(_DIAGNOSIS_WINDOW_S)

@@ -9,16 +9,21 @@ from rich.cells import cell_len
 
 from iq_console.reports.formatting import sanitize
 from iq_console.screen.state.dashboard import DashboardState
+from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.widgets.bars import Symbol
 from iq_console.screen.widgets.table import Column
 from scheduler.core.events import ModelState
 
-MODEL_SYMBOLS: dict[ModelState, Symbol] = {
+_MODEL_SYMBOLS: dict[ModelState, Symbol] = {
     "loaded": Symbol("●", "green"),
     "loading": Symbol("▶", "yellow"),
     "unloaded": Symbol("○", "dim"),
     "failed": Symbol("!", "bold red"),
 }
+
+
+def model_symbol(model: ModelStatus) -> Symbol:
+    return _MODEL_SYMBOLS["failed" if model.is_down else model.state]
 
 
 def short_names(names: Sequence[str], width: int) -> dict[str, str]:

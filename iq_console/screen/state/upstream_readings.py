@@ -1,0 +1,40 @@
+"""Keeps the concurrency limit and the load that each working upstream has reported last."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from scheduler.core.events import Sample, UpstreamGauges
+
+
+class UpstreamReadings:
+    """The latest gauges of each upstream, for each model that it has reported on."""
+
+    def __init__(self) -> None:
+        # The keys are the upstream and then the model. The latest model comes last.
+        self._gauges: dict[str, dict[str, UpstreamGauges]] = {}
+
+    def add(self, sample: Sample) -> None:
+        assert sample.upstream is not None
+        by_model = self._gauges.setdefault(sample.replica, {})
+        by_model.pop(sample.model, None)
+        by_model[sample.model] = sample.upstream
+
+    def forget(self, upstream: str) -> None:
+        self._gauges.pop(upstream, None)
+
+    def latest(self, upstream: str) -> UpstreamGauges | None:
+        """Returns an upstream's latest gauges, for whichever of its models."""
+        return next(reversed(self._gauges.get(upstream, {}).values()), None)
+
+    def of_model(self, model: str) -> dict[str, UpstreamGauges]:
+        """Returns a model's gauges on each upstream that has reported on it."""
+        return {name: gauges[model] for name, gauges in self._gauges.items() if model in gauges}
+
+    def total_slots(self, running_models: Set[str]) -> int:
+        """Sums the limits of the running models. An upstream without one adds its latest limit."""
+        total = 0
+        for by_model in self._gauges.values():
+            models = by_model.keys() & running_models or list(by_model)[-1:]
+            total += sum(by_model[model].slots for model in models)
+        return total
