@@ -47,6 +47,8 @@ def flags_from_config(config: Config, path: Path | None, context: Context) -> di
     for written_name, written_value in config.server.items():
         name = written_name.replace("-", "_")
         where = f"{path}: `{written_name[:60]}` under [server]"
+        if name == "upstream_key":  # It has no flag, since any user can read a command line.
+            continue
         if name not in options:
             raise InferQueueError(f"{where} is no serving flag. {_unknown_flag_fix(name, options)}")
         if name != written_name and name in config.server:
@@ -82,11 +84,8 @@ def _parse(option: Any, value: object, context: Context, where: str) -> Any:
 
 def _with_paths_resolved(name: str, value: Any, config_path: Path) -> Any:
     """Resolves relative paths in a flag's value, starting from the config file's folder."""
-    from iq_console.server.models_to_serve import (
-        relative_to_config,
-        source_relative_to_config,
-        split_model_name,
-    )
+    from iq_console.config.config_file import relative_to_config
+    from iq_console.server.models_to_serve import source_relative_to_config, split_model_name
 
     if isinstance(value, Path):
         return relative_to_config(config_path, str(value))

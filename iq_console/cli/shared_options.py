@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from typer import BadParameter, Option
 
-from scheduler.core.settings import MAX_DIAL, MAX_REPLICAS, MAX_SLOTS, MIN_DIAL
+from scheduler.core.settings import MAX_DIAL, MAX_REPLICAS, MAX_SLOTS, MAX_UPSTREAM_SLOTS, MIN_DIAL
 from scheduler.file_utils import default_state_dir
 
 DEFAULT_PORT = 8765
@@ -36,6 +36,16 @@ def check_finite(value: float | None) -> float | None:
 def check_slots(value: str | None) -> str | None:
     if value not in (None, "auto", *map(str, range(1, MAX_SLOTS + 1))):
         raise BadParameter(f"give auto, or a whole number from 1 to {MAX_SLOTS}.")
+    return value
+
+
+def check_slots_to_serve(value: str) -> str:
+    """Allows an upstream's slots. `models_to_serve` checks a local model's lower limit."""
+    if value not in ("auto", *map(str, range(1, MAX_UPSTREAM_SLOTS + 1))):
+        raise BadParameter(
+            f"give auto, or a whole number from 1 to {MAX_SLOTS}, or to {MAX_UPSTREAM_SLOTS} for "
+            "an upstream."
+        )
     return value
 
 
@@ -164,6 +174,15 @@ Slots = Annotated[
         metavar="auto|N",
         callback=check_slots,
         help="How many requests run at once. With auto, the scheduler chooses the batch size.",
+    ),
+]
+SlotsToServe = Annotated[
+    str,
+    Option(
+        metavar="auto|N",
+        callback=check_slots_to_serve,
+        help="How many requests run at once. With auto, the scheduler chooses the batch size, or "
+        "finds an upstream's limit.",
     ),
 ]
 HostMemoryGib = Annotated[

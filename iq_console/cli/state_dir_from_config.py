@@ -77,8 +77,7 @@ def _locations(path: Path, given: dict[str, Any], default: Path | None) -> dict[
 
 def read_state_dir_and_db(path: Path) -> tuple[Path | None, str | None]:
     """Returns the `state_dir` and the `db` under a config's [server], or None for one it lacks."""
-    from iq_console.config.config_file import read_config_text
-    from iq_console.server.models_to_serve import relative_to_config
+    from iq_console.config.config_file import read_config_text, relative_to_config
 
     text = read_config_text(path)
     server = _server_table(text)

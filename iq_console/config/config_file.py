@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import time
 import tomllib
@@ -23,7 +24,15 @@ from iq_console.config.error_messages import (
 )
 from scheduler.backends.interface import Pooling
 from scheduler.core.events import KeyLimits
-from scheduler.core.settings import CLASSES, DEFAULT_CROWD, MAX_SLOTS, Positive, ServiceClass
+from scheduler.core.settings import (
+    CLASSES,
+    DEFAULT_CROWD,
+    MAX_REPLICAS,
+    MAX_SLOTS,
+    MAX_UPSTREAM_SLOTS,
+    Positive,
+    ServiceClass,
+)
 from scheduler.errors import InferQueueError
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.text_file_reader import open_text
@@ -48,6 +57,9 @@ _TOKEN_COUNT_FIELDS = ("kv_tokens", "num_predict")
 # An error message shows a field's `description`, to say what its value must be.
 _NAME_RULE = "letters, digits and . : / @ + - _"
 _ALIASES_RULE = f'a list of up to 64 names, such as ["gpt-4o", "*"], of {_NAME_RULE}'
+_SLOTS_RULE = (
+    f'a whole number from 1 to {MAX_SLOTS}, or "auto" (an upstream may have {MAX_UPSTREAM_SLOTS})'
+)
 _TENANT_RULE = "a name of up to 64 characters in quotes, with no slash"
 _PERSON_RULE = 'a tenant and a person in quotes, such as "webui/cara@example.com"'
 _HASH_RULE = "the 64 characters that `iq-console key` wrote there, in quotes"
@@ -62,6 +74,11 @@ _PersonName = Annotated[
     str, Meta(pattern=r"^[^/]{1,64}/[^\x00-\x1f\x7f]{1,254}\Z", description=_PERSON_RULE)
 ]
 _Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z", description="a path or name in quotes")]
+_Slots = Annotated[int, Meta(ge=1, le=MAX_UPSTREAM_SLOTS)] | Literal["auto"]
+_Upstreams = Annotated[
+    str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_REPLICAS)],
+    Meta(description='a URL in quotes, such as "http://127.0.0.1:11434", or a list of URLs'),
+]
 
 
 class Budget(NamedTuple):
@@ -150,11 +167,14 @@ class ClassOverride(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ModelEntry(SamplingDefaults, frozen=True, forbid_unknown_fields=True):
-    """One [models.NAME] entry: a model's files, slots, KV cache size and sampling defaults."""
+    """One [models.NAME] entry: a model's files or upstreams, its sizes and sampling defaults."""
 
-    source: _Path | None = None
+    source: _Path | None = None  # With `upstream`, this is the upstream's name for the model.
+    upstream: _Upstreams | None = None
+    upstream_key: Annotated[str, Meta(description="the upstream's API key in quotes")] | None = None
+    upstream_key_file: _Path | None = None
     aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64, description=_ALIASES_RULE)] = ()
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | Literal["auto"] | None = None
+    slots: Annotated[_Slots, Meta(description=_SLOTS_RULE)] | None = None
     kv_tokens: Annotated[int, Meta(ge=8, le=1 << 30)] | None = None
     mmproj: _Path | None = None
     draft: _Path | None = None
@@ -261,6 +281,12 @@ def parse_config(text: str, path: Path) -> Config:
         if count > 1:
             raise InferQueueError(f"{path} lists {name} twice. Remove one of the entries.")
     return config
+
+
+def relative_to_config(config_file: Path, path: str) -> Path:
+    """Resolves a path that is written in the config file, starting from that file's folder."""
+    # Unlike `Path.expanduser`, this does not raise for an unknown user.
+    return config_file.parent / os.path.expanduser(path)  # noqa: PTH111
 
 
 def hash_api_key(secret: str) -> str:

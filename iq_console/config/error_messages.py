@@ -17,6 +17,8 @@ _ASSIGNMENT = re.compile(r"([\w-]+)\s*([=:]?)\s*(.*)")
 _UNQUOTED_MODEL_HEADER = re.compile(r"\[models\.([^\"'\]]+)\]")
 _INVISIBLE_CHARACTER = re.compile(r"[^\S \t]|[\u200b\ufeff]")
 _CURLY_QUOTES = "“”„‘’«»"
+# An invalid value of one of these is not quoted, because it may be a secret key itself.
+_MAY_HOLD_SECRETS = ("sha256", "upstream", "upstream_key")
 
 FLAGS_IN_GIB = ("host_memory", "disk_cache", "keep_gib")
 # These flags are in seconds, as is every setting whose name ends in "_s".
@@ -45,6 +47,10 @@ _SYNONYMS = {
     "file": "source",
     "parallel": "slots",
     "temp": "temperature",
+    "url": "upstream",
+    "base_url": "upstream",
+    "api_base": "upstream",
+    "api_key": "upstream_key",
 }
 
 
@@ -65,8 +71,7 @@ def find_entry_problem(
             msgspec.convert(value, fields[name].type)
         except msgspec.ValidationError:
             expected = _describe_type(inspect.type_info(fields[name].type))
-            # An invalid `sha256` is not quoted, because it may be the secret key itself.
-            given = "" if name == "sha256" else f", not {format_toml_value(value)}"
+            given = "" if name in _MAY_HOLD_SECRETS else f", not {format_toml_value(value)}"
             hint = number_format_hint(name, value) if "number" in expected else ""
             return f"`{name}` {where} must be {expected}{given}.{hint}"
     for name, field in fields.items():

@@ -3,6 +3,7 @@
 `lifecycle` holds the `Server` and its control loop. Its `parts` start from `options` once
 `startup_checks` pass, and it records its run in the `event_stores`. `models_to_serve` works out
 which models those options name, and `ollama_store_models` adds those of Ollama's store.
+`upstreams_to_serve` adds the upstreams' models, whose lists the `upstream_watcher` keeps.
 
 The `operator_command_types` come from a console in the same process or through the
 `control_socket`, and `operator_command_handler` carries them out. `lock_and_socket_watchdog` keeps

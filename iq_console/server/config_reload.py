@@ -30,6 +30,7 @@ _POLL_INTERVAL_S = 0.5
 # A half-written file can be valid, and look as if its last keys had been revoked. So a file that
 # has become shorter is believed only after it has stayed the same for this long.
 _SHORTER_FILE_DELAY_S = 3.5
+_UPSTREAM_MODELS = "upstream models"  # The console's header has the problems under this name.
 _STORE_IS_AWAY = (
     "Ollama's store is gone, or cannot be read. Until it is back, the loaded models serve, and "
     "requests for the others wait."
@@ -68,6 +69,9 @@ _RELOADABLE_SETTINGS = frozenset(
         "drain",
         "max_loaded",
         "ollama_store",
+        "upstream",
+        "upstream_key",
+        "upstream_key_file",
     }
 )
 
@@ -85,9 +89,12 @@ class ConfigReloader:
         self.options = options  # These are the options in force, with the last good config.
         self._startup_options = options
         self._service = service
+        self._has_local_replica = bool(service.catalog.local_models)
         self._authenticator = authenticator
         self._choices_file = choices_file
         self._store_watcher: StoreWatcher | None = None
+        self._upstreams = options.upstreams
+        self._upstream_lists: object = None  # The upstreams' lists that the models were made from.
         self._polled_at = 0.0
         self._changed_at = 0.0
         self._seen_stamp: object = ()  # The file's stamp at the last poll.
@@ -101,9 +108,10 @@ class ConfigReloader:
     def poll(self) -> None:
         """Reloads the config if it has changed, and has then stayed the same for two polls.
 
-        It also lists the models again if Ollama's store has changed.
+        It also lists the models again if Ollama's store or an upstream's list has changed.
         """
         self._follow_store()
+        self._follow_upstreams()
         path = self.options.config_file
         now = time.monotonic()
         if path is None or now - self._polled_at < _POLL_INTERVAL_S:
@@ -128,10 +136,29 @@ class ConfigReloader:
         elif has_changed:
             problem = store_problem(options.ollama_store)
             self._service.bus.set_status("store", not problem, problem or options.ollama_store)
-            try:
-                self._service.set_models(self._model_specs(options), options.settings.max_loaded)
-            except InferQueueError as error:
-                self._report_problem(f"{error} The models stay as they were.")
+            self._list_models_again()
+
+    def _follow_upstreams(self) -> None:
+        watcher = self._upstreams.watcher
+        watcher.ask_if_due(self._upstreams.addresses)
+        if watcher.infos != self._upstream_lists and self._upstreams.addresses:
+            self._upstream_lists = dict(watcher.infos)
+            self._list_models_again()
+
+    def _list_models_again(self) -> None:
+        try:
+            self._set_models(self._model_specs(self.options))
+        except InferQueueError as error:
+            self._report_problem(f"{error} The models stay as they were.")
+
+    def _set_models(self, model_specs: list[ModelSpec]) -> None:
+        self._service.set_models(model_specs, self.options.settings.max_loaded)
+        self._upstreams = self.options.upstreams
+        bus = self._service.bus
+        problem = " ".join(self._upstreams.problems(model_specs))
+        shown = bus.request_log.statuses.get(_UPSTREAM_MODELS)
+        if problem or (shown and not shown.ok):
+            bus.set_status(_UPSTREAM_MODELS, not problem, problem or "all are listed")
 
     def reload_now(self) -> None:
         """Reloads the config file at once, without the usual wait for it to stop changing.
@@ -188,7 +215,7 @@ class ConfigReloader:
             self._publish_status()
             return
         self._apply_options(new)
-        self._service.set_models(model_specs, new.settings.max_loaded)
+        self._set_models(model_specs)
         # The operator may have changed these two in the console, which only an edit of them undoes.
         if new.settings.policy != old.settings.policy:
             self._service.set_controls(policy=new.settings.policy)
@@ -201,21 +228,30 @@ class ConfigReloader:
         """Returns the settings of each model to serve under an edited config file.
 
         A server that started with no model named anywhere goes on serving the built-in default
-        model. It raises if the edit leaves any other server without a model, or switches between
-        the mock and real models, which takes a restart.
+        model. It raises if the edit leaves any other server without a model. It also raises for
+        what takes a restart: a first local model, or a switch between the mock and real ones.
         """
         startup = self._startup_options
         if startup.cluster:
             kept = {name: getattr(startup.engine, name) for name in _CLUSTER_SETTINGS}
             edited = replace(edited, engine=replace(edited.engine, **kept))
-        has_model_flag = edited.models or edited.engine.model or edited.ollama_store
-        if not has_model_flag:
-            if not (startup.models or startup.config.models or startup.ollama_store):
+        if not edited.has_model_flag:
+            if not (startup.has_model_flag or startup.config.models):
                 edited = replace(edited, models=(None,))
             elif not edited.config.models:
                 raise InferQueueError(f"{edited.config_file} lists no model. List one.")
+        upstreams = edited.upstreams
+        upstreams.watcher.ask_new(upstreams.addresses)
+        if why := upstreams.watcher.why_none_has_answered(upstreams.whole):
+            raise InferQueueError(why)
         specs = edited.model_specs
-        if (specs[0].engine.model == "mock") != (self._service.bus.header.source == "mock"):
+        local = next((spec for spec in specs if not spec.upstreams), None)
+        if local and not self._has_local_replica:
+            raise InferQueueError(
+                f"{local.label} would be the first local model, which takes a restart: "
+                "`iq-console restart`."
+            )
+        if local and local.is_mock != (self._service.bus.header.source == "mock"):
             raise InferQueueError(
                 "A change between the mock and real models takes a restart: `iq-console restart`."
             )

@@ -1,4 +1,4 @@
-"""Works out which models to serve, and with what options, from `--model` flags and the config."""
+"""Works out which models to serve, and with what options, from the flags and the config."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from iq_console.config.config_file import MODEL_NAME_PATTERN, Config, ModelEntry
+from iq_console.config.config_file import MODEL_NAME_PATTERN, Config, ModelEntry, relative_to_config
 from iq_console.config.error_messages import model_header
 from iq_console.server.ollama_store_models import add_store_models
+from iq_console.server.upstreams_to_serve import Upstreams
 from scheduler.backends.interface import EngineOptions
-from scheduler.core.settings import MAX_MODELS, MAX_SLOTS
+from scheduler.core.settings import MAX_MODELS, MAX_SLOTS, MAX_UPSTREAM_SLOTS
 from scheduler.errors import InferQueueError
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sources import ollama_store
 from scheduler.serving.registry.catalog import ModelSpec, normalize_model_name
+from scheduler.upstream.address import UpstreamAddress
 
 
 class _RequestedModel(NamedTuple):
@@ -34,12 +36,6 @@ def split_model_name(argument: str) -> tuple[str, str]:
     if source and re.match(MODEL_NAME_PATTERN, name) and not os.path.isfile(argument):  # noqa: PTH113
         return name, source
     return "", argument
-
-
-def relative_to_config(config_file: Path, path: str) -> Path:
-    """Resolves a path that is written in the config file, starting from that file's folder."""
-    # Unlike `Path.expanduser`, this does not raise for an unknown user.
-    return config_file.parent / os.path.expanduser(path)  # noqa: PTH111
 
 
 def source_relative_to_config(config_file: Path, source: str) -> str:
@@ -59,17 +55,19 @@ def build_model_specs(
     config_file: Path | None,
     flags: Collection[str],
     store: str | None = None,
+    upstreams: Upstreams | None = None,
 ) -> list[ModelSpec]:
     """Returns the settings of each model to serve: the `--model` flags', then the config's others.
 
     None in `model_flags` stands for the default model. `engine` holds the base options, and a
     model's table in the config overrides them, except those named in `flags` as given on the
     command line. The projector, draft model and chat template in `engine` apply only to the first
-    model. `store` is `--ollama-store`, whose models come last.
+    model. The other models of `--upstream` follow, and those of `--ollama-store`, the `store`.
     """
+    upstreams = upstreams or Upstreams()
     config_file = config_file or Path("config")
     engine_for_others = replace(engine, mmproj=None, draft=None, chat_template=None)
-    if not model_flags and not config.models:
+    if not (model_flags or config.models or upstreams.whole):
         if not store:
             model_flags = [None]
         elif engine != engine_for_others:
@@ -77,14 +75,19 @@ def build_model_specs(
                 "--mmproj, --draft and --chat-template are for one model. Name it with --model."
             )
     specs: list[ModelSpec] = []
-    for name, source, entry in _requested_models(model_flags, config, store):
-        if not source and entry.source:
+    for name, source, entry in _requested_models(model_flags, config, store, upstreams):
+        addresses = _upstreams_of(name, source, entry, store, upstreams)
+        if addresses:
+            source = source or entry.source
+        elif entry.source and not source:
             source = source_relative_to_config(config_file, entry.source)
-        if name and not source and store:
+        elif name and not source and store:
             source = f"ollama:{name}"
-        if name and not source:
+        elif name and not source:
             header = model_header(name)
-            raise InferQueueError(f"{config_file}: {header} has no `source`. Give it one.")
+            raise InferQueueError(
+                f"{config_file}: {header} has no `source`. Give it one, or an `upstream`."
+            )
         base = engine_for_others if specs else engine
         changes = {
             option: value
@@ -94,15 +97,42 @@ def build_model_specs(
         if "slots" in changes:
             changes["auto_slots"] = entry.slots == "auto"
         options = replace(base, name=name, model=source, **changes)
-        specs.append(ModelSpec(options, entry.aliases, entry.keep_alive_s, entry.pinned))
+        spec = ModelSpec(options, entry.aliases, entry.keep_alive_s, entry.pinned)
+        specs.append(upstreams.place(spec, addresses))
     _check_servable_together(specs)
-    if store and any(spec.engine.model == "mock" for spec in specs):
+    if store and any(spec.is_mock for spec in specs):
         raise InferQueueError("The mock cannot be served beside Ollama's store. Leave one out.")
-    return add_store_models(specs, store, engine_for_others) if store else specs
+    specs = upstreams.add_listed_models(specs, engine_for_others)
+    if store:
+        specs = add_store_models(specs, store, engine_for_others)
+    return [_with_slot_limit(spec) for spec in specs]
+
+
+def _upstreams_of(
+    name: str, flag_source: str | None, entry: ModelEntry, store: str | None, upstreams: Upstreams
+) -> Sequence[UpstreamAddress]:
+    """Returns the upstreams that may have a model that the operator lists. A local one has none."""
+    if entry.upstream:
+        return upstreams.by_entry[name]
+    if flag_source:
+        return upstreams.whole if upstreams.means_listed_model(flag_source) else ()
+    is_in_store = store and not upstreams.watcher.has_ever_listed(name)
+    return () if entry.source or is_in_store or not name else upstreams.whole
+
+
+def _with_slot_limit(spec: ModelSpec) -> ModelSpec:
+    """Lets an upstream run more requests at once than a local model can."""
+    if spec.upstreams and spec.engine.auto_slots:
+        return replace(spec, engine=replace(spec.engine, slots=MAX_UPSTREAM_SLOTS))
+    if not spec.upstreams and spec.engine.slots > MAX_SLOTS:
+        raise InferQueueError(
+            f"{spec.label} is a local model, whose slots must be auto or from 1 to {MAX_SLOTS}."
+        )
+    return spec
 
 
 def _requested_models(
-    model_flags: Sequence[str | None], config: Config, store: str | None
+    model_flags: Sequence[str | None], config: Config, store: str | None, upstreams: Upstreams
 ) -> list[_RequestedModel]:
     """Pairs each `--model` flag with the config's entry of that name, then adds the others."""
     unclaimed = dict(config.models)
@@ -112,6 +142,8 @@ def _requested_models(
         if source in config.models:  # The flag only moves one of the config's models to the front.
             name = name or source
             source = None
+        elif source and upstreams.means_listed_model(source):
+            name = name or source
         elif source and not name:
             name = ollama_store.listed_name(source, store or ollama_store.AUTO)
         requested.append(_RequestedModel(name, source, unclaimed.pop(name, ModelEntry())))
@@ -143,5 +175,5 @@ def _check_servable_together(specs: Sequence[ModelSpec]) -> None:
                 continue
             if index_by_name.setdefault(normalize_model_name(name), index) != index:
                 raise InferQueueError(f"Two models are named {name}. Give one another name.")
-    if len({spec.engine.model == "mock" for spec in specs}) > 1:
+    if len({spec.is_mock for spec in specs if not spec.upstreams}) > 1:
         raise InferQueueError("The mock cannot be served beside a real model. Leave one out.")

@@ -37,9 +37,10 @@ class _StoredModel(NamedTuple):
     modified_ns: int = 0  # This is the manifest's time, which `ollama list` shows.
 
 
-def _is_store_name(source: str | None, store: str) -> bool:
+def _is_store_name(spec: ModelSpec, store: str) -> bool:
     """Whether a model's source means one of Ollama's models, even one that has been removed."""
-    if not source or source == "mock" or os.path.isfile(source):  # noqa: PTH113
+    source = spec.engine.model
+    if not source or spec.is_mock or spec.upstreams or os.path.isfile(source):  # noqa: PTH113
         return False
     if source.startswith("ollama:") or not ("/" in source or source.lower().endswith(".gguf")):
         return True
@@ -56,8 +57,7 @@ def add_store_models(
     """
     stored = {normalize_model_name(model.name): model for model in _read_store(store)}
     specs = [
-        _from_store(spec, store, stored) if _is_store_name(spec.engine.model, store) else spec
-        for spec in listed
+        _from_store(spec, store, stored) if _is_store_name(spec, store) else spec for spec in listed
     ]
     taken = {normalize_model_name(name) for spec in specs for name in (spec.label, *spec.aliases)}
     others = [model for name, model in stored.items() if name not in taken]

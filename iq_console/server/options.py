@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from iq_console.config.config_file import Config
 from iq_console.server.models_to_serve import build_model_specs
+from iq_console.server.upstream_watcher import UpstreamWatcher
+from iq_console.server.upstreams_to_serve import Upstreams, find_upstreams
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings
@@ -29,6 +32,10 @@ class ServerOptions:
     # The value of each `--model` flag. If there is none, the model is `engine.model`.
     models: tuple[str | None, ...] = ()
     ollama_store: str | None = None  # It is "auto", or a folder.
+    upstream_urls: tuple[str, ...] = ()  # The value of each `--upstream` flag.
+    upstream_key_file: Path | None = None
+    # One watcher lasts through every edit of the config.
+    upstream_watcher: UpstreamWatcher = field(default_factory=UpstreamWatcher)
     settings: Settings = field(default_factory=Settings)
     engine_runs_in: EngineHost = "thread"  # This is `--engine`. A cluster does not read it.
     cluster: ClusterOptions | None = None  # None serves from this machine, without Ray.
@@ -73,12 +80,37 @@ class ServerOptions:
         return DiskCacheOptions(self.state_dir, self.disk_cache_bytes)
 
     @property
+    def has_model_flag(self) -> bool:
+        """Whether a flag, on the command line or under [server], says what to serve."""
+        return bool(self.models or self.engine.model or self.ollama_store or self.upstream_urls)
+
+    @cached_property
+    def upstreams(self) -> Upstreams:
+        """The upstreams with their keys. This raises `InferQueueError` for a bad URL or key."""
+        return find_upstreams(
+            self.upstream_urls,
+            self.upstream_key_file,
+            self.config,
+            self.config_file,
+            self.upstream_watcher,
+        )
+
+    @property
     def model_specs(self) -> list[ModelSpec]:
-        """The models to serve. This raises `InferQueueError` if they are listed wrongly."""
+        """The models to serve. This raises `InferQueueError` if they are listed wrongly.
+
+        An upstream's models are those that it listed when the watcher last asked.
+        """
         models = self.models
         if not models and self.engine.model:
             models = (self.engine.model,)
         flags = self.command_line_flags
         return build_model_specs(
-            models, self.engine, self.config, self.config_file, flags, self.ollama_store
+            models,
+            self.engine,
+            self.config,
+            self.config_file,
+            flags,
+            self.ollama_store,
+            self.upstreams,
         )

@@ -22,7 +22,7 @@ from workloads.workload_row import WorkloadRow
 class CheckedInputs(NamedTuple):
     """The models, saved settings, API keys, certificate and workload, as read at startup."""
 
-    model_specs: list[ModelSpec]
+    model_specs: list[ModelSpec]  # This is empty until an `--upstream` has answered.
     choices_file: ChoicesFile
     authenticator: Authenticator
     tls: TlsMonitor
@@ -34,7 +34,7 @@ def check_options(options: ServerOptions, warn: Callable[[str], None]) -> Checke
     find_policy(options.settings.policy)
     if options.cluster:
         options.cluster.check()
-    model_specs = options.model_specs
+    model_specs = _list_models(options, warn)
     choices_file = ChoicesFile(options.state_dir)
     if choices_file.read_error:
         warn(f"Warning: {choices_file.read_error}")
@@ -63,6 +63,29 @@ def check_options(options: ServerOptions, warn: Callable[[str], None]) -> Checke
     if workload:
         build_schedule(workload, options.traffic, options.seed)
     return CheckedInputs(model_specs, choices_file, authenticator, tls, workload)
+
+
+def _list_models(options: ServerOptions, warn: Callable[[str], None]) -> list[ModelSpec]:
+    """Asks the upstreams once, and returns the models to serve if they are known by then."""
+    upstreams = options.upstreams
+    upstreams.watcher.ask_new(upstreams.addresses)
+    if upstreams.watcher.why_none_has_answered(upstreams.whole):
+        return []
+    model_specs = options.model_specs
+    problems = upstreams.problems(model_specs)
+    if not model_specs:
+        raise InferQueueError(" ".join(problems))
+    for problem in problems:
+        warn(f"Warning: {problem}")
+    return model_specs
+
+
+def wait_for_upstream_models(
+    options: ServerOptions, report: Callable[[str], None], forever: bool
+) -> list[ModelSpec]:
+    """Returns the models to serve once an `--upstream` answers, if `check_options` found none."""
+    options.upstream_watcher.wait_for_any(options.upstreams.whole, report, forever)
+    return _list_models(options, report)
 
 
 def _make_authenticator(options: ServerOptions, choices_file: ChoicesFile) -> Authenticator:

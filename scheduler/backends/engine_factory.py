@@ -59,11 +59,11 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
         _apply_defaults(mock, Modelfile(), options.parameters)
         return mock, options
     template = template or read_template_file(options.chat_template)
-    source = choose_model(options.model)
-    path = pull(source)
-
+    # This raises if llama.cpp is not installed, before anything has been downloaded.
     from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 
+    source = choose_model(options.model)
+    path = pull(source)
     ollama_model = ollama_store.find_model(options.model or "")
     modelfile = Modelfile()
     mmproj = options.mmproj

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _SERVER_TIMEOUT_S = 5.0
 # With one of these under [server], the config's [models.NAME] tables are not all of its models.
-_OTHER_SOURCES_OF_MODELS = {"model", "ollama_store", "ollama-store"}
+_OTHER_SOURCES_OF_MODELS = {"model", "ollama_store", "ollama-store", "upstream"}
 
 
 def check_model_names(names: Sequence[str], config_path: Path, state_dir: Path | None) -> None:

@@ -11,7 +11,7 @@ from iq_console.cli.operate.server_connection import ServerConnection, Timeout
 from iq_console.cli.operate.tenant_names import list_names
 from iq_console.cli.output import print_line, print_message
 from iq_console.server.operator_command_types import LoadModel
-from scheduler.core.events import Log, Mark, ModelFreed, ModelStateChanged
+from scheduler.core.events import Log, Mark, ModelFreed, ModelStateChanged, ReplicaChanged
 from scheduler.core.request import matches_tenant
 from scheduler.core.settings import ModelSettings
 from scheduler.errors import InferQueueError
@@ -29,6 +29,7 @@ def load(model: _Model, timeout: Timeout = _TIMEOUT_S, state_dir: opt.StateDir =
     """
     with closing(ServerConnection(state_dir, timeout)) as server:
         log = server.log
+        _refuse_if_on_upstream(log, model)
         _refuse_unless_serving(server)
         name = _model_to_load(server, model).name
         awaited = _serving_replicas(log) - _replicas_with(log, name, "loaded")
@@ -49,7 +50,7 @@ def load(model: _Model, timeout: Timeout = _TIMEOUT_S, state_dir: opt.StateDir =
             elif event.state == "loaded":
                 awaited.discard(event.replica)
             elif event.state == "failed":
-                where = f" on replica {event.replica}" if log.replicas else ""
+                where = f" on replica {event.replica}" if _cluster_replicas(log) else ""
                 raise InferQueueError(
                     f"{name} failed to load{where}. {event.why}{_pinned_advice(log, event)}"
                 )
@@ -69,6 +70,7 @@ def unload(
     """
     with closing(ServerConnection(state_dir, timeout)) as server:
         log = server.log
+        _refuse_if_on_upstream(log, model)
         _refuse_unless_serving(server)
         settings = _listed_model(log, model)
         if settings is None:
@@ -134,6 +136,15 @@ def _model_events(
                 yield event
 
 
+def _refuse_if_on_upstream(log: RequestLog, name: str) -> None:
+    model = _listed_model(log, name)
+    if model and model.upstreams:
+        raise InferQueueError(
+            f"{model.name} runs on the upstream {list_names(model.upstreams)}, which loads and "
+            "unloads its own models. To keep requests from it, run `iq-console hold`."
+        )
+
+
 def _refuse_unless_serving(server: ServerConnection) -> None:
     """Raises if the server has no engine, or is about to replace it and so to undo any load."""
     server.refuse_if_stopping()
@@ -144,16 +155,22 @@ def _refuse_unless_serving(server: ServerConnection) -> None:
             "The server is restarting, and the new run loads its models afresh. Try again then."
         )
     worker = log.statuses.get("worker")
-    if log.replicas and not _serving_replicas(log):
+    if not _serving_replicas(log):
         raise InferQueueError(f"No replica is serving. {server.status_hint} says why.")
-    if worker and not worker.ok and not log.replicas:
+    if worker and not worker.ok and not _cluster_replicas(log):
         raise InferQueueError(f"The engine is down: {worker.text}. Try again once it is back.")
 
 
 def _serving_replicas(log: RequestLog, *other_states: str) -> set[str]:
-    if not log.replicas:
+    replicas = _cluster_replicas(log)
+    if not replicas:
         return {_LOCAL_REPLICA}
-    return {name for name, one in log.replicas.items() if one.state in ("serving", *other_states)}
+    return {name for name, one in replicas.items() if one.state in ("serving", *other_states)}
+
+
+def _cluster_replicas(log: RequestLog) -> dict[str, ReplicaChanged]:
+    """Returns the replicas that load models here, if the server names them in its events."""
+    return {name: one for name, one in log.replicas.items() if one.upstream is None}
 
 
 def _replicas_with(log: RequestLog, model: str, *states: str) -> set[str]:

@@ -11,13 +11,21 @@ from typer import Context, Exit, Option
 from iq_console.cli import shared_options as opt
 from iq_console.cli.config_file_flags import command_line_flags, flags_from_config
 from iq_console.cli.output import print_json, print_line
-from iq_console.cli.server.model_options import ModelOptions, OllamaStore, model_options
+from iq_console.cli.server.model_options import (
+    ModelOptions,
+    OllamaStore,
+    Upstream,
+    UpstreamKeyFile,
+    model_options,
+)
 from iq_console.cli.server.tls_options import AllowPlainHttp, TlsCert, TlsKey
+from scheduler import deferred_install
 from scheduler.cluster.options import ClusterOptions
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.backends.engine_factory import EngineOptions
+    from scheduler.serving.registry.catalog import ModelSpec
 
 # A check returns what it found, perhaps with figures for `--json`. It raises if there is a problem.
 # A true "warning" among the figures makes its line stand out, and leaves the exit status alone.
@@ -31,6 +39,8 @@ class _Flags:
     models: Sequence[str]
     engine: "EngineOptions"
     ollama_store: str | None
+    upstream_urls: Sequence[str]
+    upstream_key_file: Path | None
     max_loaded: int | None
     cluster: ClusterOptions | None
     host: str
@@ -47,6 +57,8 @@ class _Flags:
 def _doctor_flags(
     build_models: Callable[[], ModelOptions],
     ollama_store: OllamaStore = None,
+    upstream: Upstream = None,
+    upstream_key_file: UpstreamKeyFile = None,
     max_loaded: opt.MaxLoaded = None,
     replicas: opt.Replicas = None,
     ray: opt.Ray = None,
@@ -68,6 +80,8 @@ def _doctor_flags(
         models=models,
         engine=engine,
         ollama_store=ollama_store,
+        upstream_urls=upstream or (),
+        upstream_key_file=upstream_key_file,
         max_loaded=max_loaded,
         cluster=ClusterOptions.from_flags(ray, replicas, allow_tokenless),
         host=host,
@@ -83,7 +97,7 @@ def _doctor_flags(
 
 @opt.with_options_of(_doctor_flags)
 def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = False) -> None:
-    """Check the GPU, models, memory, port, TLS and config. Each problem comes with its fix."""
+    """Check the GPU, models, upstreams, memory, port, TLS and config, and name each fix."""
     results = {}
     for name, check in _list_checks(build, context).items():
         result = _run_check(check)
@@ -107,26 +121,75 @@ def doctor(build: Callable[..., _Flags], context: Context, json: opt.AsJson = Fa
 def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Check]:
     """Returns every check that `doctor` runs, by name, in the order in which they are printed."""
     from iq_console.cli.server import doctor_checks as checks
-    from iq_console.cli.server.doctor_model_checks import ModelChecks
-    from iq_console.cli.server.doctor_store_check import StoreCheck
     from iq_console.config.config_file import Config, load_config
     from iq_console.server.models_to_serve import build_model_specs
+    from iq_console.server.upstream_watcher import UpstreamWatcher
+    from iq_console.server.upstreams_to_serve import Upstreams, find_upstreams
 
     flags = build()
     config = Config()
     config_problem = ""
+    upstreams = Upstreams()
     try:
         config = load_config(flags.config_file)
         flags = build(**flags_from_config(config, flags.config_file, context))
         typed = command_line_flags(context)
+        upstreams = find_upstreams(
+            flags.upstream_urls,
+            flags.upstream_key_file,
+            config,
+            flags.config_file,
+            UpstreamWatcher(),
+        )
+        upstreams.watcher.ask(upstreams.addresses)
         specs = build_model_specs(
-            flags.models, flags.engine, config, flags.config_file, typed, flags.ollama_store
+            flags.models,
+            flags.engine,
+            config,
+            flags.config_file,
+            typed,
+            flags.ollama_store,
+            upstreams,
         )
     except InferQueueError as error:
         # The config check reports this error, and the other checks go on with one model.
         config_problem = str(error)
-        first_model = flags.models[:1]
-        specs = build_model_specs(first_model, flags.engine, Config(), flags.config_file, ())
+        specs = []
+        if not (flags.upstream_urls or any(entry.upstream for entry in config.models.values())):
+            first_model = flags.models[:1]
+            specs = build_model_specs(first_model, flags.engine, Config(), flags.config_file, ())
+    local_specs = [spec for spec in specs if not spec.upstreams]
+    found = _local_checks(local_specs, flags) if local_specs else {}
+    if upstreams.addresses:
+        found["upstream"] = partial(checks.check_upstreams, upstreams, specs, config.share_cache)
+    return found | {
+        "predictor": checks.check_predictor,
+        "port": partial(checks.check_port, flags.host, flags.port, flags.state_dir),
+        "tls": partial(
+            checks.check_tls,
+            flags.tls_cert,
+            flags.tls_key,
+            flags.host,
+            config,
+            flags.allow_plain_http,
+        ),
+        "state": partial(checks.check_state_dir, flags.state_dir),
+        "config": partial(checks.check_config, flags.config_file, config_problem),
+        "database": partial(checks.check_database, flags.db),
+        "terminal": checks.check_terminal,
+    }
+
+
+def _local_checks(specs: list["ModelSpec"], flags: _Flags) -> dict[str, Check]:
+    """Returns the checks that matter only if this server runs some models itself."""
+    from iq_console.cli.server import doctor_checks as checks
+    from iq_console.cli.server.doctor_model_checks import ModelChecks
+    from iq_console.cli.server.doctor_store_check import StoreCheck
+
+    if flags.cluster:
+        deferred_install.install_now("ray")
+    if not specs[0].is_mock:
+        deferred_install.install_now("llama.cpp")
     engine = specs[0].engine
     store = StoreCheck(specs, flags.max_loaded)
     model_checks: dict[str, Check] = {"store": store.check} if flags.ollama_store else {}
@@ -146,20 +209,6 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
         "gpu": partial(checks.check_gpu, engine),
         **model_checks,
         "replicas": partial(checks.check_replicas, flags.cluster, engine),
-        "predictor": checks.check_predictor,
-        "port": partial(checks.check_port, flags.host, flags.port, flags.state_dir),
-        "tls": partial(
-            checks.check_tls,
-            flags.tls_cert,
-            flags.tls_key,
-            flags.host,
-            config,
-            flags.allow_plain_http,
-        ),
-        "state": partial(checks.check_state_dir, flags.state_dir),
-        "config": partial(checks.check_config, flags.config_file, config_problem),
-        "database": partial(checks.check_database, flags.db),
-        "terminal": checks.check_terminal,
     }
 
 

@@ -1,4 +1,4 @@
-"""The checks that `doctor` makes of the machine: its GPU, cluster, port, TLS, disk and database.
+"""The checks that `doctor` makes of the machine: its GPU, upstreams, port, TLS, disk and so on.
 
 Each check returns what it found, or raises an error that names the problem and its fix.
 """
@@ -9,6 +9,7 @@ import locale
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +22,8 @@ from iq_console.reports.formatting import byte_size
 from iq_console.server.parent_process import terminal_detach
 from iq_console.server.state_dir_lock import lock_holder
 from iq_console.server.tls_monitor import keys_in_clear_warning
+from iq_console.server.upstreams_to_serve import Upstreams
+from scheduler import deferred_install
 from scheduler.backends.engine_factory import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.ray_tls import tls_status
@@ -29,6 +32,7 @@ from scheduler.cluster.startup import make_join_request
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 from scheduler.models.hardware.gpu_status import CUDA_REBUILD_COMMAND, unused_gpu_warning
+from scheduler.serving.registry.catalog import ModelSpec
 
 # With less disk space than this, recordings would soon fail.
 _MIN_FREE_DISK_BYTES = 256 << 20
@@ -36,6 +40,8 @@ _MIN_FREE_DISK_BYTES = 256 << 20
 
 def check_gpu(engine: EngineOptions) -> str:
     """Checks that llama.cpp loads, and that it sees the GPU if the machine has one."""
+    if engine.model == "mock" and deferred_install.is_deferred("llama.cpp"):
+        return "the mock needs none, and llama.cpp is compiled for the first local model"
     try:
         from scheduler.backends.llama.devices import gpus
     except (ImportError, OSError, RuntimeError) as error:
@@ -83,8 +89,26 @@ def check_replicas(
     return f"{text}. {tls}", figures | {"warning": not ok}
 
 
+def check_upstreams(
+    upstreams: Upstreams, specs: Sequence[ModelSpec], shares_cache: bool
+) -> tuple[str, dict[str, Any]]:
+    """Checks that each upstream has answered, and has the models that the config expects of it."""
+    problems = [*map(str, upstreams.watcher.errors.values()), *upstreams.problems(specs)]
+    if problems:
+        raise InferQueueError(" ".join(dict.fromkeys(problems)))
+    text = " ".join(upstreams.describe(address, shares_cache) for address in upstreams.addresses)
+    details = [
+        f"{spec.label}: {spec.upstream_model.kind}, on {', '.join(a.name for a in spec.upstreams)}"
+        for spec in specs
+        if spec.upstream_model
+    ]
+    return text, {"details": details}
+
+
 def check_predictor() -> str:
     """Checks that the bundled length predictor loads, and says whether DistilBERT is downloaded."""
+    if deferred_install.is_deferred("predictor"):
+        return "torch and DistilBERT are installed in the background at the first start"
     from huggingface_hub import try_to_load_from_cache
 
     from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO

@@ -1,5 +1,6 @@
 """Declares the flags that choose the models and how they run, for `serve` and for `doctor`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -20,6 +21,22 @@ OllamaStore = Annotated[
         "looks in $OLLAMA_MODELS, or else in ~/.ollama/models and the system service's folder.",
     ),
 ]
+Upstream = Annotated[
+    list[str] | None,
+    Option(
+        metavar="URL",
+        help="Schedule for a running llama-server, Ollama, vLLM, SGLang or other OpenAI-compatible "
+        "server, and serve its models. Repeat the flag for several; those with the same model are "
+        "its replicas.",
+    ),
+]
+UpstreamKeyFile = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="A file with the upstreams' API key. [default: the key in $INFERQUEUE_UPSTREAM_KEY]",
+    ),
+]
 
 
 def model_options(
@@ -27,7 +44,7 @@ def model_options(
     mmproj: opt.Mmproj = None,
     draft: opt.DraftModel = None,
     speculation: opt.Speculation = "auto",
-    slots: opt.Slots = "auto",
+    slots: opt.SlotsToServe = "auto",
     kv_tokens: opt.KvTokens = None,
     kv_type: opt.KvType = "f16",
     chat_template: opt.ChatTemplate = None,

@@ -12,6 +12,7 @@ from iq_console.cli import shared_options as opt
 from iq_console.cli.config_file_flags import command_line_flags
 from iq_console.cli.output import print_message
 from iq_console.cli.server.attach_stop_replay import open_console
+from iq_console.cli.server.first_run import install_what_is_missing
 from iq_console.cli.server.serve_options import apply_config, server_options
 from iq_console.server.parent_process import terminal_detach
 from iq_console.server.parent_process.link import (
@@ -43,10 +44,13 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        from scheduler.backends.llama.bindings import llama_cpp_commit
-
-        bindings = f"llama-cpp-python {version('llama-cpp-python')}"
         print(f"iq-console {version('inferqueue')}")
+        try:
+            from scheduler.backends.llama.bindings import llama_cpp_commit
+        except InferQueueError:
+            print("llama.cpp is not installed, and only a local model needs it")
+            raise Exit from None
+        bindings = f"llama-cpp-python {version('llama-cpp-python')}"
         print(f"llama.cpp {llama_cpp_commit()}, from {bindings}")
         raise Exit
 
@@ -80,6 +84,7 @@ def console(
             terminal_detach.require_terminal(advice)
         except InferQueueError as error:
             raise InferQueueError(f"{_model_name_problem(options)}{error}") from None
+        install_what_is_missing(options)
     parent = ParentLink(has_console=True)
     server = _start_server(options, parent)
     ending = _run_owner_console(server, parent, context.params["ascii"])
@@ -125,10 +130,12 @@ def serve(
 ) -> None:
     """Serve the HTTP API without the console. The log goes to standard error."""
     options = apply_config(build, context)
+    if not was_executed_by_parent():
+        install_what_is_missing(options)
     parent = ParentLink(has_console=False) if can_be_executed_again() else None
     server = _start_server(options, parent)
     server.stop_when_idle = context.params["stop_when_done"]
-    _print_banner(server.service.bus.header)
+    _print_banner(server.service.bus.header, options)
     _log_events(server)
     _wait_until_stopped(server)
 
@@ -155,7 +162,8 @@ def _model_name_problem(options: "ServerOptions") -> str:
 
     try:
         for spec in options.model_specs:
-            check_name(spec.engine.model)
+            if not (spec.upstreams or options.upstream_urls):  # No upstream has been asked yet.
+                check_name(spec.engine.model)
     except InferQueueError as error:
         return f"{error} "
     return ""
@@ -197,14 +205,32 @@ def _exit_now(server: "Server") -> NoReturn:
     os._exit(1 if server.failure else 0)
 
 
-def _print_banner(header: ev.RunStarted) -> None:
+def _print_banner(header: ev.RunStarted, options: "ServerOptions") -> None:
     """Prints what is being served: the model, the address, the memory and any warnings."""
+    model = header.model
+    address = f"{header.url}/v1" if header.url else "no API"
+    if any(one.name == model.name and one.upstreams for one in header.settings.models):
+        print_message(f"{header.source.upper()} {model.name} on {model.device}, {address}")
+    else:
+        _print_local_model(header, address)
+    others = [
+        f"{one.name} ({one.kind})" for one in header.settings.models if one.name != model.name
+    ]
+    if others:
+        print_message(f"Also listed: {', '.join(others)}")
+    upstreams = options.upstreams
+    for upstream in upstreams.addresses:
+        print_message(upstreams.describe(upstream, options.config.share_cache))
+    for line in filter(None, (model.warning, *model.notices)):
+        print_message(line)
+
+
+def _print_local_model(header: ev.RunStarted, address: str) -> None:
     from iq_console.reports import formatting
     from scheduler.models.sizing.describe_memory_use import describe_memory_use, format_bytes
 
     model = header.model
     settings = header.settings
-    address = f"{header.url}/v1" if header.url else "no API"
     print_message(
         f"{header.source.upper()} {model.name} on {model.device}, "
         f"{model.gpu_layers}/{model.layers} layers on GPU, {address}"
@@ -220,11 +246,6 @@ def _print_banner(header: ev.RunStarted) -> None:
     print_message(sizes)
     if model.draft:
         print_message(f"Draft model: {model.draft}")
-    other_models = [f"{other.name} ({other.kind})" for other in settings.models[1:]]
-    if other_models:
-        print_message(f"Also listed: {', '.join(other_models)}")
-    for line in filter(None, (model.warning, *model.notices)):
-        print_message(line)
 
 
 def _log_events(server: "Server") -> None:

@@ -11,7 +11,13 @@ from typer import Context, Option
 
 from iq_console.cli import shared_options as opt
 from iq_console.cli.config_file_flags import command_line_flags, flags_from_config
-from iq_console.cli.server.model_options import ModelOptions, OllamaStore, model_options
+from iq_console.cli.server.model_options import (
+    ModelOptions,
+    OllamaStore,
+    Upstream,
+    UpstreamKeyFile,
+    model_options,
+)
 from iq_console.cli.server.tls_options import AllowPlainHttp, TlsCert, TlsKey
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
@@ -25,6 +31,8 @@ if TYPE_CHECKING:
 def server_options(
     build_models: Callable[[], ModelOptions],
     ollama_store: OllamaStore = None,
+    upstream: Upstream = None,
+    upstream_key_file: UpstreamKeyFile = None,
     max_loaded: opt.MaxLoaded = None,
     policy: Annotated[
         str, Option(help="The scheduling policy: fifo, sejf, adaptive, mc-sf, boost or deadline.")
@@ -151,6 +159,8 @@ def server_options(
         state_dir=opt.resolve_state_dir(state_dir),
         models=models,
         ollama_store=ollama_store,
+        upstream_urls=tuple(upstream or ()),
+        upstream_key_file=upstream_key_file,
         engine=engine_options,
         settings=Settings(
             policy=policy,
@@ -197,7 +207,8 @@ def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "Se
     """
     from iq_console.config.config_file import Config, load_config
 
-    config_path = build().config_file
+    from_flags = build()
+    config_path = from_flags.config_file
     shared_names = inspect.signature(server_options).parameters
 
     def with_config(config: Config) -> "ServerOptions":
@@ -213,6 +224,7 @@ def apply_config(build: Callable[..., "ServerOptions"], context: Context) -> "Se
             settings=msgspec.structs.replace(options.settings, classes=config.service_classes()),
             command_line_flags=command_line_flags(context),
             with_config=with_config,
+            upstream_watcher=from_flags.upstream_watcher,
         )
 
     return with_config(load_config(config_path))

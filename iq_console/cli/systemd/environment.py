@@ -11,9 +11,10 @@ from pathlib import Path
 
 from iq_console.cli.systemd.command_line import absolute
 
-# These choose the models' folders, the GPUs, the libraries, the cluster, the database and proxies.
+# These choose the models' folders, the GPUs, the libraries, the cluster, the database, the
+# upstreams' key and proxies.
 _NEEDED = re.compile(
-    r"OLLAMA_MODELS|INFERQUEUE_DB|PYTHONPATH|LD_LIBRARY_PATH|SSL_CERT_(FILE|DIR)"
+    r"OLLAMA_MODELS|INFERQUEUE_(DB|UPSTREAM_KEY)|PYTHONPATH|LD_LIBRARY_PATH|SSL_CERT_(FILE|DIR)"
     r"|(REQUESTS|CURL)_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
     r"|PG(HOST|HOSTADDR|PORT|DATABASE|USER|PASSWORD|PASSFILE|SERVICE|SERVICEFILE|SSL\w+)"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)"

@@ -79,18 +79,22 @@ def check_here(options: "ServerOptions") -> None:
             "--record needs a new file at each start, and a unit is started again and again. Leave "
             "it out, since the state directory has the recordings."
         )
-    _check_default_model(check_options(options, print_message).model_specs)
+    model_specs = check_options(options, print_message).model_specs
+    if why := options.upstream_watcher.why_none_has_answered(options.upstreams.whole):
+        print_message(f"Warning: the unit cannot start while this lasts. {why}")
+    if local_specs := [spec for spec in model_specs if not spec.upstreams]:
+        _check_default_model(local_specs)
+        _warn_of_closed_gpus()
     if "STATE_DIRECTORY" not in os.environ:  # Otherwise systemd makes it, for this user.
         check_state_dir(options.state_dir)
     if options.port is not None:
         _check_address(options, options.port)
-    _warn_of_closed_gpus()
 
 
 def _check_default_model(specs: Sequence["ModelSpec"]) -> None:
     """Checks the files of the one model without which the server does not start.
 
-    That is the first that the operator lists, or else any model of Ollama's store.
+    That is the first local one that the operator lists, or else any model of Ollama's store.
     """
     from scheduler.models.sources.pull import check_name
 

@@ -16,6 +16,7 @@ from typer import Context, Option
 
 from iq_console.cli import shared_options as opt
 from iq_console.cli.output import print_line, print_message
+from iq_console.cli.server.first_run import install_what_is_missing
 from iq_console.cli.server.serve_options import apply_config, server_options
 from iq_console.cli.state_dir_from_config import read_state_dir_and_db
 from iq_console.cli.systemd.command_line import absolute, entry_point, serving_flags
@@ -27,6 +28,7 @@ from iq_console.cli.systemd.start_check import (
 )
 from iq_console.cli.systemd.unit_file import Unit, format_environment_file, format_unit
 from iq_console.server.state_dir_lock import lock_holder
+from scheduler import deferred_install
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 
@@ -78,6 +80,9 @@ def systemd(
         if path is None:
             names = ", ".join(unit.secrets)
             raise InferQueueError(f"{names} must go in a private file. Give --output a file.")
+    install_what_is_missing(options)  # The unit's user may be unable to write to the environment.
+    if options.predictor != "prompt-length":
+        deferred_install.install_now("predictor")
     check_as_service(unit, account)
     if account.pw_uid == 0 and user is None and not user_unit:
         print_message("Warning: the server would run as root. --user NAME chooses another user.")

@@ -10,9 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import llama_cpp
-
 from scheduler.core.events import Level
+from scheduler.errors import InferQueueError
+
+try:
+    import llama_cpp
+except ModuleNotFoundError as error:
+    raise InferQueueError(
+        f"A local model needs llama.cpp, which is not installed ({error}). Run `make install` in "
+        "the clone, or install InferQueue with pip, with its dependencies."
+    ) from None
 
 # llama-cpp-python's pointer types are too loose to type-check against.
 llama: Any = llama_cpp
