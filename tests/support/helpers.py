@@ -107,7 +107,7 @@ def start_server(
     )
     with capture_engines() as engines:
         assert server.start()
-    server.engine = engines[0]
+    server.engine = engines[0] if engines else None  # An upstream's model has no engine here.
     return server
 
 
@@ -127,7 +127,7 @@ def start_service(model, max_output_tokens=None, reuse=False, threads=1, kv_type
     )
     with capture_engines() as engines:
         service = serve_locally(options, settings, max_output_tokens=max_output_tokens, **caches)
-    service.engine = engines[0]
+    service.engine = engines[0] if engines else None
     return service
 
 

@@ -66,14 +66,13 @@ def is_running(pid):
 class Machine:
     """A state directory and a port, and the processes that a test starts on them."""
 
-    def __init__(self, state_dir):
+    def __init__(self, state_dir, serves=("--model", "mock")):
         self.state_dir = state_dir
         self.log = state_dir.with_name("serve.log")
         self.port = free_port()
         self.processes = []
         self.flags = [
-            "--model",
-            "mock",
+            *serves,
             "--predictor",
             "prompt-length",
             "--state-dir",
@@ -93,7 +92,7 @@ class Machine:
             self.processes.append(
                 subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
             )
-        until(lambda: "mock on" in (lock_holder(self.state_dir) or "") and is_ready(self.port))
+        until(lambda: " on " in (lock_holder(self.state_dir) or "") and is_ready(self.port))
         return self.processes[-1]
 
     def ask(self, tokens=3):
