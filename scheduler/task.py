@@ -155,6 +155,7 @@ class ForwardedRequest(Struct, frozen=True, kw_only=True):
     route: str  # The path of one of the upstream's inference routes.
     fields: dict[str, bytes]  # The JSON of each of the body's top-level fields.
     headers: dict[str, str] = {}
+    answers: int = 1  # How many answers the upstream generates for it at once.
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -192,6 +193,11 @@ class Task(Struct, frozen=True, kw_only=True):
     def is_chat(self) -> bool:
         """Whether the output is parsed for reasoning and tool calls, unlike a raw completion."""
         return self.stage is not None
+
+    @property
+    def answers(self) -> int:
+        """How many answers the task has. Only an upstream is given several in one task."""
+        return self.forwarded.answers if self.forwarded else 1
 
     @property
     def is_embedding_or_rerank(self) -> bool:

@@ -15,6 +15,7 @@ On the way, the body becomes a `ChatRequest` (messages and tools), and then a `G
 that the dialects share with it, and `status_routes.py` serves /health and /metrics.
 `colleagues/` shows callers their own limits and requests, with the places in the queue that
 `queue_positions.py` keeps.
+`forwarding/` takes the place of steps 2 and 3 for a model that an upstream runs.
 `access/` has API keys and rate limits, `http/` has bodies and connections, and `output/` parses
 answers. `stored_responses/` keeps the responses that a client may continue, and
 `adopted_requests.py` accounts for the requests that a restart hands to this process.

@@ -37,6 +37,7 @@ from iq_console.api.dialect_interface import Dialect, Endpoint, PreparedRequest,
 from iq_console.api.dialects import DIALECTS, find_dialect
 from iq_console.api.dialects.ollama.routes import is_ollama_command
 from iq_console.api.errors import ApiError, error_from_exception, release_frames, retry_after_header
+from iq_console.api.forwarding.prepare_request import prepare_for_upstream
 from iq_console.api.http.chunked_json import send_in_chunks
 from iq_console.api.http.json_encoding import json_response
 from iq_console.api.http.request_path import normalize_request, split_path
@@ -50,6 +51,7 @@ from scheduler.errors import RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task
 from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
+from scheduler.upstream.probe_session import OWN_VIA
 
 # Runs a route's handler on a body that has been read, and returns its result and its seconds.
 _RunHandler = Callable[[], Awaitable[tuple[PreparedRequest | Response, float]]]
@@ -154,7 +156,7 @@ class _Api:
 
                 # 2. Read the body, and parse and tokenize it.
                 prepared, prepared_s, run_again = await self._read_and_parse(
-                    endpoint, request, caller, key_state, memory
+                    dialect, endpoint, request, caller, key_state, memory
                 )
                 if isinstance(prepared, Response):
                     _settle_plain_response(prepared, key_state, reservation, memory)
@@ -197,6 +199,7 @@ class _Api:
 
     async def _read_and_parse(
         self,
+        dialect: Dialect,
         endpoint: Endpoint,
         request: Request,
         caller: Caller,
@@ -208,7 +211,7 @@ class _Api:
         The handler runs on one of the tenant's own threads, off the event loop. This returns the
         handler's result, the seconds that it took, and a function that runs it again.
         """
-        run_handler = partial(self._run_handler, endpoint, request, caller, key_state)
+        run_handler = partial(self._run_handler, dialect, endpoint, request, caller, key_state)
         count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
         return await key_state.threads.read_and_prepare(
             request, caller.tenant, memory, run_handler, count_others
@@ -216,6 +219,7 @@ class _Api:
 
     def _run_handler(
         self,
+        dialect: Dialect,
         endpoint: Endpoint,
         request: Request,
         caller: Caller,
@@ -223,6 +227,9 @@ class _Api:
         body: bytearray,
     ) -> PreparedRequest | Response:
         ctx = self._context(request, body, caller, key_state)
+        forwarded = prepare_for_upstream(ctx, dialect, endpoint.path)
+        if forwarded is not None:
+            return forwarded
         # For POST /v1/chat/completions, the handler is `create_chat_completion`, in
         # `dialects/openai/chat_completions.py`.
         prepared = endpoint.handler(ctx)
@@ -408,6 +415,9 @@ class StartupGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         normalize_request(scope)
+        if (b"via", OWN_VIA.encode()) in scope["headers"]:  # Its upstream is its own address.
+            await Response(status_code=508)(scope, receive, send)
+            return
         page = page_response() if is_page_request(scope) else None
         app = page or self.app or self._loading_response(scope["path"], Headers(scope=scope))
         await app(scope, receive, send)

@@ -26,6 +26,11 @@ from scheduler.serving.service import Service
 from scheduler.task import Caller
 
 
+def is_codex(request_headers: Headers) -> bool:
+    """Whether a request is from the Codex CLI, which needs its own errors and keep-alives."""
+    return request_headers.get("originator", "").lower().startswith("codex")
+
+
 class ResponseFormatter:
     """Formats the model's output for one request, in the response format of one endpoint."""
 

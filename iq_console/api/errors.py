@@ -122,6 +122,8 @@ def error_from_result(result: RequestResult, model: str) -> ApiError:
         )
         # OpenAI's and Anthropic's clients obey this header. A retry would crash the engine again.
         return ApiError(500, message, "engine_crashed", headers={"x-should-retry": "false"})
+    if result.reason in ("upstream_lost", "upstream_refused"):
+        return ApiError(502, result.error, result.reason)
     if result.reason == "model":
         cause = "cannot be loaded, or its files have just been replaced"
         message = f"The model {model} {cause}. The server's log says why."

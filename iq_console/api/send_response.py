@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -12,7 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iq_console.api.dialect_interface import ResponseFormatter
 from iq_console.api.errors import ApiError, release_frames
-from iq_console.api.http.chunked_json import chunked_json_response
+from iq_console.api.forwarding.forward_response import ForwardedFormatter
+from iq_console.api.http.chunked_json import chunked_json_response, send_in_chunks
 from iq_console.api.http.json_encoding import json_response
 from iq_console.api.queue_positions import QueuePositions
 from iq_console.api.submit_and_receive import ActiveRequest, Generation
@@ -68,9 +70,12 @@ class ResponseSender:
         """
         response: ASGIApp | None = None
         try:
-            await self._generation.wait_until_accepted()
-            if not self._generation.tasks[0].streams:
-                response = await self._build_full_response()
+            if isinstance(self._formatter, ForwardedFormatter):
+                response = await self._forwarded_response(self._formatter)
+            else:
+                await self._generation.wait_until_accepted()
+                if not self._generation.tasks[0].streams:
+                    response = await self._build_full_response()
         except ApiError as error:
             release_frames(error)
             error.headers |= self._headers()
@@ -128,16 +133,28 @@ class ResponseSender:
         generation = self._generation
         formatter = self._formatter
         await generation.wait_until_finished()
-        timing = generation.queue_timing()
-        timing_headers = {
+        headers = self._headers_with_timing()
+        if generation.unsent_bytes.size < _LARGE_RESPONSE_BYTES:
+            body = await formatter.full_response()
+            return json_response(body, headers=headers)
+        body, _ = await self._run_on_thread(lambda: asyncio.run(formatter.full_response()))
+        return chunked_json_response(body, headers)
+
+    async def _forwarded_response(self, formatter: ForwardedFormatter) -> ASGIApp | None:
+        """Returns an upstream's whole response, or None if it is to be streamed."""
+        wait_notice = partial(self._queue_positions.wait_notice, self._generation)
+        response = await formatter.response_unless_streaming(wait_notice)
+        if response is None:
+            return None
+        response.headers.update(self._headers_with_timing())
+        return send_in_chunks(response)
+
+    def _headers_with_timing(self) -> dict[str, str]:
+        timing = self._generation.queue_timing()
+        return self._headers() | {
             "x-wait-seconds": str(timing["wait_s"]),
             "x-service-seconds": str(timing["service_s"]),
         }
-        if generation.unsent_bytes.size < _LARGE_RESPONSE_BYTES:
-            body = await formatter.full_response()
-            return json_response(body, headers=self._headers() | timing_headers)
-        body, _ = await self._run_on_thread(lambda: asyncio.run(formatter.full_response()))
-        return chunked_json_response(body, self._headers() | timing_headers)
 
     def _headers(self) -> dict[str, str]:
         generation = self._generation

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -66,7 +67,9 @@ class GenerationRequest:
     def prompt_bytes(self) -> int:
         """The memory that the prompts' tokens and images take, counting each prompt once."""
         return sum(
-            4 * len(task.tokens) + sum(len(image.data) for image in task.images)
+            4 * len(task.tokens)
+            + sum(len(image.data) for image in task.images)
+            + sum(map(len, task.forwarded.fields.values() if task.forwarded else ()))
             for task in self.tasks[:: self.answers_per_prompt]
         )
 
@@ -158,6 +161,7 @@ class Generation:
         self._use_tasks(request, range(len(self.tasks)))
 
         self._mailbox = running_mailbox()
+        self._loop_thread = threading.get_ident()
         self._updates: deque[tuple[int, RequestUpdate]] = deque()
         self._update_arrived = asyncio.Event()
         self._is_closed = False
@@ -214,6 +218,9 @@ class Generation:
             if request is None:
                 self._end_handed_back(RequestUpdate(result=RequestResult("completed", "length", 0)))
                 return
+            if bool(request.tasks[0].forwarded) != bool(self.tasks[0].forwarded):
+                self._end_handed_back()  # The model has moved to an upstream, or from one.
+                return
             indexes = sorted(self._handed_back)
             pieces = self._service.catalog.model_for(request.tasks[0]).codec.pieces
             has_logprobs = request.tasks[0].sampling.top_logprobs is not None
@@ -238,7 +245,10 @@ class Generation:
         """Passes new tokens, or an answer's end, from the service's thread to the event loop."""
         # `OutputProcessor.notify_listeners` calls this.
         # The event loop goes on in `_receive_update`.
-        self._mailbox.post(self._receive_update, indexes[at], update)
+        if threading.get_ident() == self._loop_thread:  # An upstream's replica shares the loop.
+            self._receive_update(indexes[at], update)
+        else:
+            self._mailbox.post(self._receive_update, indexes[at], update)
 
     def _receive_update(self, index: int, update: RequestUpdate) -> None:
         """Keeps an update for the response, unless it hands back an answer that can start over."""
@@ -250,7 +260,7 @@ class Generation:
                 self._handed_back[index] = update
                 self._update_arrived.set()
                 return
-        if update.tokens:
+        if update.tokens or update.forwarded:
             self._has_output.add(index)
         self._keep_update(index, update)
 
@@ -323,6 +333,17 @@ class Generation:
                     index, parts, update.logprobs, finish_reason, update.tokens, update.texts
                 )
 
+    async def take_updates(self) -> list[RequestUpdate]:
+        """Waits for new output and returns it unparsed, which is how an upstream's is read."""
+        while not self._updates:
+            await self._wait_for_update()
+        self._raise_if_over_quota()
+        updates = [update for _, update in self._updates]
+        self._updates.clear()
+        if self.tasks[0].streams:
+            self.unsent_bytes.release()
+        return updates
+
     async def full_answers(self) -> list[AnswerDelta]:
         """Reads all output to the end, and returns each answer in one piece."""
         deltas_by_answer: list[list[AnswerDelta]] = [[] for _ in self.tasks]
@@ -381,7 +402,8 @@ class Generation:
         }
 
     async def _wait_for_update(self) -> None:
-        await self._update_arrived.wait()
+        if not self._handed_back:
+            await self._update_arrived.wait()
         self._update_arrived.clear()
         if self._handed_back:
             await self._submit_again()
@@ -406,14 +428,21 @@ class Generation:
 def charge_update(reservation: RateLimitReservation, index: int, update: RequestUpdate) -> None:
     """Charges an answer's new tokens to its API key's rate limit, or settles one that has ended."""
     result = update.result
-    if result is None:
-        reservation.charge_output(index, len(update.tokens))
-    else:
+    if result is not None:
         has_run = result.service_s > 0 or result.output_tokens > 0
-        reservation.finish_answer(index, result.output_tokens if has_run else -result.prompt_tokens)
+        reservation.finish_answer(
+            index, result.prompt_tokens if has_run else 0, result.output_tokens
+        )
+    elif update.forwarded is not None:
+        charged = reservation.charged_output(index)
+        reservation.charge_output(index, update.forwarded.output_tokens - charged)
+    else:
+        reservation.charge_output(index, len(update.tokens))
 
 
 def _estimate_bytes(update: RequestUpdate) -> int:
+    if update.forwarded is not None:
+        return _UPDATE_BYTES + len(update.forwarded.body)
     logprobs = sum(1 + len(logprob.top) for logprob in update.logprobs)
     size = _UPDATE_BYTES + _TOKEN_BYTES * len(update.tokens) + _LOGPROB_BYTES * logprobs
     if update.result:

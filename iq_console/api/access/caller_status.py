@@ -27,11 +27,14 @@ class RateLimits(Struct, frozen=True):
     concurrency: int | None = None
 
 
-class TokenUse(Struct, frozen=True):
+class TokenUse(Struct, frozen=True, omit_defaults=True):
     """The prompt and output tokens of a tenant with all its people, or those of one person."""
 
     tokens_today: int
     tokens_this_month: int
+    # So many of those are estimates, since no upstream has told them.
+    estimated_today: int = 0
+    estimated_this_month: int = 0
 
 
 class CallerStatus(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}):
@@ -70,5 +73,5 @@ def describe_caller(caller: Caller, key_state: KeyState, budgets: TokenBudgets) 
             )
             for use in uses
         },
-        use=TokenUse(used.day, used.month),
+        use=TokenUse(*used, *budgets.estimated_use_by(caller.tenant)),
     )

@@ -297,9 +297,11 @@ def _group_by_shared_limit(
 class _AnswerTokens:
     """One unfinished answer's output limit, and its tokens reserved and charged so far."""
 
+    prompt: int  # For an upstream's model this is an estimate, until the answer ends.
+    count: int  # An upstream's several answers to one request are accounted for together.
     limit: int
     reserved: int
-    charged: int = 0
+    charged: int
 
 
 class RateLimitReservation:
@@ -313,7 +315,6 @@ class RateLimitReservation:
         self.rate_limiter = rate_limiter
         self._tenant = tenant
         self._answers: list[_AnswerTokens] = []
-        self._prompt_tokens = 0
         rate_limiter.in_flight[tenant] += 1
         rate_limiter.unqueued[tenant] += 1
 
@@ -329,11 +330,10 @@ class RateLimitReservation:
 
         # `admit` has let the first answer in already, so only the others must fit.
         extra_answers = answers[1:]
-        limiter.check_concurrency(len(extra_answers))
+        limiter.check_concurrency(sum(task.answers for task in tasks) - 1)
         limiter.check_tokens(prompt_tokens + sum(answer.reserved for answer in extra_answers))
 
         limiter.charge("tokens", prompt_tokens)
-        self._prompt_tokens = prompt_tokens
         self._reserve(answers)
 
     def reserve_rest(self, task: Task, output_limit: int) -> None:
@@ -343,15 +343,20 @@ class RateLimitReservation:
     def _expected_tokens(self, task: Task, limit: int) -> _AnswerTokens:
         charged = len(task.resumed_tokens)
         left = max(0, limit - charged)
-        typical = min(left, self.rate_limiter.typical_answer_tokens)
-        return _AnswerTokens(charged + left, left if task.has_forced_length else typical, charged)
+        typical = min(left, self.rate_limiter.typical_answer_tokens * task.answers)
+        reserved = left if task.has_forced_length else typical
+        return _AnswerTokens(len(task.tokens), task.answers, charged + left, reserved, charged)
 
     def _reserve(self, answers: list[_AnswerTokens]) -> None:
         limiter = self.rate_limiter
         limiter.reserved_tokens += sum(answer.reserved for answer in answers)
-        limiter.in_flight[self._tenant] += len(answers) - 1  # The first is counted already.
+        # The first answer is counted already.
+        limiter.in_flight[self._tenant] += sum(answer.count for answer in answers) - 1
         _decrement(limiter.unqueued, self._tenant)
         self._answers = answers
+
+    def charged_output(self, index: int) -> int:
+        return self._answers[index].charged
 
     def charge_output(self, index: int, tokens: int) -> None:
         """Charges newly generated tokens to the rate limit, before their answer has ended."""
@@ -362,25 +367,25 @@ class RateLimitReservation:
         self.rate_limiter.reserved_tokens -= answer.reserved - still_needed
         answer.reserved = still_needed
 
-    def finish_answer(self, index: int, total_tokens: int) -> None:
+    def finish_answer(self, index: int, prompt_tokens: int, output_tokens: int) -> None:
         """Ends the accounting of a request's answer number `index`, and frees its reserved tokens.
 
-        The charge to the tokens-a-minute limit is corrected to `total_tokens`, and the answer stops
-        counting as in flight. A negative total refunds the prompt of an answer that never ran.
+        The charge to the tokens-a-minute limit is corrected to these counts, which are 0 for an
+        answer that never ran, and the answer stops counting as in flight.
         """
         answer = self._answers[index]
         self.rate_limiter.reserved_tokens -= answer.reserved
-        self.rate_limiter.charge("tokens", total_tokens - answer.charged)
-        if total_tokens > 0:
-            self.rate_limiter.record_answer_length(total_tokens)
-        _decrement(self.rate_limiter.in_flight, self._tenant)
+        correction = prompt_tokens - answer.prompt + output_tokens - answer.charged
+        self.rate_limiter.charge("tokens", correction)
+        if output_tokens > 0:
+            self.rate_limiter.record_answer_length(output_tokens // answer.count)
+        _decrement(self.rate_limiter.in_flight, self._tenant, answer.count)
 
     def abandon(self) -> None:
         """Stops counting a request as in flight, when it ends without reaching the scheduler."""
         if self._answers:  # The service can still refuse a request whose tokens are reserved.
-            self.rate_limiter.charge("tokens", -self._prompt_tokens)
             for index in range(len(self._answers)):
-                self.finish_answer(index, 0)
+                self.finish_answer(index, 0, 0)
         else:
             _decrement(self.rate_limiter.unqueued, self._tenant)
             _decrement(self.rate_limiter.in_flight, self._tenant)
@@ -400,8 +405,8 @@ async def pass_rate_limits(check: Callable[[], _Result], held_s: float) -> _Resu
     return check()
 
 
-def _decrement(counts: Counter[str], tenant: str) -> None:
-    """Lowers a tenant's count by one, and removes it at zero so that an idle counter is empty."""
-    counts[tenant] -= 1
+def _decrement(counts: Counter[str], tenant: str, amount: int = 1) -> None:
+    """Lowers a tenant's count, and removes it at zero so that an idle counter is empty."""
+    counts[tenant] -= amount
     if counts[tenant] <= 0:
         del counts[tenant]

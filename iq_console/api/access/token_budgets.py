@@ -104,6 +104,10 @@ class TokenBudgets:
             meter.catch_up()
             return meter.used(sender, meter.today()), list(self._budgets_for(sender))
 
+    def estimated_use_by(self, sender: str) -> TokensUsed:
+        """Returns how many of a sender's tokens are estimates, as of the last `use_by`."""
+        return self._meter.used(sender, self._meter.today(), only_estimates=True)
+
     async def wait_for_room(
         self, request: Request, tasks: Sequence[Task], output_limits: Sequence[int]
     ) -> None:

@@ -14,6 +14,7 @@ from iq_console.reports.reason_code_text import END_REASONS
 from iq_console.reports.request_explanation import IN_FLIGHT, OTHERS, YOU
 from scheduler.core import events as ev
 from scheduler.telemetry.recordings.request_index import RecordedRequest
+from scheduler.telemetry.request_log import estimated_counts
 from workloads.analysis.explain_request import Blocker, Limit, Preemption, RequestExplanation
 from workloads.analysis.load_recorded_run import wall_clock_time
 
@@ -26,7 +27,7 @@ _SHOWN_AS_THEY_ARE = (
     *("policy", "service_class", "prompt_tokens", "output_tokens", "predicted"),
     *("wait_s", "service_s", "before_s", "started_after_s", "ttft_s"),
     *("found_waiting", "found_running", "wait_reasons", "replicas", "restarts"),
-    *("cached_tokens", "restored_tokens", "disk_tokens", "miss", "changed_at"),
+    *("cached_tokens", "restored_tokens", "disk_tokens", "miss", "changed_at", "estimated"),
 )
 _SHOWN_OF_A_PAUSE = ("after_s", "tokens", "reason", "kept", "lasted_s", "kept_tokens")
 
@@ -87,6 +88,8 @@ def own_summary(request: RecordedRequest, models: VisibleModels) -> Json:
         "model": own_model(first.model, first.prompt_tokens, models),
         "prompt_tokens": first.prompt_tokens,
     }
+    if estimated := estimated_counts(first, end):
+        summary["estimated"] = estimated
     if end is None:
         return summary
     reason = _own_reason(end.outcome, end.reason)

@@ -56,12 +56,7 @@ def decode_body(
     `unsupported` maps field names to advice. A request that sets one of those fields gets a 400
     that quotes the advice.
     """
-    try:
-        fields = decode_json_object(body.removeprefix(_UTF8_BOM))
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"The body is not a JSON object: {error}.", "invalid_json") from None
-    except RecursionError:
-        raise _too_deep_error() from None
+    fields = _decode_or_refuse(body, dict[str, Any])
     if _is_too_deep(fields):
         raise _too_deep_error()
     for name, advice in (unsupported or {}).items():
@@ -70,16 +65,33 @@ def decode_body(
     return convert_fields(fields, struct)
 
 
-def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
+def split_body(body: bytearray) -> dict[str, bytes]:
+    """Returns the JSON of each top-level field of a request's body, or raises a 400."""
+    fields = _decode_or_refuse(body, dict[str, msgspec.Raw])
+    return {name: bytes(value) for name, value in fields.items()}
+
+
+def _decode_or_refuse(body: bytearray, shape: type[dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return decode_json_object(body.removeprefix(_UTF8_BOM), shape)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The body is not a JSON object: {error}.", "invalid_json") from None
+    except RecursionError:
+        raise _too_deep_error() from None
+
+
+def decode_json_object(
+    data: bytes | bytearray, shape: type[dict[str, Any]] = dict[str, Any]
+) -> dict[str, Any]:
     """Decodes a JSON object, replacing each lone surrogate with U+FFFD.
 
     JavaScript clients send a lone surrogate when they cut a string in the middle of an emoji.
     """
     try:
-        return msgspec.json.decode(data, type=dict[str, Any])
+        return msgspec.json.decode(data, type=shape)
     except msgspec.DecodeError:
         repaired = _LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", data)
-        return msgspec.json.decode(repaired, type=dict[str, Any])
+        return msgspec.json.decode(repaired, type=shape)
 
 
 def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> Body:

@@ -215,6 +215,7 @@ function describeRecentRequest(request) {
   const detail = request.model ? [request.model] : [];
   if (request.output_tokens || request.outcome === "completed") {
     detail.push(`${count(request.prompt_tokens)} tokens in, ${count(request.output_tokens)} out`);
+    if (request.estimated?.some((kind) => kind !== "cached")) detail.push("estimated");
   }
   const why = request.outcome === "completed" ? "" : request.why;
   return { name: request.id, id: request.id, tone, state, headline: facts.join(", "), why, detail };

@@ -5,6 +5,7 @@ from __future__ import annotations
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
+from iq_console.api.dialect_interface import is_codex
 from iq_console.api.errors import ApiError
 from iq_console.api.http.json_encoding import EVENT_STREAM, Json, json_response, sse_event
 
@@ -62,7 +63,3 @@ def failed_response_error(error: ApiError) -> Json:
     if "Try again in" not in message:
         message += f" Try again in {retry_after} s."
     return {"code": "rate_limit_exceeded", "message": message}
-
-
-def is_codex(request_headers: Headers) -> bool:
-    return request_headers.get("originator", "").lower().startswith("codex")

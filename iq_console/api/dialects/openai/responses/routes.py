@@ -13,9 +13,8 @@ from msgspec import Meta, Struct, field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from iq_console.api.dialect_interface import Endpoint, PreparedRequest, RequestContext
+from iq_console.api.dialect_interface import Endpoint, PreparedRequest, RequestContext, is_codex
 from iq_console.api.dialects.openai.chat_request import ResponseFormat
-from iq_console.api.dialects.openai.errors import is_codex
 from iq_console.api.dialects.openai.responses.input_items import (
     decode_items,
     items_to_messages,

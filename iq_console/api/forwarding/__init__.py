@@ -1,0 +1,5 @@
+"""Passes the requests for an upstream's models through the queue, without parsing their answers.
+
+`prepare_request.py` takes the place of a route's handler, and `forward_response.py` that of its
+formatter. In between, `scheduler/serving/upstream` calls the upstream.
+"""
