@@ -14,6 +14,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # This is for torch, and not for llama.cpp.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # Several test files share the cores.
 os.environ.pop("INFERQUEUE_DB", None)
+os.environ.pop("INFERQUEUE_UPSTREAM_KEY", None)
+# A server that is given no model looks for Ollama, unless this names another machine.
+os.environ["OLLAMA_HOST"] = "ollama.invalid"
 gc.set_threshold(20_000, 20, 100)  # A server sets the same thresholds.
 
 import pytest
