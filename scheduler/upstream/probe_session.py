@@ -39,7 +39,7 @@ class UpstreamError(InferQueueError):
         self.cause = cause
 
 
-def open_session(address: UpstreamAddress) -> aiohttp.ClientSession:
+def open_session(address: UpstreamAddress, keeps_alive: bool = True) -> aiohttp.ClientSession:
     """Returns a session that sends an upstream's key, keeps no cookies and uses no proxy.
 
     Each call must pass `allow_redirects=False`. Only connecting has a time limit.
@@ -48,7 +48,11 @@ def open_session(address: UpstreamAddress) -> aiohttp.ClientSession:
     if address.key:
         headers["Authorization"] = f"Bearer {address.key}"
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        connector=aiohttp.TCPConnector(
+            limit=0,
+            force_close=not keeps_alive,
+            keepalive_timeout=_KEEP_ALIVE_S if keeps_alive else None,
+        ),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=headers,
         timeout=aiohttp.ClientTimeout(sock_connect=_REPLY_TIMEOUT_S),

@@ -1,29 +1,136 @@
-"""Infers an upstream's slots from when its answers come, for answers that hide their start."""
+"""Infers an upstream's slots from when its answers come, for answers that hide their start.
+
+Any number of slots implies when each request started, and so how long it ran. The right number
+is the one under which those times are best explained by the requests' sizes.
+"""
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_right, insort
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from scipy.optimize import nnls
 
-class FirstOutput(NamedTuple):
-    """The time until a request's first token, or until its whole answer if it does not stream."""
+_FEWEST_SAMPLES = 5
+_SHORTEST_HISTORY = 48
+# Requests that are sent within this time may reach the upstream's queue in any order.
+_TIE_S = 0.05
+# A time is never explained better than to this share of it, or worse than to this one.
+_LEAST_ERROR = 0.1
+_MOST_ERROR = 1.0
+# A number of slots is ruled out if its log-likelihood is this far below the best.
+_RULED_OUT = 4.0
+# Each further request in a batch lengthens a step by at most this share of a step of one.
+_MOST_ROW_COST = 0.6
+
+
+@dataclass(slots=True, eq=False)
+class TimedRequest:
+    """A request that was sent to an upstream. A time that has not come is infinite."""
 
     sent_at: float
-    output_at: float
-    ahead: int  # The slots that earlier requests took when it was sent.
-    freed_at: list[float]  # The times at which those were freed, until its output.
     prompt_tokens: int
-    steps: float  # The decode steps that the output took.
-    batch: float  # The mean number of requests at the upstream meanwhile.
-    is_cold: bool
+    answers: int
+    is_cold: bool  # The model may have had to be loaded for it.
+    output_at: float = math.inf  # The time of its first token, or of its whole answer.
+    ended_at: float = math.inf
+    steps: float = 0.0  # The decode steps that its output took.
+    in_flight: float = 1.0  # The mean number of requests at the upstream, until its output.
+
+
+class SlotsFit(NamedTuple):
+    """The number of slots that explains the times best, and the range that is not ruled out."""
+
+    best: int
+    fewest: int
+    most: float  # This is infinite if it may be that no request has waited.
 
 
 class SlotsFitter:
-    """Keeps the latest outputs."""
+    """Keeps the latest requests of one model, and fits the number of slots to their times."""
 
     def __init__(self) -> None:
-        self._outputs: deque[FirstOutput] = deque(maxlen=48)
+        self._requests: deque[TimedRequest] = deque()
+        self._earlier: list[TimedRequest] = []  # Those that may still have held a slot.
 
-    def add(self, output: FirstOutput) -> None:
-        self._outputs.append(output)
+    def add(self, request: TimedRequest, in_flight: int) -> None:
+        """Adds a request as it is sent. The caller fills in its times as they come."""
+        self._requests.append(request)
+        if len(self._requests) > max(_SHORTEST_HISTORY, 4 * in_flight):
+            self._earlier.append(self._requests.popleft())
+            oldest_at = self._requests[0].sent_at
+            self._earlier = [earlier for earlier in self._earlier if earlier.ended_at > oldest_at]
+
+    def fit(self, likely: int) -> SlotsFit | None:
+        """Returns None if too few requests have had output. `likely` is among the numbers tried."""
+        samples, ends_ahead = self._samples()
+        if len(samples) < _FEWEST_SAMPLES:
+            return None
+        most_sent = 1 + max(map(len, ends_ahead))
+        freed_at = np.full((len(samples), most_sent), -math.inf)
+        for row, ends in zip(freed_at, ends_ahead, strict=True):
+            row[: len(ends)] = ends[::-1]
+        sent_at, output_at, prompt, steps, in_flight, is_cold = np.array(
+            [
+                (r.sent_at, r.output_at, r.prompt_tokens, r.steps, r.in_flight, r.is_cold)
+                for r in samples
+            ]
+        ).T
+        scores = {}
+        for slots in {
+            *range(1, 16),
+            *range(16, 64, 4),
+            *range(64, most_sent, 16),
+            likely,
+            most_sent,
+        }:
+            if 0 < slots <= most_sent:
+                # A request starts once fewer than `slots` of those ahead of it are left.
+                started_at = np.maximum(sent_at, freed_at[:, slots - 1])
+                slowed = steps * (1 + _MOST_ROW_COST * (np.minimum(in_flight, slots) - 1))
+                loads = is_cold * (started_at == sent_at)
+                work = np.column_stack([np.ones(len(samples)), prompt, steps, slowed, loads])
+                scores[slots] = _misfit(work, output_at - started_at)
+        best = min(sorted(scores), key=scores.__getitem__)
+        plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
+        return SlotsFit(
+            best, min(plausible), math.inf if most_sent in plausible else max(plausible)
+        )
+
+    def _samples(self) -> tuple[list[TimedRequest], list[list[float]]]:
+        """Returns the requests with output, and for each the sorted ends of those ahead of it."""
+        ends = sorted(r.ended_at for r in self._earlier for _ in range(r.answers))
+        tied_since = -math.inf
+        order = []
+        for request in self._requests:
+            if request.sent_at > tied_since + _TIE_S:
+                tied_since = request.sent_at
+            order.append((tied_since, request.output_at, len(order), request))
+        samples, ends_ahead = [], []
+        for *_, request in sorted(order):
+            if request.output_at < math.inf:
+                samples.append(request)
+                ends_ahead.append(ends[bisect_right(ends, request.sent_at) :])
+            for _ in range(request.answers):
+                insort(ends, request.ended_at)
+        return samples, ends_ahead
+
+
+def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
+    """Returns the negative log-likelihood of times, if they are linear in these amounts of work."""
+    is_possible = seconds > 0
+    errors = np.full(len(seconds), _MOST_ERROR)
+    if is_possible.any():
+        relative = work[is_possible] / seconds[is_possible, None]
+        weights = np.ones(len(relative))
+        # The second pass gives little weight to the outliers of the first.
+        for _ in range(2):
+            prices, _ = nnls(relative * weights[:, None], weights, maxiter=1000)
+            log_errors = np.log(np.maximum(relative @ prices, 1e-9))
+            weights = 1 / (1 + (log_errors / (3 * _LEAST_ERROR)) ** 2)
+        errors[is_possible] = np.minimum(np.abs(log_errors), _MOST_ERROR)
+    return len(seconds) * math.log(max(float(errors.mean()), 0.0) + _LEAST_ERROR)

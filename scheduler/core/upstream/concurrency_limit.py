@@ -9,13 +9,14 @@ A limit that was found is tried again at growing intervals, with one request mor
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
 from scheduler.core.cost_model import CostModel
-from scheduler.core.upstream.concurrency_fitting import FirstOutput, SlotsFitter
+from scheduler.core.upstream.concurrency_fitting import SlotsFitter, TimedRequest
 from scheduler.core.upstream.step_times import StepTimes
 
 _MOST_SLOTS = 1024
@@ -33,6 +34,10 @@ _RETRY_AFTER_S = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 _SAFE_KV_SHARE = 0.9
 _MEMORY_LIMIT_S = 60.0
 _DECODE_SAMPLE_S = 0.25
+# A limit falls once this many polls in a row have shown a queue.
+_POLLS_TO_LOWER = 6
+# A trial that this many outputs have not decided is given up.
+_LONGEST_TRIAL = 12
 
 # "told" is the upstream's own number. "probing" is more than it has been seen to run, so no slot
 # should be kept free. "measured" is what it ran while others waited. "memory" is what its KV
@@ -57,22 +62,16 @@ class Limit(Struct, frozen=True):
     source: LimitSource
 
 
-@dataclass(slots=True, eq=False)
-class _Sent:
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Sent(TimedRequest):
     """A request that has been sent and has not ended."""
 
-    at: float
-    prompt_tokens: int
     streams: bool
-    answers: int
-    ahead: int  # The slots that earlier requests took when it was sent.
-    is_cold: bool  # The model may have had to be loaded for it.
+    has_slot: bool  # The upstream was known to have a slot for it.
     slot_seconds: float  # `ConcurrencyLimit._slot_seconds` when it was sent.
-    # The time and the step count since which it has had the same place among the sent requests.
+    # The time and the step count at which it was sent, or another request last started or ended.
     still_since: tuple[float, float]
     generated: int = 0
-    # Until it has output, this gets the time at which each of the slots ahead of it is freed.
-    freed_at: list[float] = field(default_factory=list)
 
 
 class ConcurrencyLimit:
@@ -81,38 +80,46 @@ class ConcurrencyLimit:
     def __init__(self, prior: CostModel, is_ollama: bool = False) -> None:
         self.times = StepTimes(prior)
         self.in_flight = 0  # The slots that the sent requests take.
-        self.load_s = 0.0  # How long the model last took to load and give output.
-        self._is_ollama = is_ollama
+        self.load_s = 0.0  # How long the model last took to load.
+        self.is_ollama = is_ollama
         self._told = 0
-        self._sent: dict[str, _Sent] = {}  # These are in the order of sending.
-        self._silent: dict[str, _Sent] = {}  # Those of them that have had no output.
+        self._sent: dict[int, _Sent] = {}  # These are in the order of sending.
+        self._silent: dict[int, _Sent] = {}  # Those of them that have had no output.
         self._streaming = 0  # The slots of the others.
         self._steps = 0.0  # The tokens that a stream would have had, if it had always run.
         self._slot_seconds = 0.0  # The integral of `in_flight` over time, until `_changed_at`.
         self._changed_at = 0.0
         self._decode_since = (0.0, 0.0)  # The time and the step count of the last decode sample.
-        self._first_token_at = -math.inf
+        self._output_at = -math.inf  # When a request last had its first output.
+        self._answered_in_flight = 0  # How many were in flight while that request waited for it.
+        self._ended_at = -math.inf
+        self._first_token_s = 0.0  # The longest recent time to a first token, without a wait.
         self.restart()
 
     @property
     def is_loaded(self) -> bool:
-        """Whether the model was loaded when the upstream was last asked."""
-        return self._load.is_loaded
+        """Whether the model is in the upstream's memory, or is being loaded into it."""
+        return self._load.is_loaded or self._is_warm
 
     def restart(self) -> None:
         """Forgets the limit, since an upstream that was down may be back with other settings."""
+        self._is_warm = False  # The model is known to be ready to run requests.
         self._proven = 0  # The most requests that have been seen to run since a limit was found.
-        self._found = 0  # The limit that was found, or 0 while more requests are being tried.
+        self._found = 0  # The last limit that was found. It holds until more than that is proven.
         self._highest_found = 0
         self._failed_trials = 0
         self._retry_at = math.inf
         self._load = UpstreamLoad()
         self._outside = 0  # The requests of other callers.
         self._outside_at_last_poll = 0
+        # The running requests at each of the latest polls, if all of those showed a queue.
+        self._running_with_queue: deque[int] = deque(maxlen=_POLLS_TO_LOWER)
+        self._polled_at = -math.inf
         self._memory_slots = 0
         self._memory_until = -math.inf
-        self._is_cold = True
         self._fitter = SlotsFitter()
+        self._unfitted = 0  # The outputs since the last fit.
+        self._undecided = 0  # The outputs in this trial.
 
     def set_told(self, slots: int) -> None:
         """Sets the number of slots that the upstream tells, where 0 means that it tells none."""
@@ -121,65 +128,68 @@ class ConcurrencyLimit:
             self.restart()
 
     def note_sent(
-        self, id: str, now: float, prompt_tokens: int, streams: bool, answers: int = 1
+        self, id: int, now: float, prompt_tokens: int, streams: bool, answers: int = 1
     ) -> None:
-        """Records that a request was sent. `prompt_tokens` leaves out those that are cached."""
-        self._before_change(now)
-        is_cold = self._is_cold or not self.is_loaded
-        still_since = (now, self._steps)
-        self._sent[id] = self._silent[id] = _Sent(
-            now,
-            prompt_tokens,
-            streams,
-            answers,
-            self.in_flight,
-            is_cold,
-            self._slot_seconds,
-            still_since,
-        )
-        self.in_flight += answers
+        """Records that a request was sent. `prompt_tokens` leaves out those that are cached.
 
-    def note_tokens(self, id: str, now: float, generated: int) -> None:
+        `streams` says that its tokens will come as they are generated.
+        """
+        self._before_change(now)
+        if self.is_ollama:
+            answers = 1  # Ollama gives one answer, however many are asked for.
+        self.in_flight += answers
+        self._sent[id] = self._silent[id] = sent = _Sent(
+            sent_at=now,
+            prompt_tokens=prompt_tokens,
+            answers=answers,
+            is_cold=not self._is_warm,
+            streams=streams,
+            has_slot=self.in_flight + self._outside <= max(self._proven, self._told, answers),
+            slot_seconds=self._slot_seconds,
+            still_since=(now, self._steps),
+        )
+        self._fitter.add(sent, self.in_flight)
+
+    def note_tokens(self, id: int, now: float, generated: int) -> None:
         """Records how many tokens a request has streamed so far."""
         sent = self._sent[id]
-        if generated <= sent.generated:
+        if generated <= sent.generated or not sent.streams:
             return
         if sent.generated:
             self._steps += (generated - sent.generated) / self._streaming
         else:
             self._before_change(now)
-            self._note_first_output(id, now, 0)
             self._streaming += sent.answers
+            self._proven = max(self._proven, self._streaming)
+            self._note_first_output(id, now, 0)
         sent.generated = generated
 
-    def note_ended(self, id: str, now: float, output_tokens: int | None) -> None:
+    def note_ended(self, id: int, now: float, output_tokens: int | None) -> None:
         """Records a request's end. `output_tokens` is None if it failed or was cancelled."""
         self._before_change(now)
         sent = self._sent[id]
+        sent.ended_at = now
         if sent.generated:
             self._streaming -= sent.answers
         elif output_tokens is not None:
             self._note_first_output(id, now, output_tokens)
-        for other_id in reversed(self._sent):
-            if other_id == id:
-                break
-            if later := self._silent.get(other_id):
-                later.freed_at += [now] * sent.answers
-                later.still_since = (now, self._steps)
+        self._ended_at = now
         self._silent.pop(id, None)
         del self._sent[id]
         self.in_flight -= sent.answers
+        self._reset_waits(now)
 
-    def note_refused(self, id: str, now: float) -> None:
+    def note_refused(self, id: int, now: float) -> None:
         """Records that the upstream refused a request as one too many, with a 429 or a 503."""
-        sent = self._sent[id]
-        if ahead := sent.ahead - len(sent.freed_at):
-            self._settle(min(ahead + self._outside, self._found or _MOST_SLOTS), now)
         self.note_ended(id, now, None)
+        self._settle(max(1, self.in_flight + self._outside), now)
 
     def note_load(self, load: UpstreamLoad, now: float) -> None:
         """Records what the upstream has just told of its load."""
         last, self._load = self._load, load
+        # Ollama lists a model as it starts to load it, and under only one of the model's names.
+        if not self.in_flight:
+            self._is_warm = load.is_loaded
         if load.running is None:
             self._outside = self._outside_at_last_poll = 0
             return
@@ -190,15 +200,28 @@ class ConcurrencyLimit:
         outside = max(0, load.running + waiting - self.in_flight)
         self._outside = min(outside, self._outside_at_last_poll)
         self._outside_at_last_poll = outside
-        self._prove(load.running, now)
-        if last.running is None or not load.running:
-            return
-        if load.preemptions > last.preemptions:
+        self._proven = max(self._proven, load.running)
+        if load.waiting == 0 == last.waiting and self._output_at > self._polled_at:
+            # Short requests spend much of their time outside the engine, without waiting.
+            self._proven = max(self._proven, self._answered_in_flight)
+        self._polled_at = now
+        if last.running is not None and load.preemptions > last.preemptions:
             self._memory_until = now + _MEMORY_LIMIT_S
-        self._memory_slots = int(load.running * _SAFE_KV_SHARE / max(load.kv_used, 1e-3))
-        is_stuck = load.waiting and last.waiting and load.running == last.running
-        if is_stuck and load.running != self._told:
-            self._settle(load.running, now)
+        if load.running:
+            self._memory_slots = int(load.running * _SAFE_KV_SHARE / max(load.kv_used, 1e-3))
+        self._follow_queue(load, now)
+
+    def _follow_queue(self, load: UpstreamLoad, now: float) -> None:
+        """Decides a trial by the upstream's own queue, which also shows when a limit has fallen."""
+        polls = self._running_with_queue
+        if load.waiting and load.running:
+            # A queue also forms for a moment while prompts are prefilled, and then more are run.
+            has_peaked = polls and load.running <= max(polls)
+            polls.append(load.running)
+            if has_peaked and (max(polls) >= self._proven or len(polls) == polls.maxlen):
+                self._settle(max(polls), now)
+        else:
+            polls.clear()
 
     def limit(self, now: float) -> Limit:
         """Returns the limit as it is now. It may change with any call, and as time passes."""
@@ -207,6 +230,8 @@ class ConcurrencyLimit:
         if self._load.running is None and (overdue := self._overdue(now)):
             self._settle(self.in_flight - overdue, now)
         limit = self._limit_for_all_callers(now)
+        if self._told and limit.slots >= self._told:
+            limit = Limit(self._told, "told")
         if now < self._memory_until and self._memory_slots < limit.slots:
             limit = Limit(self._memory_slots, "memory")
         if self._outside:
@@ -214,41 +239,42 @@ class ConcurrencyLimit:
             limit = Limit(limit.slots - self._outside, source)
         return Limit(min(max(1, limit.slots), _MOST_SLOTS), limit.source)
 
+    @property
+    def _is_settled(self) -> bool:
+        return self._found >= max(1, self._proven)
+
     def _limit_for_all_callers(self, now: float) -> Limit:
-        if self._found:
-            is_full = self.in_flight + self._outside >= self._found
-            if is_full and now >= self._retry_at:
-                return Limit(self._found + 1, "probing")
+        proven = self._proven
+        if self._is_settled:
+            if now >= self._retry_at and self.in_flight + self._outside >= self._found:
+                return Limit(self._found + 1 + self._found // 16, "probing")
             return Limit(self._found, "measured")
         if self._told:
             return Limit(self._told, "told")
-        # Limits are mostly powers of two, so one more than that leaves one request waiting.
-        slots = 2 ** self._proven.bit_length() + 1
-        if self._proven & (self._proven - 1) == 0:
-            slots = self._proven + 1
-        if not self._is_ollama or any(not sent.streams for sent in self._silent.values()):
-            return Limit(max(slots, _FIRST_TRIAL), "probing")
-        return Limit(max(2, self._proven + 1 if self._proven < 8 else slots), "probing")
+        # Limits are mostly powers of two, so one more than that leaves only one request waiting.
+        slots = 2 ** (proven - 1).bit_length() + 1
+        if self._found:
+            return Limit(min(slots, 2 * proven - self._found), "probing")
+        if self.is_ollama and proven < 8 and all(sent.streams for sent in self._sent.values()):
+            return Limit(max(2, proven + 1), "probing")
+        if not self.is_ollama and self._load.running is None and not self._streaming and proven > 4:
+            # Each round of this trial takes a whole answer, so it makes fewer rounds.
+            slots = 2 * slots - 1
+        return Limit(max(slots, _FIRST_TRIAL), "probing")
 
-    def _prove(self, slots: int, now: float) -> None:
-        """Records that this many requests ran at once."""
-        self._proven = max(self._proven, slots)
-        if slots > self._found > 0:
-            self._found = 0
-            self._failed_trials = 0
-
-    def _settle(self, slots: int, now: float) -> None:
+    def _settle(self, slots: int, now: float, is_sure: bool = True) -> None:
         """Records that a request waited while this many ran."""
-        if slots > self._found > 0 or (slots == self._found and now < self._retry_at):
-            return
-        if slots == self._found:
+        if self._is_settled and slots >= self._found:
+            if now < self._retry_at:
+                return
             self._failed_trials += 1
         else:
             # A limit that has fallen is tried again soon, since its cause is likely to pass.
-            self._failed_trials = 0 if slots < self._highest_found else 3
-        self._found = self._proven = slots
-        self._highest_found = max(self._highest_found, slots)
+            self._failed_trials = 3 if is_sure and slots >= self._highest_found else 0
+            self._found = self._proven = slots
+            self._highest_found = max(self._highest_found, slots)
         self._retry_at = now + _RETRY_AFTER_S[min(self._failed_trials, len(_RETRY_AFTER_S) - 1)]
+        self._undecided = 0
 
     def _overdue(self, now: float) -> int:
         """Returns the slots of the requests that evidently wait, while earlier ones stream."""
@@ -260,46 +286,63 @@ class ConcurrencyLimit:
             if overdue or (
                 sent.streams
                 and self._steps - steps > _OVERDUE_STEPS + prompt_tokens / _PREFILL_CHUNK_TOKENS
-                and now - since > _OVERDUE_S + 3 * self.times.prefill_s(prompt_tokens)
+                and now - since > _OVERDUE_S + 1.5 * self._first_token_s
+                and now - since > 2 * self.times.cost.prompt_s(prompt_tokens)
             ):
                 overdue += sent.answers
         return overdue
 
-    def _note_first_output(self, id: str, now: float, output_tokens: int) -> None:
+    def _reset_waits(self, now: float) -> None:
+        for sent in self._silent.values():
+            sent.still_since = (now, self._steps)
+
+    def _note_first_output(self, id: int, now: float, output_tokens: int) -> None:
         """Learns from a request's first token, or from its whole answer of `output_tokens`."""
         sent = self._silent.pop(id)
-        seconds = now - sent.at
-        if seconds <= 0:
+        seconds = max(now - sent.sent_at, 1e-6)
+        sent.output_at = now
+        sent.steps = output_tokens / sent.answers
+        sent.in_flight = (self._slot_seconds - sent.slot_seconds) / seconds
+        self._answered_in_flight = int(min(sent.in_flight + 0.5, self.in_flight))
+        if not self._is_warm:
+            self.load_s = max(0.0, seconds - sent.steps * self.times.cost.batch_s(1))
+        elif not sent.is_cold and (sent.has_slot or self._ended_at < sent.sent_at):
+            if sent.steps:
+                rows = max(1, round(min(sent.in_flight, max(self._proven, self._told))))
+                self.times.add_whole_answer(rows, sent.prompt_tokens, sent.steps, seconds)
+            else:
+                # Prompts that arrive together are prefilled one after another.
+                self.times.add_prefill(sent.prompt_tokens, min(seconds, now - self._output_at))
+                self._first_token_s = max(seconds, 0.8 * self._first_token_s)
+        self._is_warm = True
+        self._output_at = now
+        self._reset_waits(now)
+        if not self._told and self._load.running is None:
+            self._fit_slots(sent, now)
+
+    def _fit_slots(self, sent: _Sent, now: float) -> None:
+        """Decides a trial by the times of the outputs, which also show when a limit has fallen."""
+        self._unfitted += 1
+        self._undecided += not sent.has_slot
+        is_trial = not self._is_settled or now >= self._retry_at
+        if sent.streams and (sent.has_slot or not is_trial):
             return
-        batch = (self._slot_seconds - sent.slot_seconds) / seconds
-        had_slot = sent.ahead + sent.answers <= max(self._proven, self._told, 1)
-        steps = output_tokens / sent.answers
-        if sent.is_cold:
-            if self._is_cold and not steps:
-                self.load_s = seconds
-        elif had_slot and steps:
-            rows = max(1, round(min(batch, max(self._proven, self._told))))
-            context = rows * (sent.prompt_tokens + round(steps / 2))
-            self.times.add_decode(rows, context, steps / rows, seconds / rows, sent.prompt_tokens)
-        elif had_slot:
-            self.times.add_prefill(sent.prompt_tokens, now - max(sent.at, self._first_token_at))
-        self._first_token_at = now
-        self._is_cold = False
-        for other in self._silent.values():
-            other.still_since = (now, self._steps)
-        if self._load.running is None:
-            self._prove(self._streaming + sent.answers, now)
-            output = FirstOutput(
-                sent.at,
-                now,
-                sent.ahead,
-                sent.freed_at,
-                sent.prompt_tokens,
-                steps,
-                batch,
-                sent.is_cold,
-            )
-            self._fitter.add(output)
+        if self._unfitted < (self._proven // 8 if is_trial else max(8, self._proven)):
+            return
+        self._unfitted = 0
+        fit = self._fitter.fit(self._proven)
+        if fit is None:
+            return
+        # Streams show how many ran, and their first tokens also wait for others' prefill.
+        slots = max(fit.best, self._proven) if sent.streams else fit.best
+        if fit.fewest > self._proven and is_trial:
+            self._proven = fit.fewest
+            self._undecided = 0
+        has_fallen = fit.most < self._proven and not sent.streams
+        is_over = fit.most < math.inf or self._undecided > _LONGEST_TRIAL + 4 * self._proven
+        if has_fallen or (is_trial and not sent.has_slot and is_over):
+            self._proven = max(self._proven, slots)
+            self._settle(slots, now, is_sure=fit.fewest == fit.most)
 
     def _before_change(self, now: float) -> None:
         self._sample_decode(now)
@@ -310,9 +353,10 @@ class ConcurrencyLimit:
         """Times the steps since the last sample, unless a prefill may have slowed them."""
         since, steps = self._decode_since
         self._decode_since = (now, self._steps)
-        prefilling = sum(sent.answers for sent in self._silent.values() if sent.streams)
+        if self._steps == steps:
+            return
         overdue = self._overdue(now)
-        if self._steps > steps and prefilling <= overdue:
+        if sum(sent.answers for sent in self._silent.values() if sent.streams) <= overdue:
             context = sum(sent.prompt_tokens + sent.generated for sent in self._sent.values())
             batch = self.in_flight - overdue
             self.times.add_decode(batch, context, self._steps - steps, now - since)

@@ -21,11 +21,6 @@ class StepTimes:
         """Returns the steps timed since the last call, and refits the cost model if that is due."""
         return self._fitter.close_period()
 
-    def prefill_s(self, prompt_tokens: int) -> float:
-        """Returns the usual time to the first token of a prompt that does not wait."""
-        cost = self.cost
-        return cost.prefill_base_s + cost.prompt_s(prompt_tokens)
-
     def add_prefill(self, prompt_tokens: int, seconds: float) -> None:
         """Records the time that a prompt took, without any wait."""
         if seconds > 0:
@@ -40,3 +35,13 @@ class StepTimes:
             whole = max(1, round(steps))
             work = StepWork(batch, context, prefill=round(prompt_tokens / steps))
             self._fitter.observe(work, seconds * whole / steps, whole)
+
+    def add_whole_answer(
+        self, batch: int, prompt_tokens: int, steps: float, seconds: float
+    ) -> None:
+        """Records the time of a request that did not stream, and ran in a batch of this size.
+
+        The others in the batch are taken to be like it, and it accounts for its share of the steps.
+        """
+        context = batch * (prompt_tokens + round(steps / 2))
+        self.add_decode(batch, context, steps / batch, seconds / batch, prompt_tokens)
