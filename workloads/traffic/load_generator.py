@@ -17,13 +17,18 @@ import msgspec
 from scheduler.backends.interface import Codec
 from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
+from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.requests.request_state import RequestUpdate
 from scheduler.serving.service import Service
+from scheduler.serving.upstream.forwarded_task import forwarded_task
 from scheduler.task import Caller, ConversationHints, Task
+from scheduler.upstream.answer_reader import AnswerReader
+from scheduler.upstream.request_facts import describe
+from scheduler.upstream.routes import find_route
 from workloads.traffic import built_in_prompts
 from workloads.traffic.built_in_prompts import PromptMix
 from workloads.traffic.send_schedule import ScheduledRequest, TrafficSpec, build_schedule
-from workloads.traffic.synthetic_agents import text_for_blocks
+from workloads.traffic.synthetic_agents import filler_text, text_for_blocks
 from workloads.workload_row import WorkloadRow, user_turn
 
 # A row that has only token counts gets a prompt of tokens drawn from this sentence.
@@ -135,9 +140,19 @@ class LoadGenerator:
                 sent.append(turn)
                 tasks.append(task)
 
+        readers = {
+            index: AnswerReader(task.forwarded, "other", task.model, "", "text/event-stream")
+            for index, task in enumerate(tasks)
+            if task.forwarded
+        }
+
         def on_update(task_index: int, update: RequestUpdate) -> None:
+            reader = readers.get(task_index)
+            if reader and update.forwarded:
+                reader.feed(update.forwarded.body)
             if update.result is not None:
-                self._schedule_next_turn(sent[task_index], update.text)
+                answer = reader.take_text() if reader else update.text
+                self._schedule_next_turn(sent[task_index], answer)
 
         request_ids = self._service.submit(tasks, on_update)
         for index, turn in enumerate(sent):
@@ -164,38 +179,61 @@ class LoadGenerator:
         if row.inputs:
             return None  # A recording does not keep the texts of an embedding request.
         catalog = self._service.catalog
-        forced_tokens = self._forced_tokens(row)
+        caller = Caller(
+            tenant=row.tenant, service_class=row.service_class, weight=row.weight, origin=origin
+        )
+        key = f"{row.cache_scope} {row.conversation}" if row.conversation else ""
         try:
             # A file may name another server's models. Those rows go to the default model.
             model = catalog.find(row.model if catalog.has_model(row.model) else "")
-            tokens = self._prompt_tokens(row, model.codec)
-            sampling = msgspec.structs.replace(
-                model.codec.default_sampling,
-                seed=self._random.getrandbits(31),
-                forced_tokens=forced_tokens,
-            )
-            task = Task(
-                model=model.name,
-                model_version=model.version,
-                tokens=tokens,
-                prompt_summary=replace(row.prompt_summary, prompt_tokens=len(tokens)),
-                sampling=sampling,
-                max_tokens=row.max_tokens,
-                conversation=ConversationHints(
-                    key=f"{row.cache_scope} {row.conversation}" if row.conversation else ""
-                ),
-                caller=Caller(
-                    tenant=row.tenant,
-                    service_class=row.service_class,
-                    weight=row.weight,
-                    origin=origin,
-                ),
-            )
+            make_task = self._upstream_task if model.upstreams else self._local_task
+            task = make_task(row, model, caller)
+            task = msgspec.structs.replace(task, conversation=ConversationHints(key=key))
             self._service.validate_prompt(task)
         except RequestError as error:
             self._service.bus.log("error", f"Line {row.line}: {error}" if row.line else str(error))
             return None
         return task
+
+    def _local_task(self, row: WorkloadRow, model: ServedModel, caller: Caller) -> Task:
+        forced_tokens = self._forced_tokens(row)
+        tokens = self._prompt_tokens(row, model.codec)
+        sampling = msgspec.structs.replace(
+            model.codec.default_sampling,
+            seed=self._random.getrandbits(31),
+            forced_tokens=forced_tokens,
+        )
+        return Task(
+            model=model.name,
+            model_version=model.version,
+            tokens=tokens,
+            prompt_summary=replace(row.prompt_summary, prompt_tokens=len(tokens)),
+            sampling=sampling,
+            max_tokens=row.max_tokens,
+            caller=caller,
+        )
+
+    def _upstream_task(self, row: WorkloadRow, model: ServedModel, caller: Caller) -> Task:
+        """Returns a row as a streamed chat completion, which every kind of upstream has.
+
+        An upstream forces a length only by its limit, so the scheduler knows such a length too.
+        """
+        seed = self._random.getrandbits(31)
+        body = {"messages": row.messages, "seed": seed, "stream": True}
+        limits = [row.max_tokens, self._service.max_output_tokens]
+        if not row.messages:
+            if row.blocks is None:
+                text = filler_text(seed, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
+            else:
+                text = text_for_blocks(row, salt=0)
+            body |= {"messages": user_turn(text), "ignore_eos": True}
+            limits.append(row.output_tokens or 1)
+        if any(limits):
+            body["max_tokens"] = min(filter(None, limits))
+        route = find_route("/v1/chat/completions")
+        assert route is not None
+        fields = {name: msgspec.json.encode(value) for name, value in body.items()}
+        return forwarded_task(route, fields, describe(route, fields), model, caller)
 
     def _prompt_tokens(self, row: WorkloadRow, codec: Codec) -> list[int]:
         if row.messages:
