@@ -82,7 +82,8 @@ def test_an_adopted_request_is_never_refused_and_pays_only_for_the_rest(frozen_b
         limiter.check_concurrency(0)
 
     for id in (11, 12):
-        adopted.update(id, RequestUpdate(result=RequestResult("completed", "stop", 5, 75)))
+        result = RequestResult("completed", "stop", len(answer.tokens), 75)
+        adopted.update(id, RequestUpdate(result=result))
     assert (tokens_left(new), limiter.reserved_tokens) == (-1030, 0)
     assert not (active or limiter.in_flight or limiter.unqueued)
 
