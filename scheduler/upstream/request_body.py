@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,14 +36,18 @@ _REMOVED = (
 _SEND_IT_ALL = "Send the whole conversation with each request."
 # These reach another model, or state that the upstream keeps for all tenants alike. An answer
 # would be wrong without them, so the request is refused.
-_REFUSED = {
-    "lora_path": "Name the adapter in `model`.",
-    "session_params": _SEND_IT_ALL,
+_REFUSED = {"lora_path": "Name the adapter in `model`.", "session_params": _SEND_IT_ALL}
+_REFUSED_IN_RESPONSES = {
     "previous_response_id": _SEND_IT_ALL,
     "conversation": _SEND_IT_ALL,
     "background": "Keep the connection open until the answer has come.",
 }
 _SALT_NAMES = ("cache_salt", "extra_key")
+# vLLM caches an image under the "uuid" that a client gives it, whatever the request's salt. This
+# matches the name, however JSON spells it, and then a string's first quote or a whole number.
+_MEDIA_ID = re.compile(
+    rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"\s*:\s*(?:"|(-?\d[\d.eE+-]*))'
+)
 # Go's decoder, which Ollama uses, would take "Model" or "MAX_TOKENS" for one of these.
 _READ_NAMES = {
     *("model", "stream", "stream_options", "options", "n", "max_tokens", "max_output_tokens"),
@@ -96,9 +101,10 @@ def read_count(fields: Fields, name: str) -> int | None:
     return math.floor(number) if 0 <= number < 2**31 else None
 
 
-def reject_unsafe_fields(fields: Fields) -> None:
+def reject_unsafe_fields(route: Route, fields: Fields) -> None:
     """Raises RequestError if a request has a field that can be neither forwarded nor left out."""
-    for name, advice in _REFUSED.items():
+    refused = _REFUSED | _REFUSED_IN_RESPONSES if route.api == "responses" else _REFUSED
+    for name, advice in refused.items():
         if read_field(fields, name):
             message = f"`{name}` is not supported for a model on an upstream server. {advice}"
             raise RequestError(message, name, "unsupported_parameter")
@@ -137,9 +143,8 @@ def build_body(
     route = find_route(forwarded.route)
     assert route is not None
     fields = normalize_names(forwarded.fields)
-    for name in (*_REMOVED, *_REFUSED):
-        if name in _REMOVED or read_field(fields, name):
-            fields.pop(name, None)
+    for name in (*_REMOVED, *_REFUSED):  # The routes that need no queue have refused nothing.
+        fields.pop(name, None)
     fields["model"] = msgspec.json.encode(model)
 
     if adds_usage_chunk(route, fields, kind):
@@ -150,16 +155,28 @@ def build_body(
         wanted = read_field(fields, "response_fields")
         fields["response_fields"] = msgspec.json.encode(wanted + added_names)
 
-    # A client's own salt only subdivides its tenant's part of the cache.
+    if route.kind:
+        _set_cache_salt(fields, route, kind, caller.cache_scope, request_id)
+    return encode_object(fields)
+
+
+def _set_cache_salt(
+    fields: dict[str, bytes], route: Route, kind: UpstreamKind, scope: str | None, request_id: str
+) -> None:
+    """Confines a request to its tenant's part of the cache. A client's own salt subdivides that."""
     own_salts = [read_field(fields, name) or None for name in _SALT_NAMES]
     for name in _SALT_NAMES:
         fields.pop(name, None)
-    is_scoped = caller.cache_scope != "" and UpstreamInfo(kind=kind).has_cache_salt
-    if route.kind and (is_scoped or any(own_salts)):
-        scope = [request_id] if caller.cache_scope is None else caller.cache_scope
-        salt = hashlib.sha256(msgspec.json.encode([scope, *own_salts])).hexdigest()
-        fields["cache_salt"] = msgspec.json.encode(salt)
-    return encode_object(fields)
+    if not any(own_salts) and (scope == "" or not UpstreamInfo(kind=kind).has_cache_salt):
+        return
+    owner = [request_id] if scope is None else scope  # With None, it shares with no other request.
+    salt = hashlib.sha256(msgspec.json.encode([owner, *own_salts])).hexdigest().encode()
+    fields["cache_salt"] = b'"%s"' % salt
+    if kind == "vLLM" and route.api != "anthropic":
+        for name in fields.keys() & {"messages", "input", "query", "documents"}:
+            fields[name] = _MEDIA_ID.sub(
+                lambda id: b'"uuid":"' + salt + (id[1] + b'"' if id[1] else b""), fields[name]
+            )
 
 
 def adds_usage_chunk(route: Route, fields: Fields, kind: UpstreamKind) -> bool:

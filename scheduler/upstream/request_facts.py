@@ -24,7 +24,9 @@ from scheduler.upstream.request_body import (
 from scheduler.upstream.routes import Route
 from scheduler.upstream.server_info import UpstreamKind
 
-# An image, a sound or a file is taken to be this long. Its true size depends on the model.
+# A longer chat is read as one message, which bounds the memory that reading it takes.
+_MAX_TURNS = 20_000
+# An image, a sound or a file is taken to be this long, or a token a character if that is less.
 MEDIA_TOKENS = 512
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
 _MEDIA_NAMES = ("images", "multimodal_data", "file_data")
@@ -55,7 +57,7 @@ class RequestFacts(Struct, frozen=True, kw_only=True):
 def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> RequestFacts:
     """Returns a request's facts. Raises RequestError for one that must not be forwarded."""
     fields = normalize_names(fields)
-    reject_unsafe_fields(fields)
+    reject_unsafe_fields(route, fields)
     is_chat = "messages" in fields or route.api == "responses"
     pieces: list[str] = []
     messages: list[dict[str, str]] = []
@@ -65,6 +67,7 @@ def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> Requ
             continue
         value = read_field(fields, name)
         has_turns = is_chat and name in ("messages", "input") and isinstance(value, list)
+        has_turns = has_turns and len(value) <= _MAX_TURNS
         default_role = "system" if name in ("system", "instructions") else "user"
         for item in value if has_turns else [value]:
             try:
@@ -72,12 +75,14 @@ def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> Requ
             except RecursionError:
                 raise RequestError(f"`{name}` is nested too deeply.", name) from None
             pieces.append(f"<|{role}|>\n{text}<|end|>\n" if is_chat and text else text)
-            if shown or has_turns:
+            if not has_turns and messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += shown
+            elif shown or has_turns:
                 messages.append({"role": role, "content": shown})
 
     response_format = read_field(fields, "response_format")
     has_format = isinstance(response_format, dict) and response_format.get("type") != "text"
-    inputs, answers = count_answers(route, fields)
+    inputs, answers = count_answers(route, fields, kind)
     streams_by_default = route.api == "ollama" and read_field(fields, "stream") is None
     return RequestFacts(
         prompt="".join(pieces),
@@ -93,18 +98,23 @@ def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> Requ
     )
 
 
-def count_answers(route: Route, fields: Fields) -> tuple[int, int]:
+def count_answers(route: Route, fields: Fields, kind: UpstreamKind = "other") -> tuple[int, int]:
     """Returns the numbers of a request's inputs, and of the answers to all of them."""
-    names = {"embeds": ("input", "content"), "reranks": ("documents", "texts")}
+    names: tuple[str, ...] = ("input", "content", "documents", "texts")
+    if route.kind == "generates":
+        names = ("prompt",) if route.path in ("/v1/completions", "/completion") else ()
     inputs = 1
-    for name in names.get(route.kind or "", ("prompt",)):
+    for name in names:
         value = read_field(fields, name)
         # A list that holds a token id is one prompt.
         if isinstance(value, list) and not any(isinstance(item, int) for item in value):
             inputs = max(inputs, len(value))
-    if route.kind != "generates" or route.api == "ollama":
+    if route.kind != "generates":
         return inputs, 1
-    return inputs, inputs * max(read_count(fields, name) or 1 for name in ("n", "n_cmpl"))
+    if route.api in ("ollama", "anthropic") or kind == "Ollama":
+        return 1, 1
+    copies = read_count(fields, "n_cmpl") if kind == "llama-server" else None
+    return inputs, inputs * (copies or read_count(fields, "n") or 1)
 
 
 def _obeyed_limit(route: Route, fields: Fields, kind: UpstreamKind) -> int | None:
@@ -157,8 +167,13 @@ def _flatten(value: Any, keeps_sizes: bool) -> str:
     for name, item in value.items():
         if name in _MEDIA_NAMES and item:
             for media in item if isinstance(item, list) else [item]:
-                stand_in = f"{zlib.crc32(_flatten(media, True).encode()):08x}" * (MEDIA_TOKENS // 2)
-                pieces.append(stand_in if keeps_sizes else "[image]")
+                pieces.append(_media_stand_in(media) if keeps_sizes else "[image]")
         elif name not in _HIDDEN_NAMES:
             pieces.append(_flatten(item, keeps_sizes))
     return "".join(pieces)
+
+
+def _media_stand_in(media: Any) -> str:
+    source = _flatten(media, keeps_sizes=True).encode()
+    two_tokens = f"{zlib.crc32(source):08x}"
+    return two_tokens * (min(len(source), MEDIA_TOKENS) // 2)
