@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # llama.cpp's back end: auto, cuda, rocm, vulkan or cpu. The last one installed is remembered.
 BACKEND := $(or $(shell cat .venv/.backend 2>/dev/null),auto)
+INSTALL_INPUTS := pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/sampling/topk.c
 
 # Without bytecode, each process that a test starts compiles the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-device quick lint install
+.PHONY: run test test-device quick lint install runnable
 
-run: install  ## Open the console. Pass flags as ARGS="--model FILE".
+run: runnable  ## Open the console. Pass flags as ARGS="--upstream URL" or ARGS="--model FILE".
 	$(BIN)/iq-console $(ARGS)
 
 test: install
@@ -27,12 +28,23 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+install: .venv/.installed-$(BACKEND)  ## Install everything, with the developers' tools.
+
+# This leaves out llama.cpp, torch and Ray, which iq-console installs when it first needs them.
+runnable: .venv/.runnable-$(BACKEND)
+
 # A server runs from a copy of the packages, so it would compile at every start what is not compiled here.
-install: .venv/.installed-$(BACKEND)
+install runnable:
 	@$(BIN)/python -m compileall -qq iq_console recordings scheduler workloads || true
 
-.venv/.installed-%: pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/sampling/topk.c
-	rm -f .venv/.installed*
-	$(PYTHON) -m scripts.install $*
+.venv/.installed-%: $(INSTALL_INPUTS)
+	rm -f .venv/.installed* .venv/.runnable*
+	$(PYTHON) -m scripts.install all $*
+	echo $* > .venv/.backend
+	touch $@ .venv/.runnable-$*
+
+.venv/.runnable-%: $(INSTALL_INPUTS)
+	rm -f .venv/.installed* .venv/.runnable*
+	$(PYTHON) -m scripts.install run $*
 	echo $* > .venv/.backend
 	touch $@

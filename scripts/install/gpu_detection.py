@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,11 +10,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduler.models.hardware.pci_gpus import gpu_vendors
+from scheduler.models.hardware import pci_gpus
 from scripts.install import InstallError
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "cpu")
 ROCM_PROGRAMS = Path("/opt/rocm/bin")
+# llama.cpp sees about this much less memory free than the driver does, since it takes some itself.
+_CONTEXT_BYTES = 400 << 20
 
 Version = tuple[int, int]
 
@@ -49,6 +52,23 @@ def nvidia_driver() -> NvidiaDriver | None:
     return NvidiaDriver(max(cuda, default=None), tuple(sorted(set(versions_in(cards, "^")))))
 
 
+def free_gpu_bytes(backend: str) -> int | None:
+    """Estimate the free memory that llama.cpp will see on the GPUs, or return None if unknown."""
+    if backend == "cpu":
+        return 0
+    if any(f"{prefix}_VISIBLE_DEVICES" in os.environ for prefix in ("CUDA", "HIP", "GGML_VK")):
+        return None
+    if backend == "cuda":
+        listed = output_of("nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader")
+        cards = [int(mib) << 20 for mib in re.findall(r"(\d+) MiB", listed)]
+    else:  # Only AMD's driver has these files.
+        cards = [
+            int(total.read_text()) - int(total.with_name("mem_info_vram_used").read_text())
+            for total in pci_gpus.PCI_DEVICES.glob("*/mem_info_vram_total")
+        ]
+    return sum(free - _CONTEXT_BYTES for free in cards) if cards else None
+
+
 def hipconfig() -> str | None:
     """Return the path of ROCm's `hipconfig`, which shows that its compiler is installed."""
     return shutil.which("hipconfig") or shutil.which("hipconfig", path=ROCM_PROGRAMS)
@@ -64,7 +84,7 @@ def choose_backend(named: str) -> tuple[str, str]:
         return "metal", "this is a Mac"
     if nvidia_driver():
         return "cuda", "nvidia-smi lists a GPU"
-    vendors = gpu_vendors()
+    vendors = pci_gpus.gpu_vendors()
     if "NVIDIA" in vendors:
         raise InstallError(
             "This machine has an NVIDIA card, but `nvidia-smi -L` does not list it. Install "

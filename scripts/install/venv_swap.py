@@ -28,9 +28,11 @@ def venv_to_change(venv: Path) -> Iterator[Path]:
     folder = venv.resolve()
     folder.mkdir(exist_ok=True)
     others = folder.with_name(f"{folder.name}.others")
-    with _try_lock(venv.parent) as is_only_installer:
+    # This installer locks the clone exclusively. One that adds a deferred part shares the lock.
+    with _try_lock(venv.parent, fcntl.LOCK_SH) as is_only_installer:
         if not is_only_installer:
             raise InstallError("Another `make install` is running here. Wait until it has ended.")
+    with waiting_for_lock(venv.parent, fcntl.LOCK_EX, "what iq-console is installing"):
         _delete_unused(others)
         with _try_lock(folder) as is_unused:
             if is_unused:
@@ -50,11 +52,21 @@ def venv_to_change(venv: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _try_lock(folder: Path) -> Iterator[bool]:
+def waiting_for_lock(path: Path, mode: int, awaited: str) -> Iterator[None]:
+    """Lock a file or a folder for the block. If that means waiting, say what is `awaited`."""
+    with _try_lock(path, mode) as is_free:
+        if not is_free:
+            print(f"Waiting for {awaited}...", flush=True)
+    with _try_lock(path, mode, waits=True):
+        yield
+
+
+@contextmanager
+def _try_lock(folder: Path, mode: int = fcntl.LOCK_EX, waits: bool = False) -> Iterator[bool]:
     """Lock a folder for the block unless another process has locked it, and say which it was."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode if waits else mode | fcntl.LOCK_NB)
         is_locked = True
     except BlockingIOError:
         is_locked = False
