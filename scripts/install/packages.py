@@ -26,18 +26,18 @@ DESCRIPTIONS = {PREDICTOR: "torch and DistilBERT, which predict answers' lengths
 # These dependencies of the package are not in the base.
 _PART_OF_DEPENDENCY = {"llama-cpp-python": LLAMA, "torch": PREDICTOR, "transformers": PREDICTOR}
 _OLDEST_PYTHON = (3, 11)
-# The environment's Python runs these programs, since Python 3.10 has no tomllib.
+# The environment's Python runs these programs. The installer's own may be 3.10, without tomllib.
 _READ_PROJECT = """
 import json, pathlib, tomllib
 print(json.dumps(tomllib.loads(pathlib.Path("pyproject.toml").read_text())["project"]))
 """
-# The last line writes the bytecode of the modules that the predictor imports.
 FETCH_DISTILBERT = """
 from huggingface_hub import snapshot_download
 from scheduler.predictors.distilbert_embeddings import DISTILBERT_REPO
 snapshot_download(DISTILBERT_REPO, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
-from transformers import AutoTokenizer, DistilBertModel
 """
+# This writes the bytecode of the modules that the predictor imports, so that it starts quickly.
+_IMPORT_DISTILBERT = "from transformers import AutoModel, AutoTokenizer, DistilBertModel"
 
 
 def succeeds(*command: str, env: Environment | None = None, quiet: bool = False) -> bool:
@@ -127,8 +127,10 @@ def install_part(venv: Path, part: str) -> None:
     if part == PREDICTOR:
         _install_torch(venv)
     pip_install(venv, *requirements(venv, part))
-    if part == PREDICTOR and not succeeds(python_of(venv), "-c", FETCH_DISTILBERT):
-        print("DistilBERT could not be fetched now. Its first use will try again.", flush=True)
+    if part == PREDICTOR:
+        if not succeeds(python_of(venv), "-c", FETCH_DISTILBERT):
+            print("DistilBERT could not be fetched now. Its first use will try again.", flush=True)
+        succeeds(python_of(venv), "-c", _IMPORT_DISTILBERT, quiet=True)
     if part == DEV:
         # A systemd unit may be unable to write bytecode. Some packages hold invalid examples.
         succeeds(python_of(venv), "-m", "compileall", "-qq", "-j0", str(venv / "lib"))

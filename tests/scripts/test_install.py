@@ -3,12 +3,28 @@
 import os
 import subprocess
 import sys
+import threading
+import tomllib
 
 import pytest
+from helpers import until
 
+from scheduler import deferred_install
+from scheduler.errors import InferQueueError
 from scheduler.models.hardware import gpu_status, pci_gpus
-from scripts.install import ROOT, InstallError, conda_forge, gpu_detection, toolchains
+from scripts.install import (
+    ROOT,
+    InstallError,
+    conda_forge,
+    deferred_parts,
+    gpu_detection,
+    llama_build,
+    packages,
+    toolchains,
+)
 from scripts.install import __main__ as steps
+from scripts.install.jobs import Job
+from scripts.install.venv_swap import venv_to_change
 
 
 class FakeMachine:
@@ -147,9 +163,9 @@ def test_a_machine_without_a_compiler_or_a_recent_python_gets_them(machine, monk
     assert toolchains.host_compiler()["CXX"].startswith(str(machine.folder / "gcc"))
     machine.program("bin/c++", "")
     assert toolchains.host_compiler() == {}
-    monkeypatch.setattr(steps.sys, "version_info", (3, 10, 12))
-    assert steps.recent_python() == str(machine.folder / "python/bin/python")
-    assert str(machine.program("bin/python3.11", "")) == steps.recent_python()
+    monkeypatch.setattr(packages.sys, "version_info", (3, 10, 12))
+    assert packages.recent_python() == str(machine.folder / "python/bin/python")
+    assert str(machine.program("bin/python3.11", "")) == packages.recent_python()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +174,7 @@ def test_a_machine_without_a_compiler_or_a_recent_python_gets_them(machine, monk
 def test_a_gpu_build_that_sees_no_device_fails(machine, script, problem):
     machine.program("venv/bin/python", script)
     with pytest.raises(InstallError, match=f"built for cuda, but {problem}"):
-        steps.check_device(machine.folder / "venv", "cuda")
+        llama_build.check_device(machine.folder / "venv", "cuda")
 
 
 def test_the_installer_needs_no_installed_package():
@@ -170,8 +186,8 @@ def test_the_installer_needs_no_installed_package():
 def test_the_programs_that_the_installer_holds_as_text_still_run(monkeypatch, capsys):
     fetched = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: fetched.append(repo))
-    exec(steps.FETCH_DISTILBERT, {})
-    exec(steps.LIST_DEVICES, {})
+    exec(packages.FETCH_DISTILBERT, {})
+    exec(llama_build.LIST_DEVICES, {})
     assert "distilbert" in fetched[0] and capsys.readouterr().out.strip()
 
 
@@ -181,3 +197,128 @@ def test_a_shader_that_cannot_be_optimized_is_compiled_without(machine):
     for name, run_with in (("good", "-O good"), ("bad", "bad")):
         command = [toolchains.HERE / "glslc.sh", "-O", name]
         assert subprocess.check_output(command, env=env, text=True).strip() == run_with
+
+
+@pytest.fixture
+def venv(machine):
+    """An environment whose Python really reads pyproject.toml, and only notes any other command."""
+    machine.program(".venv/bin/pip", "")
+    machine.program(
+        ".venv/bin/python",
+        f'case "$2" in *tomllib*) exec {sys.executable} -S "$@";; esac\n'
+        f'echo "$*" >> {machine.folder}/commands',
+    )
+    return machine.folder / ".venv"
+
+
+def commands_of(venv):
+    return (venv.parent / "commands").read_text()
+
+
+def add_package(venv, name):
+    (venv / f"lib/python3.11/site-packages/{name}.dist-info").mkdir(parents=True)
+
+
+def deferred(venv):
+    return {script.name for script in (venv / "deferred").iterdir() if script.suffix != ".lock"}
+
+
+def test_a_first_run_needs_no_compiler_driver_or_large_package(machine, venv):
+    machine.card("0x10de")  # Without its driver, this card would stop a build.
+    steps.install(venv, "auto", everything=False)
+    assert "textual" in commands_of(venv) and "--editable ." in commands_of(venv)
+    for name in (" llama-cpp-python", " torch", " transformers", " ray", " pytest"):
+        assert name not in commands_of(venv)
+    assert not machine.fetched and deferred(venv) == {"llama.cpp", "predictor", "ray"}
+
+
+def test_each_dependency_is_in_one_part(venv):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    parts = ("base", "llama.cpp", "predictor")
+    listed = [line for part in parts for line in packages.requirements(venv, part)]
+    assert sorted(listed) == sorted(project["dependencies"])
+    assert not any("inferqueue" in line for line in packages.requirements(venv, "dev"))
+
+
+def test_a_later_run_upgrades_the_parts_that_are_whole_and_install_adds_the_rest(venv):
+    add_package(venv, "ray-1.0")
+    steps.install(venv, "auto", everything=False)
+    add_package(venv, "torch-1.0")  # Its installation was interrupted, so its script is left.
+    steps.install(venv, "auto", everything=False)
+    assert commands_of(venv).count(f"{venv} ray\n") == 2
+    assert deferred(venv) == {"llama.cpp", "predictor"}
+    steps.install(venv, "cpu", everything=True)
+    assert f"{venv} predictor ray dev\n" in commands_of(venv)
+    assert "--verbose --no-deps llama-cpp-python" in commands_of(venv) and not deferred(venv)
+
+
+def test_iq_console_runs_the_script_of_a_part_that_is_left_out(venv, monkeypatch):
+    monkeypatch.setattr(deferred_parts, "ROOT", venv.parent)
+    monkeypatch.setattr(sys, "prefix", str(venv))
+    monkeypatch.setenv("PATH", os.defpath)
+    deferred_install.require_llama_cpp(["unasked"])
+    deferred_parts.defer_missing(venv, "vulkan")
+    with pytest.raises(InferQueueError, match=r"Could not install llama\.cpp"):
+        deferred_install.require_llama_cpp([None, "a b.gguf"])
+    assert commands_of(venv) == "-m scripts.install add vulkan llama.cpp  a b.gguf\n"
+
+
+def test_the_default_model_is_fetched_during_the_build(machine, venv, monkeypatch):
+    for prefix in ("CUDA", "HIP", "GGML_VK"):
+        monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
+    steps.add(venv, "cpu", "llama.cpp", ["", "a/b:Q4_0"])
+    assert "pull -- HuggingFaceTB/SmolLM2-360M" in commands_of(venv)
+    assert "pull -- a/b:Q4_0" in commands_of(venv)
+    machine.program("bin/nvidia-smi", "echo '5000 MiB'; echo '5000 MiB'")
+    assert "8B" in steps._default_model("cuda")
+    assert not steps._default_model("vulkan")
+    machine.card("0x1002")
+    (machine.folder / "pci/0000:03:00.0/mem_info_vram_total").write_text(f"{16 << 30}\n")
+    (machine.folder / "pci/0000:03:00.0/mem_info_vram_used").write_text(f"{12 << 30}\n")
+    assert "360M" in steps._default_model("vulkan")
+
+
+def test_a_part_stays_deferred_after_a_failure_or_a_change_of_versions(venv):
+    deferred_parts.defer_missing(venv, "auto")
+    with pytest.raises(InstallError, match="pip failed"), deferred_parts.adding(venv, "ray"):
+        raise InstallError("pip failed")
+    for is_expected_missing in (True, False):
+        with deferred_parts.adding(venv, "ray") as is_missing:
+            assert is_missing == is_expected_missing
+    os.utime(venv / "deferred/predictor", (0, 0))
+    with pytest.raises(InstallError, match="has changed"), deferred_parts.adding(venv, "predictor"):
+        pass
+    assert deferred(venv) == {"llama.cpp", "predictor"}
+
+
+def test_an_install_waits_for_a_part_that_is_being_added(venv, capsys):
+    def install():
+        with venv_to_change(venv):
+            found.append(deferred(venv))
+
+    found = []
+    deferred_parts.defer_missing(venv, "auto")
+    installer = threading.Thread(target=install)
+    with deferred_parts.adding(venv, "predictor"), deferred_parts.adding(venv, "llama.cpp"):
+        installer.start()
+        until(lambda: "Waiting for" in capsys.readouterr().out)
+    installer.join()
+    assert found == [{"ray"}]
+
+
+def test_the_time_left_allows_for_the_large_files_that_come_last():
+    progress = llama_build.BuildProgress()
+    log = "  -- Compiling together: a.cxx\n  -- Compiling together: b.cxx\n"
+    assert "configuring" in progress.describe(log, 100)
+    log += "  [1/4] cc -c a.c\n  [2/4] cc -c b.c\n"
+    assert progress.describe(log, 120) == "20%, about 1 min 20 s left"
+    assert progress.describe(log, 150) == "20%, about 50 s left"
+    log += "  [3/4] c++ -c a.cxx\n"
+    assert progress.describe(log, 160) == "60%, about 40 s left"
+
+
+def test_a_failed_job_shows_the_end_of_its_log(tmp_path, capsys):
+    job = Job("Compiling", ["sh", "-c", "echo no such header; exit 1"], tmp_path / "log")
+    assert not job.follow()
+    assert str(tmp_path / "log") in str(job.error("It failed."))
+    assert "no such header" in capsys.readouterr().err
