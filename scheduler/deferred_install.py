@@ -11,7 +11,6 @@ import importlib
 import subprocess
 import sys
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -67,13 +66,8 @@ def _check_installed(part: Part, reason: str) -> None:
 
 
 def require_llama_cpp(models: Iterable[str | None] = ()) -> None:
-    """Compiles llama.cpp if it has been left out, and raises if it is not installed after that.
+    """Compiles llama.cpp if it has been left out.
 
     `models` are downloaded meanwhile. Each is a value of `--model`, or None for the default model.
     """
     install_now("llama.cpp", *(model or "" for model in models))
-    if find_spec("llama_cpp") is None:
-        raise InferQueueError(
-            "A local model needs llama.cpp, which is not installed. Run `make install` in the "
-            "clone, or install InferQueue with pip, with its dependencies."
-        )

@@ -26,17 +26,22 @@ def install(venv: Path, requested_backend: str, everything: bool) -> None:
     packages.make_venv(venv)
     deferred_parts.defer_missing(venv, requested_backend)
     packages.install_base(venv)
-    downloads = [part for part in parts if part != LLAMA]
-    if downloads:
-        command = [python_of(venv), "-m", packages.__name__, str(venv), *downloads]
-        job = Job("Installing the other packages", command, venv / "packages.log")
+    if parts:
+        _install_parts(venv, requested_backend, parts)
+
+
+def _install_parts(venv: Path, requested_backend: str, parts: list[str]) -> None:
+    """Install llama.cpp, if it is among the parts, and the others at the same time."""
+    command = [python_of(venv), "-m", packages.__name__, str(venv)]
+    command += [part for part in parts if part != LLAMA]
+    others = Job("Installing the other packages", command, venv / "packages.log")
     try:
         if LLAMA in parts:
             llama_build.install(venv, requested_backend)
     finally:
-        has_failed = bool(downloads) and not job.follow()
-    if has_failed:
-        raise job.error("pip could not install the other packages.")
+        has_passed = others.follow()  # Ending pip would leave broken packages behind.
+    if not has_passed:
+        raise others.error("pip could not install the other packages.")
     for part in parts:
         deferred_parts.mark_installed(venv, part)
 
@@ -51,7 +56,7 @@ def add(venv: Path, requested_backend: str, part: str, models: list[str]) -> Non
     with ExitStack() as unfinished:
         downloads = _start_downloads(venv, [model or _default_model(backend) for model in models])
         for download in downloads:
-            unfinished.callback(download.stop)
+            unfinished.callback(download.close)
         llama_build.install(venv, requested_backend)
         for download in downloads:
             download.follow()  # If it fails, iq-console tries again and explains why.

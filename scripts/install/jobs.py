@@ -67,7 +67,8 @@ class Job:
             print("\r\033[K", end="", flush=True)
         return self._process.returncode == 0
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """End the command if it is still running."""
         self._process.terminate()
         self._process.wait()
 

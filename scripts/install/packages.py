@@ -12,9 +12,11 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from scripts.install import ROOT, InstallError, conda_forge
+from scripts.install.jobs import Job
 from scripts.install.toolchains import Environment
 
 BASE = "base"
@@ -125,15 +127,23 @@ def install_clone(venv: Path, compiler: Environment | None = None) -> None:
 def install_part(venv: Path, part: str) -> None:
     """Install any part but llama.cpp."""
     if part == PREDICTOR:
-        _install_torch(venv)
+        _install_predictor(venv)
+        return
     pip_install(venv, *requirements(venv, part))
-    if part == PREDICTOR:
-        if not succeeds(python_of(venv), "-c", FETCH_DISTILBERT):
-            print("DistilBERT could not be fetched now. Its first use will try again.", flush=True)
-        succeeds(python_of(venv), "-c", _IMPORT_DISTILBERT, quiet=True)
     if part == DEV:
         # A systemd unit may be unable to write bytecode. Some packages hold invalid examples.
         succeeds(python_of(venv), "-m", "compileall", "-qq", "-j0", str(venv / "lib"))
+
+
+def _install_predictor(venv: Path) -> None:
+    python = python_of(venv)
+    weights = Job("Fetching DistilBERT", [python, "-c", FETCH_DISTILBERT], venv / "distilbert.log")
+    with closing(weights):
+        _install_torch(venv)
+        pip_install(venv, *requirements(venv, PREDICTOR))
+        succeeds(python, "-c", _IMPORT_DISTILBERT, quiet=True)
+        if not weights.follow():
+            print("DistilBERT could not be fetched now. Its first use will try again.", flush=True)
 
 
 def _install_torch(venv: Path) -> None:
