@@ -62,7 +62,7 @@ def build_model_specs(
     None in `model_flags` stands for the default model. `engine` holds the base options, and a
     model's table in the config overrides them, except those named in `flags` as given on the
     command line. The projector, draft model and chat template in `engine` apply only to the first
-    model. The other models of `--upstream` follow, and those of `--ollama-store`, the `store`.
+    local model. The other models of `--upstream` follow, and then those of the `--ollama-store`.
     """
     upstreams = upstreams or Upstreams()
     config_file = config_file or Path("config")
@@ -88,7 +88,8 @@ def build_model_specs(
             raise InferQueueError(
                 f"{config_file}: {header} has no `source`. Give it one, or an `upstream`."
             )
-        base = engine_for_others if specs else engine
+        is_first_local = not addresses and all(spec.upstreams for spec in specs)
+        base = engine if is_first_local else engine_for_others
         changes = {
             option: value
             for option, value in _entry_options(entry, config_file).items()

@@ -75,6 +75,10 @@ def _list_models(options: ServerOptions, warn: Callable[[str], None]) -> list[Mo
     problems = upstreams.problems(model_specs)
     if not model_specs:
         raise InferQueueError(" ".join(problems))
+    engine = options.engine
+    is_all_upstream = all(spec.upstreams for spec in model_specs)
+    if is_all_upstream and (engine.mmproj or engine.draft or engine.chat_template):
+        problems.append("--mmproj, --draft and --chat-template apply only to a local model.")
     for problem in problems:
         warn(f"Warning: {problem}")
     return model_specs

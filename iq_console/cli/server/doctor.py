@@ -152,12 +152,15 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
             upstreams,
         )
     except InferQueueError as error:
-        # The config check reports this error, and the other checks go on with one model.
+        # The config check reports this error, and the other checks go on with a local model.
         config_problem = str(error)
         specs = []
-        if not (flags.upstream_urls or any(entry.upstream for entry in config.models.values())):
+        has_upstream = flags.upstream_urls or any(one.upstream for one in config.models.values())
+        if not (has_upstream or deferred_install.is_deferred("llama.cpp")):
             first_model = flags.models[:1]
             specs = build_model_specs(first_model, flags.engine, Config(), flags.config_file, ())
+    if upstreams.watcher.why_none_has_answered(upstreams.whole):
+        specs = []  # A `--model` may name one of the upstream's, and must not be fetched.
     local_specs = [spec for spec in specs if not spec.upstreams]
     found = _local_checks(local_specs, flags) if local_specs else {}
     if upstreams.addresses:

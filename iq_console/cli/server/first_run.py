@@ -77,7 +77,8 @@ def offer_running_ollama(options: ServerOptions, can_ask: bool) -> None:
         if not line:
             raise InferQueueError("Nothing was chosen. Give --upstream, --ollama-store or --model.")
         flags = choices.get(line.strip() or "1")
-    termios.tcflush(0, termios.TCIFLUSH)  # The console would take a second Enter for a command.
+    # The console would take a second Enter for a command.
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
     if flags:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], *flags])
 
@@ -86,18 +87,19 @@ def install_what_is_missing(options: ServerOptions) -> None:
     """Installs what these options need, if a first `make run` has left it out."""
     from scheduler.models.sources.pull import check_name
 
-    if options.cluster:
-        deferred_install.install_now("ray")
-    if not deferred_install.is_deferred("llama.cpp"):
+    if not (options.cluster or deferred_install.is_deferred("llama.cpp")):
         return
     upstreams = options.upstreams
     if options.models and upstreams.whole:  # A `--model` may name one of the upstream's.
         upstreams.watcher.ask(upstreams.whole)
         upstreams.watcher.wait_for_any(upstreams.whole, print_message, forever=False)
-    local = [spec for spec in options.model_specs if not (spec.upstreams or spec.is_mock)]
-    if all(spec.store_entry and spec.store_entry.error for spec in local):
+    local = [spec for spec in options.model_specs if not spec.upstreams]
+    if local and options.cluster:
+        deferred_install.install_now("ray")
+    usable = [spec for spec in local if not (spec.store_entry and spec.store_entry.error)]
+    if not usable or usable[0].is_mock or not deferred_install.is_deferred("llama.cpp"):
         return
-    sources = [spec.engine.model for spec in local if spec.store_entry is None]
+    sources = [spec.engine.model for spec in usable if spec.store_entry is None]
     for source in sources:  # A mistyped name should not cost a build.
         check_name(source)
     if options.predictor != "prompt-length" and deferred_install.is_deferred("predictor"):

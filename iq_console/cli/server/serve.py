@@ -12,7 +12,7 @@ from iq_console.cli import shared_options as opt
 from iq_console.cli.config_file_flags import command_line_flags
 from iq_console.cli.output import print_message
 from iq_console.cli.server.attach_stop_replay import open_console
-from iq_console.cli.server.first_run import install_what_is_missing
+from iq_console.cli.server.first_run import install_what_is_missing, offer_running_ollama
 from iq_console.cli.server.serve_options import apply_config, server_options
 from iq_console.server.parent_process import terminal_detach
 from iq_console.server.parent_process.link import (
@@ -84,6 +84,7 @@ def console(
             terminal_detach.require_terminal(advice)
         except InferQueueError as error:
             raise InferQueueError(f"{_model_name_problem(options)}{error}") from None
+        offer_running_ollama(options, can_ask=True)
         install_what_is_missing(options)
     parent = ParentLink(has_console=True)
     server = _start_server(options, parent)
@@ -131,6 +132,7 @@ def serve(
     """Serve the HTTP API without the console. The log goes to standard error."""
     options = apply_config(build, context)
     if not was_executed_by_parent():
+        offer_running_ollama(options, can_ask=False)
         install_what_is_missing(options)
     parent = ParentLink(has_console=False) if can_be_executed_again() else None
     server = _start_server(options, parent)

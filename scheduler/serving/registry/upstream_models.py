@@ -13,6 +13,8 @@ from scheduler.models.file_change_detection import ModelFileWatcher
 from scheduler.serving.registry.catalog import ModelCatalog, ModelOrigin, ModelSpec, ServedModel
 from scheduler.upstream.server_info import UpstreamModel
 
+_IGNORED = "Its chat template and sampling defaults are ignored, since its upstream has its own."
+
 
 class UpstreamModels:
     """Turns the entries that have upstreams into served models, with no I/O.
@@ -28,12 +30,14 @@ class UpstreamModels:
 
     def add_to(self, local: ModelCatalog, model_specs: Sequence[ModelSpec]) -> ModelCatalog:
         """Returns the `local` models' catalog with the upstreams' models, in the listed order."""
-        served = {spec: self._served_model(spec) for spec in model_specs if spec.upstreams}
+        # A local model may have got its name only from its file, and then wins too.
+        wanted = [spec for spec in model_specs if spec.upstreams and not local.lists(spec.label)]
+        served = {spec: self._served_model(spec) for spec in wanted}
         self._versions = {model.name: model.version for model in served.values()}
         models = list(local.models)
         names = list(local.names)
         for position, spec in enumerate(model_specs):
-            if spec.upstreams:
+            if spec in served:
                 models.insert(position, served[spec])
                 names.insert(position, spec.label)
         exact = all(spec.needs_exact_name for spec in model_specs)
@@ -53,10 +57,12 @@ class UpstreamModels:
             aliases=spec.aliases,
             upstreams=tuple(address.name for address in spec.upstreams),
         )
+        has_ignored = options.chat_template or options.parameters.as_dict()
+        card = ModelCard(told.name, architecture="", notices=(_IGNORED,) if has_ignored else ())
         return ServedModel(
             settings,
             source="real",
-            codec=EstimatingCodec(told.kind, ModelCard(file=told.name, architecture="")),
+            codec=EstimatingCodec(told.kind, card),
             context_tokens=told.context_tokens,
             options=options,
             origin=ModelOrigin(spec.engine, None, ""),

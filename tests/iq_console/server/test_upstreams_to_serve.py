@@ -1,0 +1,177 @@
+"""Which models `--upstream` and the config's `upstream` serve, and with which keys."""
+
+import pytest
+from helpers import free_port
+
+from iq_console.config.config_file import parse_config
+from iq_console.server.options import ServerOptions
+from iq_console.server.startup_checks import check_options, wait_for_upstream_models
+from scheduler.backends.estimating_codec import estimate_tokens
+from scheduler.backends.interface import EngineOptions
+from scheduler.errors import InferQueueError
+from scheduler.serving.registry.catalog_builder import CatalogBuilder
+from scheduler.upstream.address import parse_upstream_url
+
+SECRET = "sk-hush"
+
+
+@pytest.fixture
+def options_for(tmp_path):
+    def options_for(*urls, config="", **options):
+        path = tmp_path / "team.toml"
+        return ServerOptions(
+            state_dir=tmp_path / "state",
+            engine=EngineOptions(slots=128, auto_slots=True),
+            upstream_urls=urls,
+            config=parse_config(config, path),
+            config_file=path,
+            **options,
+        )
+
+    return options_for
+
+
+def catalog_of(options, warnings=None):
+    warn = (warnings if warnings is not None else []).append
+    return CatalogBuilder().build(check_options(options, warn).model_specs, None)
+
+
+def urls_by_model(catalog):
+    return {model.name: [one.url for one in model.upstreams] for model in catalog.models}
+
+
+def test_estimated_tokens_keep_prefixes_and_are_never_negative():
+    text = "Grüße, 世界! \ud800" * 4
+    start, whole = estimate_tokens(text), estimate_tokens(text + "more text")
+    assert whole[: len(start)] == start and len(whole) == len(start) + 3 and min(whole) >= 0
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("http://gpu:8000/v1/", "http://gpu:8000"),
+        ("127.0.0.1:11434", "http://127.0.0.1:11434"),
+        ("HTTPS://[::1]/Team/v1", "https://[::1]/Team"),
+        *((bad, None) for bad in ("", "11434", "ftp://gpu", "gpu:70000", "http://a b", "a..b")),
+    ],
+)
+def test_a_url_is_reduced_to_its_root_or_refused(typed, url):
+    if url:
+        assert parse_upstream_url(typed, "--upstream") == url
+    else:
+        with pytest.raises(InferQueueError, match="such as http"):
+            parse_upstream_url(typed, "--upstream")
+
+
+def test_upstreams_that_list_one_name_are_its_replicas(stand_ins, options_for):
+    one = stand_ins("vLLM", models=["a", "b"], context_tokens=999)
+    two = stand_ins("other", models=["B:latest", "mock"])
+    options = options_for(one.url, two.url + "/v1", one.url)
+    catalog = catalog_of(options)
+    assert urls_by_model(catalog) == {"a": [one.url], "b": [one.url, two.url], "mock": [two.url]}
+    b = catalog.find("b", "embeds")  # The upstream decides what its model can do.
+    assert (b.context_tokens, b.settings.slots, b.source) == (999, 1024, "real")
+    assert b.model_on(options.upstream_watcher.infos[two.url]).name == "B:latest"
+    assert not catalog.local_models
+
+
+def test_flags_and_entries_choose_rename_and_mix_with_a_local_model(stand_ins, options_for):
+    many = stand_ins("vLLM", models=["a", "b", "c", "d"])
+    single = stand_ins("other", models=["weights.gguf"])
+    down = f"http://127.0.0.1:{free_port()}"
+    config = f"""
+        [models.chat]
+        upstream = ["{single.url}", "{many.url}", "{down}"]
+        slots = 300
+        temperature = 0
+        [models.typo]
+        upstream = "{many.url}"
+        source = "e"
+        [models.d]
+        aliases = ["dee"]
+    """
+    warnings = []
+    options = options_for(many.url, config=config, models=("c", "a=mock", "bee=b"))
+    catalog = catalog_of(options, warnings)
+    assert urls_by_model(catalog) == {
+        "c": [many.url],
+        "a": [],
+        "bee": [many.url],
+        "chat": [single.url, down],
+        "typo": [many.url],
+        "d": [many.url],
+    }
+    assert catalog.find().name == "c" and catalog.find("dee").name == "d"
+    chat = catalog.find("chat")
+    assert chat.model_on(options.upstream_watcher.infos[single.url]).name == "weights.gguf"
+    assert (chat.settings.slots, chat.settings.auto_slots) == (300, False)
+    assert "ignored" in chat.codec.card.notices[0]
+    assert any("no model e." in line and "a, b, c, d" in line for line in warnings)
+
+
+def test_only_an_upstream_may_have_over_128_slots(options_for):
+    with pytest.raises(InferQueueError, match="from 1 to 128"):
+        catalog_of(options_for(config='[models.a]\nsource = "mock"\nslots = 129'))
+
+
+def test_each_upstream_gets_its_own_key(options_for, tmp_path, monkeypatch):
+    (tmp_path / "key").write_text("from-file\n")
+    config = """
+        [server]
+        upstream_key = "from-server"
+        [models.a]
+        upstream = "a"
+        upstream_key_file = "key"
+        [models.b]
+        upstream = "b"
+        upstream_key = ""
+    """
+
+    def keys(**options):
+        upstreams = options_for("a", "c", config=config, **options).upstreams
+        assert "from-" not in repr(upstreams)
+        return {address.name: address.key for address in upstreams.addresses}
+
+    assert keys() == {"a": "from-file", "b": "", "c": "from-server"}
+    monkeypatch.setenv("INFERQUEUE_UPSTREAM_KEY", "from-environment")
+    assert keys()["c"] == "from-environment"
+    assert keys(upstream_key_file=tmp_path / "key")["c"] == "from-file"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f'[models.a]\nupstream = "http://me:{SECRET}@localhost:1"', "no user, password"),
+        (f'[models.a]\nupstream = "localhost:1/?key={SECRET}"', "no user, password"),
+        (f'[models.a]\nupstream = "localhost:1"\nupstream_key = "{SECRET}\\nx"', "one line"),
+        (f'[models.a]\nsource = "mock"\nupstream_key = "{SECRET}"', "Give its `upstream`"),
+        (f'[models.a]\nupstream = "localhost:1"\napi_key = "{SECRET}"', "`upstream_key`?"),
+        ("[models.a]\nupstream = []", "a list of URLs"),
+    ],
+)
+def test_a_mistake_is_named_without_the_key(options_for, text, cause):
+    with pytest.raises(InferQueueError) as raised:
+        _ = options_for(config=text).upstreams
+    assert cause in str(raised.value) and SECRET not in str(raised.value)
+
+
+def test_the_start_waits_for_a_loading_upstream_and_not_for_a_missing_one(
+    stand_ins, options_for, monkeypatch
+):
+    monkeypatch.setattr("iq_console.server.upstream_watcher._WAIT_FOR_PORT_S", 0.0)
+    monkeypatch.setattr("iq_console.server.upstream_watcher._RETRY_AFTER_S", 0.0)
+    upstream = stand_ins("vLLM", loading=True)
+
+    def start():
+        options = options_for(upstream.url)
+        assert check_options(options, lambda _: None).model_specs == []
+        end_load = lambda _: setattr(upstream, "loading", False)  # noqa: E731
+        return wait_for_upstream_models(options, end_load, forever=False)
+
+    assert [spec.label for spec in start()] == ["tiny"]
+    upstream.key = SECRET
+    with pytest.raises(InferQueueError, match="wants an API key"):
+        start()
+    upstream.stop()
+    with pytest.raises(InferQueueError, match="cannot be reached"):
+        start()
