@@ -69,9 +69,10 @@ def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> Requ
         has_turns = is_chat and name in ("messages", "input") and isinstance(value, list)
         has_turns = has_turns and len(value) <= _MAX_TURNS
         default_role = "system" if name in ("system", "instructions") else "user"
-        for item in value if has_turns else [value]:
+        turns = value if has_turns else [{name: value}]
+        for turn in turns:
             try:
-                role, text, shown = _read_turn(item if has_turns else {name: item}, default_role)
+                role, text, shown = _read_turn(turn, default_role)
             except RecursionError:
                 raise RequestError(f"`{name}` is nested too deeply.", name) from None
             pieces.append(f"<|{role}|>\n{text}<|end|>\n" if is_chat and text else text)
@@ -166,8 +167,8 @@ def _flatten(value: Any, keeps_sizes: bool) -> str:
     pieces = []
     for name, item in value.items():
         if name in _MEDIA_NAMES and item:
-            for media in item if isinstance(item, list) else [item]:
-                pieces.append(_media_stand_in(media) if keeps_sizes else "[image]")
+            files = item if isinstance(item, list) else [item]
+            pieces += [_media_stand_in(file) if keeps_sizes else "[image]" for file in files]
         elif name not in _HIDDEN_NAMES:
             pieces.append(_flatten(item, keeps_sizes))
     return "".join(pieces)
