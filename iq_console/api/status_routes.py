@@ -25,7 +25,11 @@ def status_routes(
 
     async def health(request: Request) -> Response:
         status = service.health
-        body = {"status": status, "source": service.bus.header.source}
+        body: dict[str, object] = {"status": status, "source": service.bus.header.source}
+        if problems := service.upstream_problems:
+            body["reason"] = " ".join(
+                f"The upstream {name} {why}." for name, why in problems.items()
+            )
         return json_response(body, 200 if status in ("ok", "degraded") else 503)
 
     async def prometheus_metrics(request: Request) -> Response:

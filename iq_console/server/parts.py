@@ -41,7 +41,7 @@ from iq_console.server.parent_process.link import ParentLink
 from iq_console.server.restart.new_server import Predecessor
 from iq_console.server.restart.serving_parts import ServingParts
 from iq_console.server.saved_operator_choices import ChoicesFile
-from iq_console.server.startup_checks import CheckedInputs, check_options
+from iq_console.server.startup_checks import CheckedInputs, check_options, wait_for_upstream_models
 from scheduler.cluster.startup import serve_on_cluster
 from scheduler.models.hardware.host_memory_limits import (
     HostMemoryBudget,
@@ -134,12 +134,13 @@ class ServerParts:
         stores = EventStores(options, self._is_first_run, self._report)
         self.stores = parts.enter_context(closing(stores))
 
-        first_model = inputs.model_specs[0].engine.model
-        startup_guard = StartupGuard("mock" if first_model == "mock" else "real")
+        is_mock = any(spec.is_mock for spec in inputs.model_specs)
+        startup_guard = StartupGuard("mock" if is_mock else "real")
         address = self._start_http(parts, startup_guard)
         if predecessor is None:
             self._open_to_clients()
-            self._report(f"Loading {inputs.model_specs[0].description}...")
+            for spec in inputs.model_specs[:1]:
+                self._report(f"Loading {spec.description}...")
         else:
             predecessor.wait_for_memory()
             self._report("loading the models")  # `restart` lists this among its steps.
@@ -191,7 +192,7 @@ class ServerParts:
     def _load_service(self, inputs: CheckedInputs, address: str) -> Service | None:
         """Loads the models on another thread. Returns None if a stop comes first."""
         options = self._options
-        if options.cluster:
+        if options.cluster and not all(spec.upstreams for spec in inputs.model_specs):
             serve = partial(serve_on_cluster, options.cluster)
         else:
             serve = partial(
@@ -206,12 +207,14 @@ class ServerParts:
         def load() -> None:
             try:
                 service = serve(
-                    inputs.model_specs,
+                    inputs.model_specs
+                    or wait_for_upstream_models(options, self._report, not self._is_first_run),
                     msgspec.structs.replace(options.settings, **overrides),
                     host_memory=HostMemoryBudget(options.host_memory_bytes),
                     max_output_tokens=options.max_output_tokens,
                     address=address,
                     tls=self.tls.watcher is not None,
+                    loop=self.http.loop if self.http else None,
                 )
                 loaded.set_result(service)
             except Exception as error:  # The thread that waits raises it again.
@@ -344,7 +347,8 @@ class ServerParts:
             self._bus.log("error", text)
 
     def _watch_for_aborts(self, parts: ExitStack) -> None:
-        if self.service.bus.header.source == "real" and not self._options.cluster:
+        models = self.service.catalog.local_models
+        if any(model.source == "real" for model in models) and not self._options.cluster:
             from scheduler.backends.llama.bindings import abort_listeners
 
             abort_listeners.append(self.record_abort)

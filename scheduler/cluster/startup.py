@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from scheduler.serving.registry.catalog_builder import CatalogBuilder
 from scheduler.serving.registry.model_registry import ModelRegistry
 from scheduler.serving.service import Service
 from scheduler.serving.transport.model_manifest import ModelManifest
+from scheduler.serving.upstream.upstream_manager import UpstreamSetup
+from scheduler.serving.upstream.upstream_replica import UpstreamReplica
 
 
 def make_join_request(options: ClusterOptions, engine: EngineOptions) -> JoinRequest:
@@ -44,11 +47,13 @@ def serve_on_cluster(
     max_output_tokens: int | None = None,
     address: str = "",
     tls: bool = False,
+    loop: asyncio.AbstractEventLoop | None = None,
 ) -> Service:
     """Joins the cluster, and returns a running service once one replica has loaded its model."""
-    if len(model_specs) == 1:  # A mistyped name should fail before Ray takes its time to start.
-        check_name(model_specs[0].engine.model)
-    request = make_join_request(options, model_specs[0].engine)
+    engines = [spec.engine for spec in model_specs if not spec.upstreams]
+    if len(engines) == 1:  # A mistyped name should fail before Ray takes its time to start.
+        check_name(engines[0].model)
+    request = make_join_request(options, engines[0])
     cluster = Cluster(request._replace(host_memory=host_memory or HostMemoryBudget()))
     with ExitStack() as cleanup:
         cleanup.callback(cluster.close)
@@ -67,6 +72,7 @@ def serve_on_cluster(
             partial(cluster.start_replica, config),
             replicas=cluster.joined.replicas,
             clustered=True,
+            upstreams=UpstreamSetup(UpstreamReplica, settings, loop),
             max_output_tokens=max_output_tokens,
             address=address,
             tls=tls,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -19,6 +20,8 @@ from scheduler.serving.replica_messages import EngineHost
 from scheduler.serving.service import Service
 from scheduler.serving.transport.process_replica import ProcessReplica
 from scheduler.serving.transport.thread_replica import ThreadReplica
+from scheduler.serving.upstream.upstream_manager import UpstreamSetup
+from scheduler.serving.upstream.upstream_replica import UpstreamReplica
 from scheduler.serving.worker.worker import WorkerConfig
 
 
@@ -33,8 +36,12 @@ def serve_locally(
     max_output_tokens: int | None = None,
     address: str = "",
     tls: bool = False,
+    loop: asyncio.AbstractEventLoop | None = None,
 ) -> Service:
-    """Returns a running single-replica service, once the first listed model has loaded."""
+    """Returns a running service with at most one local replica, once that has loaded a model.
+
+    Any upstreams are called from the event loop `loop`, if one is given.
+    """
     model_specs = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
     make_config = partial(
         WorkerConfig,
@@ -43,8 +50,14 @@ def serve_locally(
         disk_cache=disk_cache,
         inherited_cache=inherited_cache,
     )
-    serve = partial(Service, max_output_tokens=max_output_tokens, address=address, tls=tls)
-    if engine == "thread":
+    serve = partial(
+        Service,
+        upstreams=UpstreamSetup(UpstreamReplica, settings, loop),
+        max_output_tokens=max_output_tokens,
+        address=address,
+        tls=tls,
+    )
+    if engine == "thread" or all(spec.upstreams for spec in model_specs):
         registry = ModelRegistry(CatalogBuilder(host_memory), model_specs, settings.max_loaded)
         start_thread = partial(ThreadReplica, make_config(registry.find))
         return registry.try_each_default(partial(serve, registry, start_thread))

@@ -22,6 +22,7 @@ from scheduler.core.scheduler_commands import Command, SchedulerStats
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVPayload, Logprob
 from scheduler.task import Task
+from scheduler.upstream.server_info import UpstreamInfo
 
 # A process that holds a worker switches threads this often. So while other threads handle the
 # worker's messages, it still wins the GIL back soon after each call into llama.cpp.
@@ -122,6 +123,7 @@ class ReplicaReport(Struct, frozen=True, tag=True):
     model: str = ""
     # The KV cache contents of the requests that are migrating to another replica, by request id.
     kv_payloads: dict[int, KVPayload] = {}
+    texts: dict[int, str] = {}  # An upstream has no `outputs`, but each request's new text.
 
 
 class ReplicaStopped(Struct, frozen=True, tag=True):
@@ -149,6 +151,28 @@ class FromReplica(NamedTuple):
     name: str
     incarnation: int  # This rises at each restart, so that a dead replica's messages are ignored.
     message: ReplicaMessage
+
+
+class UpstreamChanged(Struct, frozen=True):
+    """Says whether an upstream is up, and what it has last told about itself."""
+
+    info: UpstreamInfo | None = None  # This is None until it has first answered.
+    problem: str = ""  # Why it is down, in words that follow its name.
+    is_loading: bool = False
+
+    @property
+    def is_up(self) -> bool:
+        return self.info is not None and not self.problem
+
+
+UpstreamMessage = UpstreamChanged | ReplicaReport | ReplicaStopped
+
+
+class FromUpstream(NamedTuple):
+    """The message of an upstream's replica as it lies in the service's inbox."""
+
+    name: str
+    message: UpstreamMessage
 
 
 class Replica(Protocol):

@@ -25,6 +25,7 @@ The operator's are in `service_actions.py`.
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import queue
 import sys
@@ -33,7 +34,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import Literal, assert_never
+from typing import assert_never
 
 from msgspec.structs import replace
 
@@ -57,11 +58,14 @@ from scheduler.serving.replica_messages import (
     GIL_SWITCH_INTERVAL_S,
     CommandBatch,
     FromReplica,
+    FromUpstream,
     ModelLoaded,
     ReplicaReport,
     ReplicaStopped,
     StartReplica,
     StreamedTokens,
+    UpstreamChanged,
+    UpstreamMessage,
 )
 from scheduler.serving.replicas.replica_manager import ReplicaManager
 from scheduler.serving.replicas.supervisor import ReplicaSupervisor
@@ -81,10 +85,21 @@ from scheduler.serving.requests.request_state import (
     UnfinishedRequest,
     rejection,
 )
+from scheduler.serving.requests.upstream_call import UpstreamCall
 from scheduler.serving.service_actions import ServiceActions
-from scheduler.serving.wait_for_first_model import run_started_event, wait_for_first_model
+from scheduler.serving.upstream.upstream_manager import (
+    ServiceHealth,
+    UpstreamManager,
+    UpstreamSetup,
+)
+from scheduler.serving.wait_for_first_model import (
+    describe_without_load,
+    run_started_event,
+    wait_for_first_model,
+)
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
+from scheduler.upstream.server_info import UpstreamInfo
 
 # The dispatcher decides after this many commands at most, so that a flood cannot starve it.
 _MAX_COMMANDS_PER_DECISION = 256
@@ -94,8 +109,8 @@ _BUSY_LOOP_INTERVAL_S = 0.25
 _IDLE_LOOP_INTERVAL_S = 1.0
 # After the first replica is up, the service waits this long for the others before it is ready.
 _STARTUP_GRACE_S = 30.0
-
-ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
+# This stands for the limit on an upstream's answer, if neither it nor anyone else has told one.
+_UNKNOWN_LIMIT_TOKENS = 32768
 
 
 class Service(ServiceActions):
@@ -111,11 +126,15 @@ class Service(ServiceActions):
         *,
         replicas: int = 1,
         clustered: bool = False,
+        upstreams: UpstreamSetup | None = None,
         max_output_tokens: int | None = None,
         address: str = "",
         tls: bool = False,
     ) -> None:
-        """Starts the replicas, and returns once one has loaded its model. Raises if none could."""
+        """Starts the replicas, and returns once one has loaded its model. Raises if none could.
+
+        With only upstreams' models it starts none of those `replicas`, and waits for nothing.
+        """
         sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
         self.failure = ""  # This says why the service can no longer serve, once that is so.
         self.max_output_tokens = max_output_tokens  # The operator's limit on any answer's tokens.
@@ -132,9 +151,14 @@ class Service(ServiceActions):
         self._last_pass_s = time.monotonic()
 
         self._registry = registry
+        replicas = replicas if registry.catalog.local_models else 0
         self._supervisor = ReplicaSupervisor(replicas, start_replica, self._inbox.put, clustered)
-        first, early_messages = wait_for_first_model(self._supervisor, self._inbox)
-        registry.record_first_load(first)
+        if upstreams is not None and not replicas:
+            first = describe_without_load(registry.catalog.models[0], upstreams.settings)
+            early_messages: list[FromReplica] = []
+        else:
+            first, early_messages = wait_for_first_model(self._supervisor, self._inbox)
+            registry.record_first_load(first)
         settings = registry.with_models(first.settings)
         self.bus = bus = EventBus(run_started_event(first, settings, address, tls))
         self.controls = bus.request_log.controls
@@ -149,9 +173,13 @@ class Service(ServiceActions):
         self._replicas = ReplicaManager(
             self._supervisor, dispatcher, self._outputs, self._models, bus
         )
+        self._upstreams = UpstreamManager(
+            registry, dispatcher, self._outputs, bus, self._inbox.put, upstreams
+        )
         self._models.start(lambda catalog: self._inbox.put(cmd.SwitchCatalog(catalog)))
         for received in early_messages:
             self._receive(received)
+        self._follow_upstreams()
         self._thread = threading.Thread(target=self._run, name="service", daemon=True)
         self._thread.start()
 
@@ -180,15 +208,21 @@ class Service(ServiceActions):
             self._post(cmd.SubmitRequests(arrivals, tasks, listener))
         return [arrival.id for arrival in arrivals]
 
-    def adopt(self, request: UnfinishedRequest, listener: Listener) -> int:
-        """Queues a request from the previous server of a restart, and returns its id here."""
+    def adopt(
+        self, request: UnfinishedRequest, listener: Listener, call: UpstreamCall | None = None
+    ) -> int:
+        """Queues a request from the previous server of a restart, and returns its id here.
+
+        `call` gets the progress of a request that an upstream is already running.
+        """
+        task = request.task
         with self._lock:
-            arrival = self._arrival(request.task, request.before_s, 0.0)
+            arrival = self._arrival(task, request.before_s, 0.0)
             # The new config may have lowered the limit to less than the answer has already.
-            max_tokens = max(arrival.max_tokens, len(request.task.resumed_tokens) + 1)
+            max_tokens = max(arrival.max_tokens, len(task.resumed_tokens) + 1)
             arrival = replace(arrival, max_tokens=max_tokens, handover=request.handover)
             self._ids_in_inbox.add(arrival.id)
-            self._post(cmd.SubmitRequests([arrival], [request.task], listener, request.index))
+            self._post(cmd.SubmitRequests([arrival], [task], listener, request.index, call))
         return arrival.id
 
     def validate_prompt(self, task: Task, param: str = "prompt") -> None:
@@ -196,6 +230,8 @@ class Service(ServiceActions):
 
         A prompt that is too long is also recorded as a rejected request.
         """
+        if task.forwarded is not None:  # The upstream decides what fits.
+            return
         context_tokens = self.catalog.model_for(task).context_tokens
         if not task.tokens:
             raise RequestError("The prompt is empty.", param)
@@ -214,7 +250,10 @@ class Service(ServiceActions):
         """
         if task.is_embedding_or_rerank:
             return 1
-        context_left = self.catalog.model_for(task).context_tokens - len(task.tokens)
+        context_tokens = self.catalog.model_for(task).context_tokens
+        if task.forwarded is not None:  # Its body has the limits, and its prompt is an estimate.
+            return task.max_tokens or context_tokens or _UNKNOWN_LIMIT_TOKENS
+        context_left = context_tokens - len(task.tokens)
         limits = [limit for limit in (task.max_tokens, self.max_output_tokens) if limit]
         return max(1, min([context_left, *limits]))
 
@@ -245,11 +284,14 @@ class Service(ServiceActions):
 
     def _run(self) -> None:
         try:
-            while not (self._closing and self._supervisor.all_stopped):
+            while not (
+                self._closing and self._supervisor.all_stopped and self._upstreams.all_stopped
+            ):
                 self._run_once()
         except Exception as error:  # Whatever went wrong, no client may be left waiting.
             self._fail(f"The dispatcher stopped ({type(error).__name__}: {error}).")
             self._supervisor.close(self.bus.now())
+            self._upstreams.close()
         with self._lock:
             self._closed = ClosedService(self.catalog, self.bus, self._relay)
             if self._relay is not None:
@@ -267,6 +309,7 @@ class Service(ServiceActions):
                 self._handle(self._inbox.get_nowait())
         self._client_unloads.run_due(self.bus.now())
         self._models.check_models()
+        self._follow_upstreams()
         self._dispatch()
         if self._outputs.publish_events():  # This also queues each ended request's result.
             self._queue_order.mark_changed()
@@ -275,6 +318,10 @@ class Service(ServiceActions):
         self._queue_order.publish_if_due()
         self._replicas.check_replicas()
         self._last_pass_s = time.monotonic()
+
+    def _follow_upstreams(self) -> None:
+        self._upstreams.follow_models()
+        self._replicas.has_had_upstreams |= bool(self._upstreams.states)
 
     def _stream_until_next_command(self) -> cmd.ServiceCommand:
         """Waits for the next command to the service's thread, passing streamed tokens on meanwhile.
@@ -304,9 +351,11 @@ class Service(ServiceActions):
         match command:
             case FromReplica():
                 self._receive(command)
+            case FromUpstream(name, message):
+                self._receive_from_upstream(name, message)
             case cmd.SubmitRequests():
                 for arrival, task, listener, index in command.requests():
-                    self._admit(arrival, task, listener, index)
+                    self._admit(arrival, task, listener, index, command.call)
                     self._ids_in_inbox.discard(arrival.id)
             case cmd.FromPredictor(reply):
                 self._predictions.handle_reply(reply)
@@ -361,11 +410,17 @@ class Service(ServiceActions):
             case cmd.HandOver(relay):
                 self._relay = relay
                 self._closing = True
+                self._upstreams.close()
             case _:
                 assert_never(command)
 
     def _admit(
-        self, arrival: ev.Arrived, task: Task, listener: RequestListener, index: int
+        self,
+        arrival: ev.Arrived,
+        task: Task,
+        listener: RequestListener,
+        index: int,
+        call: UpstreamCall | None,
     ) -> None:
         """Hands a new request to the dispatcher, which either queues or rejects it."""
         if not self.catalog.is_current(task):  # The API will tokenize the prompt again.
@@ -380,7 +435,11 @@ class Service(ServiceActions):
             update = rejection(rejected.reason, len(task.tokens), rejected.retry_after_s)
             self._outputs.queue_update(listener, update)
             return
-        state = self._outputs.add_request(arrival, task, model, listener, index)
+        if call is not None:
+            self._dispatcher.send_to(arrival.id, call.running_on)
+        elif task.forwarded is not None:
+            call = UpstreamCall(replace(task, model=model.name), listener, self._upstreams.loop)
+        state = self._outputs.add_request(arrival, task, model, listener, index, call)
         self._client_unloads.request_arrived(model.name)
         if predicted_by == "prior":
             self._predictions.add_request(state)
@@ -395,8 +454,12 @@ class Service(ServiceActions):
                 if isinstance(command, AddRequest)
             }
             replica, model = split_instance_name(instance)
-            # The replica's thread goes on in `Worker._handle_message`.
-            self._supervisor.send(replica, CommandBatch(now, commands, tasks, model=model))
+            batch = CommandBatch(now, commands, tasks, model=model)
+            if replica in self._supervisor.replicas:
+                # The replica's thread goes on in `Worker._handle_message`.
+                self._supervisor.send(replica, batch)
+            else:
+                self._upstreams.send(replica, batch)
 
     def _receive(self, received: FromReplica) -> None:
         """Passes a replica's tokens to the output processor, and its stats to the dispatcher."""
@@ -405,17 +468,29 @@ class Service(ServiceActions):
         match message:
             case StreamedTokens(outputs):
                 self._outputs.add_tokens(outputs)
-            case ReplicaReport(outputs, stats, events, model, kv_payloads):
-                self._outputs.add_tokens(outputs)
-                self._outputs.keep_kv_payloads(kv_payloads)
-                self._dispatcher.apply_stats(instance_name(received.name, model), stats)
-                self._replicas.publish_metrics(events)
+            case ReplicaReport():
+                self._apply_report(received.name, message)
             case _:
                 self._replicas.handle_state_change(received.name, message)
                 may_be_the_last = isinstance(received.message, ReplicaStopped | ModelLoaded)
                 if may_be_the_last and self._supervisor.all_retired and not self._closing:
                     self._fail(f"The worker keeps stopping ({self._supervisor.give_up_cause}).")
                     self._shut_down()
+
+    def _receive_from_upstream(self, name: str, message: UpstreamMessage) -> None:
+        if isinstance(message, ReplicaReport):
+            self._apply_report(name, message)
+            return
+        self._upstreams.handle(name, message)
+        if isinstance(message, ReplicaStopped):
+            self._replicas.forget_metrics(name)
+
+    def _apply_report(self, replica: str, report: ReplicaReport) -> None:
+        self._outputs.add_tokens(report.outputs)
+        self._outputs.add_texts(report.texts)
+        self._outputs.keep_kv_payloads(report.kv_payloads)
+        self._dispatcher.apply_stats(instance_name(replica, report.model), report.stats)
+        self._replicas.publish_metrics(report.events)
 
     def _request_ended(self, state: RequestState, ended: ev.Ended, now: float) -> None:
         self._client_unloads.request_ended(state.model.name, state.task.caller.tenant, now)
@@ -440,11 +515,15 @@ class Service(ServiceActions):
         needs = []
         for id, state in self._outputs.requests.items():
             task = state.task
-            tokens = 0 if task.is_embedding_or_rerank else len(task.tokens) + len(state.tokens)
+            is_forwarded = task.forwarded is not None
+            needs_context = not (task.is_embedding_or_rerank or is_forwarded)
+            tokens = len(task.tokens) + len(state.tokens) if needs_context else 0
             is_waiting = state.request.state is State.WAITING
             is_held = is_waiting and (self.controls.held or id in held_ids)
             model = state.model
-            needs.append(cmd.RequestNeeds(model.name, model.content_id, tokens, is_held))
+            needs.append(
+                cmd.RequestNeeds(model.name, model.content_id, tokens, is_held, is_forwarded)
+            )
         return needs
 
     def _fail(self, failure: str) -> None:
@@ -459,6 +538,7 @@ class Service(ServiceActions):
             self._end_requests(list(self._dispatcher.requests), "cancelled", "shutdown")
         self._dispatch()
         self._supervisor.close(self.bus.now())
+        self._upstreams.close()
 
     # Starting and ending.
 
@@ -512,7 +592,22 @@ class Service(ServiceActions):
 
     @property
     def has_replica(self) -> bool:
-        return bool(self._dispatcher.replica_names)
+        """Whether one of this server's own engines is up."""
+        return bool(self._replicas.serving_names)
+
+    @property
+    def upstream_loop(self) -> asyncio.AbstractEventLoop:
+        return self._upstreams.loop
+
+    def upstream_info(self, name: str) -> UpstreamInfo | None:
+        """Returns what an upstream has told about itself, or None while it is down."""
+        state = self._upstreams.states.get(name, UpstreamChanged())
+        return state.info if state.is_up else None
+
+    @property
+    def upstream_problems(self) -> dict[str, str]:
+        """Why each upstream that is down is so, by its name."""
+        return {name: one.problem for name, one in self._upstreams.states.items() if one.problem}
 
     @property
     def ready(self) -> bool:
@@ -531,9 +626,12 @@ class Service(ServiceActions):
             return "failed"
         if self.controls.draining:
             return "draining"
-        if not self.has_replica:
-            return self._replicas.health_while_down()
-        return models if self.ready else "loading"
+        if self.catalog.local_models and not self.has_replica:
+            return self._upstreams.health(self._replicas.health_while_down())
+        if not self.ready:
+            return "loading"
+        has_only_upstreams = self._upstreams.states and not self.catalog.local_models
+        return self._upstreams.health(None if has_only_upstreams else models)
 
     def model_instances(self) -> list[ModelInstance]:
         """Returns the dispatcher's record of each model on each replica, for reading only."""

@@ -17,9 +17,10 @@ from scheduler.core import events as ev
 from scheduler.core.settings import Settings
 from scheduler.predictors.subprocess_messages import PredictorReply
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
-from scheduler.serving.replica_messages import FromReplica
+from scheduler.serving.replica_messages import FromReplica, FromUpstream
 from scheduler.serving.requests.handed_over_requests import RequestRelay
 from scheduler.serving.requests.request_state import Listener, RequestListener
+from scheduler.serving.requests.upstream_call import UpstreamCall
 from scheduler.task import Task
 
 # Requests
@@ -35,6 +36,7 @@ class SubmitRequests(NamedTuple):
     tasks: Sequence[Task]
     listener: Listener
     first_index: int = 0  # After a restart, each answer of an HTTP request is submitted alone.
+    call: UpstreamCall | None = None  # After a restart, this follows one that an upstream runs.
 
     def requests(self) -> Iterator[tuple[ev.Arrived, Task, RequestListener, int]]:
         """Yields each request's arrival, its task, its own listener and its answer's index."""
@@ -112,6 +114,7 @@ class RequestNeeds(NamedTuple):
     content_id: str
     context_tokens: int  # Its prompt and its answer so far. This is 0 if it embeds or reranks.
     is_held: bool  # The operator keeps it from starting, so it would not finish in a drain.
+    is_forwarded: bool  # An upstream runs it, which a restart does not interrupt.
 
 
 class ListRequestNeeds(NamedTuple):
@@ -241,4 +244,5 @@ ServiceCommand = (
     | UpdateClusterStatus
     | FromPredictor
     | FromReplica
+    | FromUpstream
 )

@@ -7,8 +7,10 @@ import secrets
 import time
 
 from scheduler.core import events as ev
+from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
+from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import FromReplica, ModelLoaded, ReplicaStopped
 from scheduler.serving.replicas.supervisor import ReplicaSupervisor
 from scheduler.serving.service_commands import ServiceCommand
@@ -47,6 +49,13 @@ def wait_for_first_model(
             failures.setdefault(received.name, cause)
     supervisor.close(0.0)
     raise InferQueueError(next(iter(failures.values())))
+
+
+def describe_without_load(model: ServedModel, settings: Settings) -> ModelLoaded:
+    """Returns what stands for the first load on a server that has only upstreams' models."""
+    info = ev.ModelInfo(model.name, device="upstream", context_tokens=model.context_tokens)
+    cost = model.settings.cost or GPU_PRIOR
+    return ModelLoaded(model.source, info, settings.for_model(model.settings), cost, load_s=0.0)
 
 
 def run_started_event(

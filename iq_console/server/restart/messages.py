@@ -17,6 +17,7 @@ from scheduler.serving.requests.handed_over_requests import (
     ContinuedOutput,
     ContinueRequest,
 )
+from scheduler.serving.requests.upstream_call import CallProgress
 
 FORMAT = 1
 
@@ -128,6 +129,7 @@ ToNewServer = (
     | Holds
     | ContinueRequest
     | CancelContinued
+    | CallProgress
     | RateLimitUsage
     | Response
     | Connection

@@ -28,6 +28,7 @@ from scheduler.serving.requests.handed_over_requests import (
     ContinueRequest,
 )
 from scheduler.serving.requests.request_state import RequestUpdate, UnfinishedRequest
+from scheduler.serving.requests.upstream_call import CallProgress, UpstreamCall
 
 _WAIT_NOTICE_INTERVAL_S = 0.5
 _CLOSE_TIMEOUT_S = 2.0
@@ -50,6 +51,7 @@ class Predecessor:
         self._sender = threading.Thread(target=self._send_messages, name="restart", daemon=True)
         self._sender.start()
         self._own_ids: dict[int, int] = {}  # Each adopted request's id here, by its old id.
+        self._calls: dict[int, UpstreamCall] = {}  # Those that an upstream runs, by old id.
 
     def report(self, text: str) -> None:
         """Shows a line of this server's start-up to whoever watches the old one."""
@@ -74,6 +76,8 @@ class Predecessor:
             )
         if not os.access(options.state_dir, os.W_OK):  # No command could reach this server.
             raise InferQueueError(f"{options.state_dir} cannot be written. Mend that first.")
+        if why := options.upstream_watcher.why_none_has_answered(options.upstreams.whole):
+            raise InferQueueError(why)
         errors = [spec.store_entry.error if spec.store_entry else "" for spec in model_specs]
         if all(errors):
             raise InferQueueError(f"No model can be served. {errors[-1]}")
@@ -177,6 +181,9 @@ class Predecessor:
                 id = self._own_ids.get(old_id)
                 if id is not None:
                     service.cancel(id, reason)
+            case CallProgress(old_id):
+                call = self._calls.pop(old_id) if message.end else self._calls[old_id]
+                call.loop.call_soon_threadsafe(call.apply_progress, message)
             case msg.RateLimitUsage(usage_by_key) if http:
                 http.call(partial(authenticator.import_usage, usage_by_key)).result()
             case msg.Response(change, wants_reply) if self._responses:
@@ -197,7 +204,8 @@ class Predecessor:
         # Each server numbers its own models' versions, and none has the number -1.
         task = replace(request.task, model_version=-1, waited_for_restart=True)
         for model in service.catalog.models:
-            if (model.name, model.content_id) == (task.model, request.content_id):
+            is_same = (model.name, model.content_id) == (task.model, request.content_id)
+            if is_same and bool(model.upstreams) == bool(task.forwarded):
                 task = replace(task, model_version=model.version)
 
         def on_update(_index: int, update: RequestUpdate) -> None:
@@ -207,5 +215,10 @@ class Predecessor:
                 )
             self._outbox.put(ContinuedOutput.from_update(old_id, update))
 
-        id = self._own_ids[old_id] = service.adopt(replace(request, task=task), on_update)
+        call = None
+        if request.running_on:
+            listener = partial(on_update, request.index)
+            call = UpstreamCall(task, listener, service.upstream_loop, request.running_on)
+            self._calls[old_id] = call
+        id = self._own_ids[old_id] = service.adopt(replace(request, task=task), on_update, call)
         adopted.add(task, id, request.index, request.before_s)

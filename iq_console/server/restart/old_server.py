@@ -7,6 +7,7 @@
 5. The new server gets the unfinished requests, the state of the API and the idle connections.
 6. This process relays those requests' tokens to their clients, and then exits. Under TLS it also
    decrypts the connections that it handed over, until each has had one response or timed out.
+   It also goes on reading the answers that upstreams have started, which the new server counts.
 """
 
 from __future__ import annotations
@@ -134,7 +135,7 @@ class Successor:
 
         A request's tokens mean nothing to another model. So if the new server has other weights
         under a request's model name, that request must finish here. A held one would not, so it
-        raises.
+        raises. An upstream's request is not interrupted, and so is not waited for.
         """
         self.has_begun_draining = True
         http = self._parts.http
@@ -151,7 +152,7 @@ class Successor:
                     f"Held requests wait for {changed}, which the new server changes or lacks. "
                     "Release or cancel them first."
                 )
-            if all(one.is_held for one in requests):
+            if not unmovable and all(one.is_held or one.is_forwarded for one in requests):
                 return
             if time.monotonic() < deadline:
                 self._show(f"requests in flight have {self._drain_s:g} s, and new ones wait")
@@ -163,7 +164,7 @@ class Successor:
 
     def _check_requests_fit(self, content_ids: dict[str, str], contexts: dict[str, int]) -> None:
         """Raises if the new server, now that it has loaded, would fail one of the requests."""
-        for model, content_id, tokens, _ in self._parts.service.request_needs().result():
+        for model, content_id, tokens, *_ in self._parts.service.request_needs().result():
             if content_ids.get(model) != content_id:  # Its upload outlasted the drain.
                 raise InferQueueError(f"A late request is for the old {model}. Try again.")
             if tokens > contexts.get(model, tokens):

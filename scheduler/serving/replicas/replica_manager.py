@@ -49,6 +49,7 @@ class ReplicaManager:
         models: ModelManager,
         bus: EventBus,
     ) -> None:
+        self.has_had_upstreams = False  # The event stream then tells of each replica.
         self._supervisor = supervisor
         self._dispatcher = dispatcher
         self._outputs = outputs
@@ -145,7 +146,7 @@ class ReplicaManager:
         )
         if is_request_suspected:
             supervisor.excuse_failures(name)
-        self._totals.remove_replica(name)
+        self.forget_metrics(name)
         if not cause or supervisor.all_retired:
             return
         if replica.told_to_stop and supervisor.is_suspending:
@@ -165,11 +166,19 @@ class ReplicaManager:
     def resume_all(self) -> None:
         """Starts the suspended replicas again. Queue timeouts go on once one is up."""
         self._supervisor.resume_all()
+        if not self._supervisor.replicas:
+            self._dispatcher.pause_timeouts(False, self._bus.now())
 
     @property
     def is_suspended(self) -> bool:
         """Whether `suspend` has finished: no request is on a replica, and no model is in memory."""
         return self._supervisor.is_suspending and self._supervisor.all_exited
+
+    @property
+    def serving_names(self) -> list[str]:
+        """The supervised replicas that the dispatcher has. Any thread may ask."""
+        names = list(self._supervisor.replicas)
+        return [name for name in names if name in self._dispatcher.replica_names]
 
     def health_while_down(self) -> Literal["ok", "loading", "failed"]:
         """Returns the server's health for a time when no replica is up. Any thread may call this.
@@ -192,14 +201,15 @@ class ReplicaManager:
         supervisor = self._supervisor
         supervisor.check()
         if not supervisor.clustered:
+            self._publish_states()
             return
         dispatcher = self._dispatcher
         now = self._bus.now()
         if now > self._clocks_synced_s + _CLOCK_SYNC_INTERVAL_S:
             self._clocks_synced_s = now
-            for name in dispatcher.replica_names:
+            for name in self.serving_names:
                 supervisor.send(name, CommandBatch(now))
-        for name in dispatcher.replica_names:
+        for name in self.serving_names:
             draining = supervisor.replicas[name].state == "draining"
             if dispatcher.is_replica_draining(name) != draining:
                 dispatcher.set_replica_draining(name, draining)
@@ -238,8 +248,8 @@ class ReplicaManager:
         self._set_status("cluster", problem, "Ray is in order")
 
     def _publish_states(self) -> None:
-        """On a cluster, publishes an event for each replica whose state has changed."""
-        if not self._supervisor.clustered:
+        """Where there are several replicas, publishes an event for each whose state has changed."""
+        if not (self._supervisor.clustered or self.has_had_upstreams):
             return
         published = self._bus.request_log.replicas
         changes = [
@@ -258,7 +268,7 @@ class ReplicaManager:
             return
         self._outputs.publish_events()  # The requests' earlier events must come first.
         self._bus.publish(changes)
-        if not self._supervisor.all_retired:
+        if self._supervisor.clustered and not self._supervisor.all_retired:
             self._set_status("worker", self._describe_failures(), "the replicas are in order")
 
     def _describe_failures(self) -> str:
@@ -288,6 +298,9 @@ class ReplicaManager:
         completed = [self._complete(one) if isinstance(one, ev.Sample) else one for one in events]
         self._bus.publish(completed)
 
+    def forget_metrics(self, name: str) -> None:
+        self._totals.remove_replica(name)
+
     def _complete(self, sample: ev.Sample) -> ev.Sample:
         """Adds the queue's length, the host's load and any cluster totals to a replica's metrics.
 
@@ -295,8 +308,8 @@ class ReplicaManager:
         """
         if sample.cost is not None:
             self._dispatcher.set_cost(sample.replica, sample.model, sample.cost)
-        if self._supervisor.clustered:
-            sample = self._totals.add(sample, len(self._dispatcher.replica_names))
+        if self._supervisor.clustered or self.has_had_upstreams:
+            sample = self._totals.add(sample, max(1, len(self._dispatcher.replica_names)))
         memory = psutil.virtual_memory()
         host = ev.HostUsage(psutil.cpu_percent(), memory.total - memory.available, memory.total)
         return replace(sample, waiting=self._dispatcher.waiting_count, host=host)

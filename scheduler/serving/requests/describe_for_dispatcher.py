@@ -42,6 +42,7 @@ def arrival_event(
         origin=caller.origin,
         forced=not task.has_natural_length,
         streams=task.streams,
+        forwarded=task.forwarded is not None,
         text=task.prompt_summary.text,
         private=caller.origin == "api",
         request_id=task.request_id,

@@ -81,7 +81,7 @@ class LengthPredictions:
         """
         if self._dispatcher.has_backlog():
             return False
-        counts = [len(one.tokens) for states in self._unsent.values() for one in states.values()]
+        counts = [one.generated for states in self._unsent.values() for one in states.values()]
         return min(counts) == 0 and max(counts) < _MAX_TOKENS_UNPREDICTED
 
     def _send(self, state: RequestState) -> bool:

@@ -18,6 +18,7 @@ from scheduler.core.scheduler_commands import AddRequest
 from scheduler.core.step_plan import KVPayload
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import NewTokens
+from scheduler.serving.requests.forwarded_state import ForwardedState
 from scheduler.serving.requests.handed_over_requests import RequestRelay
 from scheduler.serving.requests.request_state import (
     RequestListener,
@@ -25,6 +26,7 @@ from scheduler.serving.requests.request_state import (
     RequestUpdate,
     UnfinishedRequest,
 )
+from scheduler.serving.requests.upstream_call import UpstreamCall
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.stats.request_summary import age_s, handover_of
@@ -63,10 +65,15 @@ class OutputProcessor:
         model: ServedModel,
         listener: RequestListener,
         index: int,
+        call: UpstreamCall | None,
     ) -> RequestState:
         """Starts tracking an admitted request's output, and tells its client by an empty update."""
         request = self._dispatcher.requests[arrival.id]
-        state = RequestState(task, arrival, request, model, listener, index)
+        if call is None:
+            state = RequestState(task, arrival, request, model, listener, index)
+        else:
+            state = ForwardedState(task, arrival, request, model, listener, index)
+            state.call = call
         self._states[arrival.id] = state
         self.queue_update(listener, RequestUpdate())
         return state
@@ -83,6 +90,18 @@ class OutputProcessor:
                 # An answer that only repeats itself will run to its limit, so it is ranked as such.
                 endless = LengthDistribution.exactly(state.request.max_tokens)
                 self._dispatcher.set_prediction(output.id, endless, "looping", self._bus.now())
+
+    def add_texts(self, texts: Mapping[int, str]) -> None:
+        """Keeps the new text of upstreams' answers, which their clients already have."""
+        for id, text in texts.items():
+            if isinstance(state := self._states.get(id), ForwardedState):
+                state.add_text(text)
+
+    def call_of(self, id: int) -> UpstreamCall:
+        """Returns what sends a request for an upstream's model."""
+        state = self._states[id]
+        assert isinstance(state, ForwardedState)
+        return state.call
 
     def publish_events(self) -> bool:
         """Publishes the dispatcher's new events on the event bus, and returns whether it had any.
@@ -114,7 +133,7 @@ class OutputProcessor:
                 state.apply_event(event)
             if isinstance(event, ev.Started):
                 progressed.pop(event.id, None)  # Its progress must not come before its start.
-            elif isinstance(event, ev.Paused | ev.Ended) and state.tokens:
+            elif isinstance(event, ev.Paused | ev.Ended) and state.generated:
                 progressed[event.id] = state
         for ended in endings:
             self._on_ended(self._finish(ended), ended, now)
@@ -174,7 +193,7 @@ class OutputProcessor:
 
     def generated_tokens(self, id: int) -> int:
         """Returns a request's count of output tokens, which may be ahead of the dispatcher's."""
-        return len(self._states[id].tokens)
+        return self._states[id].generated
 
     def unfinished_ids_of_key(self, key_id: str) -> list[int]:
         """Returns the ids of an API key's requests that the dispatcher has not yet ended."""
@@ -191,12 +210,14 @@ class OutputProcessor:
         for id, state in self._states.items():
             record = self._bus.request_log.live[id]
             task = replace(state.task_to_resume(with_kv=False), model=state.model.name)
-            handover = handover_of(record, now, len(state.tokens))
+            handover = handover_of(record, now, state.generated)
             before_s = age_s(record, now)
+            call = state.call if isinstance(state, ForwardedState) else None
+            running_on = call.running_on if call else ""
             request = UnfinishedRequest(
-                task, state.model.content_id, state.index, before_s, handover
+                task, state.model.content_id, state.index, before_s, handover, running_on
             )
-            relay.add(id, request, state.model.codec, state.listener)
+            relay.add(id, request, state.model.codec, state.listener, call if running_on else None)
             self._dispatcher.hand_over(id, now)
         self._states.clear()
         self.publish_events()

@@ -40,6 +40,9 @@ class RequestResult:
     embeddings: Sequence[bytes] = ()  # One float32 vector for each input.
     drafts: ev.DraftStats = _NO_DRAFTS
     limit: ev.LimitReached | None = None  # The budget that ended the request, if one did.
+    # Only an upstream's request has these two. The error is one that the upstream did not send.
+    usage: ev.UpstreamUsage | None = None
+    error: str = ""
 
 
 class ForwardedOutput(Struct, frozen=True, gc=False):
@@ -83,6 +86,7 @@ class UnfinishedRequest(Struct, frozen=True):
     index: int  # The answer's position among those of its HTTP request.
     before_s: float  # The time since its first byte.
     handover: ev.Handover | None = None  # This is None if the old server never queued it.
+    running_on: str = ""  # The upstream that runs it, whose answer the old server goes on reading.
 
 
 # Receives the updates of tasks that were submitted together, each with its task's index.
@@ -149,10 +153,15 @@ class RequestState:
         self._detokenizer.add(self.tokens)
         self._sent_tokens = len(self.tokens)
         self._service_before_s = earlier.service_s
-        if self.tokens:
+        if self.generated:
             self._cached_tokens = earlier.cached_tokens
         if earlier.ttft_s is not None and earlier.started_after_s is not None:
             self._prefill_s = min(earlier.service_s, earlier.ttft_s - earlier.started_after_s)
+
+    @property
+    def generated(self) -> int:
+        """The answer's length so far, which may be ahead of the dispatcher's count."""
+        return len(self.tokens)
 
     def add_tokens(self, output: NewTokens) -> None:
         self.tokens += output.tokens
@@ -235,7 +244,7 @@ class RequestState:
         The second value gives the spans of that text that came from accepted draft tokens.
         """
         request = self.request
-        generated = len(self.tokens)
+        generated = self.generated
         # Tokens arrive more often than the stats from which the dispatcher takes its counts.
         computed = request.computed + max(0, generated - request.generated)
         is_private = self.task.caller.origin == "api"

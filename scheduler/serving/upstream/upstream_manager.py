@@ -1,0 +1,225 @@
+"""Keeps a replica for each upstream of the served models, and says when one is up or down."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol
+
+from scheduler.core import events as ev
+from scheduler.core.dispatch.dispatcher import Dispatcher
+from scheduler.core.settings import Settings
+from scheduler.errors import InferQueueError
+from scheduler.serving.registry.catalog import ServedModel
+from scheduler.serving.registry.model_registry import ModelRegistry
+from scheduler.serving.replica_messages import (
+    CommandBatch,
+    FromUpstream,
+    ReplicaStopped,
+    UpstreamChanged,
+    UpstreamMessage,
+)
+from scheduler.serving.requests.output_processor import OutputProcessor
+from scheduler.serving.requests.upstream_call import UpstreamCall
+from scheduler.telemetry.event_bus import EventBus
+from scheduler.upstream.address import UpstreamAddress
+
+ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
+
+
+class UpstreamConfig(NamedTuple):
+    """An upstream's address, the served models by name, and the settings of their schedulers."""
+
+    address: UpstreamAddress
+    models: Mapping[str, ServedModel]
+    settings: Settings
+
+
+class UpstreamHandle(Protocol):
+    """The methods of `UpstreamReplica`, declared here so that the service imports no scheduler."""
+
+    def configure(self, config: UpstreamConfig) -> None: ...
+
+    def send(self, batch: CommandBatch, calls: Mapping[int, UpstreamCall]) -> None: ...
+
+
+class UpstreamSetup(NamedTuple):
+    """What a service needs in order to serve upstreams' models."""
+
+    start_replica: Callable[
+        [
+            UpstreamConfig,
+            asyncio.AbstractEventLoop,
+            Callable[[], float],
+            Callable[[UpstreamMessage], None],
+        ],
+        UpstreamHandle,
+    ]
+    settings: Settings  # A server with a local model has them from that model's load instead.
+    loop: asyncio.AbstractEventLoop | None = None  # Without one, a thread is started for one.
+
+
+class UpstreamManager:
+    """Passes on each upstream's coming, going and health to the dispatcher and the event stream.
+
+    An upstream that is down stays in the dispatcher as a draining replica, since its streams may
+    go on. Only the service's thread may call this, but any thread may read `states`.
+    """
+
+    def __init__(
+        self,
+        registry: ModelRegistry,
+        dispatcher: Dispatcher,
+        outputs: OutputProcessor,
+        bus: EventBus,
+        post: Callable[[FromUpstream], None],
+        setup: UpstreamSetup | None,
+    ) -> None:
+        self.states: Mapping[str, UpstreamChanged] = {}  # By name. This is replaced, never changed.
+        self._registry = registry
+        self._dispatcher = dispatcher
+        self._outputs = outputs
+        self._bus = bus
+        self._post = post
+        self._setup = setup
+        self._replicas: dict[str, UpstreamHandle] = {}
+        self._followed: tuple[object, object] = (None, None)
+        self._leaving: set[str] = set()  # No served model lists these any more.
+        self._is_closing = False
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The event loop on which the replicas and their calls run."""
+        if self._setup and self._setup.loop:
+            return self._setup.loop
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="upstreams", daemon=True).start()
+        return loop
+
+    @property
+    def all_stopped(self) -> bool:
+        return not self._replicas
+
+    def health(self, local: ServiceHealth | None) -> ServiceHealth:
+        """Returns the server's health, given that of its local replicas if it has any."""
+        states = self.states.values()
+        if local in ("ok", "degraded") or any(state.is_up for state in states):
+            is_whole = local in ("ok", None) and all(state.is_up for state in states)
+            return "ok" if is_whole else "degraded"
+        is_loading = any(state.is_loading or not state.problem for state in states)
+        return "loading" if is_loading else local or "failed"
+
+    def follow_models(self) -> None:
+        """Starts and stops replicas as the models' upstreams change. Call it before `decide`."""
+        if self._is_closing:
+            return
+        catalog, settings = self._followed
+        if catalog is not self._registry.catalog or settings is not self._dispatcher.settings:
+            self._followed = (self._registry.catalog, self._dispatcher.settings)
+            self._configure()
+        for name in sorted(self._leaving):
+            self._let_go(name)
+
+    def _configure(self) -> None:
+        dispatcher = self._dispatcher
+        models = {name: self._registry.find(name) for name in dispatcher.models}
+        models = {name: model for name, model in models.items() if model.upstreams}
+        # A listed model's key for an upstream replaces that of a model that has been removed.
+        listed = [model for model in self._registry.catalog.models if model.name in models]
+        addresses = {
+            one.name: one for model in (*models.values(), *listed) for one in model.upstreams
+        }
+        for name, address in addresses.items():
+            config = UpstreamConfig(address, models, dispatcher.settings)
+            if name in self._replicas:
+                self._replicas[name].configure(config)
+            else:
+                self._start(name, config)
+            self._set_state(name, self.states.get(name, UpstreamChanged()))
+        self._leaving = self._replicas.keys() - {one.name for m in listed for one in m.upstreams}
+
+    def _start(self, name: str, config: UpstreamConfig) -> None:
+        assert self._setup is not None
+        self._replicas[name] = self._setup.start_replica(
+            config, self.loop, self._bus.now, lambda sent: self._post(FromUpstream(name, sent))
+        )
+        self._dispatcher.add_upstream(name)
+
+    def _let_go(self, name: str) -> None:
+        """Stops the replica of an upstream that is no longer listed, once it has no requests."""
+        dispatcher = self._dispatcher
+        now = self._bus.now()
+        instances = dispatcher.instances_on(name)
+        if not instances:
+            self._leaving.remove(name)
+            dispatcher.lose_replica(name, now, crashed=False)
+            self._replicas.pop(name).send(CommandBatch(now, shut_down=True), {})
+            self._publish(name, self.states[name], "drained")
+            self.states = {other: state for other, state in self.states.items() if other != name}
+            self._publish_status()
+        for instance in instances:
+            # A removed model's requests are not left waiting for an upstream that may never return.
+            if instance.retired and all(
+                i.draining for i in dispatcher.instances_of(instance.model)
+            ):
+                for request in list(dispatcher.requests.values()):
+                    if request.model == instance.model and request.id not in dispatcher.running:
+                        dispatcher.end_request(request.id, "rejected", "unlisted", now)
+
+    def send(self, name: str, batch: CommandBatch) -> None:
+        if name in self._replicas:
+            self._replicas[name].send(batch, {id: self._outputs.call_of(id) for id in batch.tasks})
+
+    def handle(self, name: str, message: UpstreamChanged | ReplicaStopped) -> None:
+        """Takes note that an upstream is up or down, or that its replica has stopped."""
+        if name not in self._replicas:
+            return
+        if isinstance(message, UpstreamChanged):
+            self._set_state(name, message)
+        elif message.cause:
+            raise InferQueueError(f"the replica of {name} has failed: {message.cause}")
+        elif self._is_closing:
+            del self._replicas[name]
+
+    def _set_state(self, name: str, state: UpstreamChanged) -> None:
+        self._dispatcher.set_replica_draining(name, not state.is_up)
+        if state == self.states.get(name):
+            return
+        self.states = {**self.states, name: state}
+        is_lost = state.problem and not state.is_loading
+        self._publish(name, state, "serving" if state.is_up else "lost" if is_lost else "loading")
+        self._publish_status()
+
+    def _publish(self, name: str, changed: UpstreamChanged, state: ev.ReplicaState) -> None:
+        self._outputs.publish_events()  # The requests' earlier events must come first.
+        now = self._bus.now()
+        info = changed.info
+        server = ev.UpstreamServer(info.kind, info.version) if info else ev.UpstreamServer()
+        self._bus.publish(
+            [
+                ev.ReplicaChanged(
+                    t=now, replica=name, state=state, why=changed.problem, upstream=server
+                )
+            ]
+        )
+        if state == "serving":  # Readers forget a replica's models when it is lost.
+            self._bus.publish(
+                ev.ModelStateChanged(t=now, model=one.model, state="loaded", replica=name, loads=1)
+                for one in self._dispatcher.instances_on(name)
+                if (name, one.model) not in self._bus.request_log.models
+            )
+
+    def _publish_status(self) -> None:
+        problems = "; ".join(
+            f"{name} {one.problem}" for name, one in self.states.items() if one.problem
+        )
+        if problems or "upstream" in self._bus.request_log.statuses:
+            self._bus.set_status("upstream", not problems, problems or "answering again")
+
+    def close(self) -> None:
+        """Tells every replica to report once more and stop. The calls that are running go on."""
+        self._is_closing = True
+        for replica in self._replicas.values():
+            replica.send(CommandBatch(self._bus.now(), shut_down=True), {})
