@@ -127,7 +127,7 @@ def status_error(address: UpstreamAddress, status: int) -> UpstreamError:
     """Returns the error for an HTTP status with which an upstream refuses to describe itself."""
     if status in (401, 403):
         cause = "refuses the API key" if address.key else "wants an API key"
-        fix = "Give its key in the environment variable IQ_UPSTREAM_KEY, or in the config."
+        fix = "Give its key in INFERQUEUE_UPSTREAM_KEY, with --upstream-key-file, or in the config."
         return UpstreamError(address, "key", f"{cause} (HTTP {status})", fix)
     if status in (429, 503):
         cause = f"is loading or busy (HTTP {status})"

@@ -10,6 +10,7 @@ import math
 from bisect import bisect_right, insort
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,18 @@ _SHORTEST_HISTORY = 48
 # Requests that are sent within this time may reach the upstream's queue in any order.
 _TIE_S = 0.05
 # A time is never explained better than to this share of it, or worse than to this one.
-_LEAST_ERROR = 0.1
+_LEAST_ERROR = 0.05
 _MOST_ERROR = 1.0
+_OUTLIER_ERROR = 0.2
 # A number of slots is ruled out if its log-likelihood is this far below the best.
-_RULED_OUT = 4.0
+_RULED_OUT = 3.5
 # Each further request in a batch lengthens a step by at most this share of a step of one.
-_MOST_ROW_COST = 0.6
+_MOST_ROW_COST = 0.5
+_NEARLY_ALL = 0.85
+_CANDIDATES = (*range(1, 16), *range(16, 64, 4), *range(64, 1024, 16))
+_sample_fields = attrgetter(
+    "sent_at", "output_at", "prompt_tokens", "steps", "in_flight", "is_cold"
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -67,27 +74,19 @@ class SlotsFitter:
 
     def fit(self, likely: int) -> SlotsFit | None:
         """Returns None if too few requests have had output. `likely` is among the numbers tried."""
-        samples, ends_ahead = self._samples()
+        samples = [request for request in self._requests if request.output_at < math.inf]
         if len(samples) < _FEWEST_SAMPLES:
             return None
-        most_sent = 1 + max(map(len, ends_ahead))
+        ends_ahead, unplaced = self._ends_ahead(samples)
+        most_sent = 1 + max(map(len, ends_ahead.values()))
         freed_at = np.full((len(samples), most_sent), -math.inf)
-        for row, ends in zip(freed_at, ends_ahead, strict=True):
-            row[: len(ends)] = ends[::-1]
+        for row, sample in zip(freed_at, samples, strict=True):
+            row[: len(ends_ahead[sample])] = ends_ahead[sample][::-1]
         sent_at, output_at, prompt, steps, in_flight, is_cold = np.array(
-            [
-                (r.sent_at, r.output_at, r.prompt_tokens, r.steps, r.in_flight, r.is_cold)
-                for r in samples
-            ]
+            [_sample_fields(sample) for sample in samples]
         ).T
         scores = {}
-        for slots in {
-            *range(1, 16),
-            *range(16, 64, 4),
-            *range(64, most_sent, 16),
-            likely,
-            most_sent,
-        }:
+        for slots in sorted({*_CANDIDATES, likely, most_sent}):
             if 0 < slots <= most_sent:
                 # A request starts once fewer than `slots` of those ahead of it are left.
                 started_at = np.maximum(sent_at, freed_at[:, slots - 1])
@@ -95,29 +94,40 @@ class SlotsFitter:
                 loads = is_cold * (started_at == sent_at)
                 work = np.column_stack([np.ones(len(samples)), prompt, steps, slowed, loads])
                 scores[slots] = _misfit(work, output_at - started_at)
-        best = min(sorted(scores), key=scores.__getitem__)
+        best = min(scores, key=scores.__getitem__)
         plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
-        return SlotsFit(
-            best, min(plausible), math.inf if most_sent in plausible else max(plausible)
-        )
+        if plausible[-1] + unplaced < most_sent:
+            return SlotsFit(best, plausible[0], plausible[-1] + unplaced)
+        # Among many requests, the waits of a few are too short to show.
+        is_near = plausible[0] >= _NEARLY_ALL * most_sent and most_sent in plausible
+        return SlotsFit(best, most_sent if is_near else plausible[0], math.inf)
 
-    def _samples(self) -> tuple[list[TimedRequest], list[list[float]]]:
-        """Returns the requests with output, and for each the sorted ends of those ahead of it."""
-        ends = sorted(r.ended_at for r in self._earlier for _ in range(r.answers))
-        tied_since = -math.inf
-        order = []
+    def _ends_ahead(
+        self, samples: list[TimedRequest]
+    ) -> tuple[dict[TimedRequest, list[float]], int]:
+        """Returns the sorted ends of the requests that each sample found ahead of it.
+
+        Requests that were sent together are ordered by when they seem to have started. The second
+        result is how many with no output yet may really have been ahead of a sample.
+        """
+        step_s = min(((r.output_at - r.sent_at) / r.steps for r in samples if r.steps), default=0)
+        ties: list[list[TimedRequest]] = []
         for request in self._requests:
-            if request.sent_at > tied_since + _TIE_S:
-                tied_since = request.sent_at
-            order.append((tied_since, request.output_at, len(order), request))
-        samples, ends_ahead = [], []
-        for *_, request in sorted(order):
-            if request.output_at < math.inf:
-                samples.append(request)
-                ends_ahead.append(ends[bisect_right(ends, request.sent_at) :])
-            for _ in range(request.answers):
-                insort(ends, request.ended_at)
-        return samples, ends_ahead
+            if not ties or request.sent_at > ties[-1][0].sent_at + _TIE_S:
+                ties.append([])
+            ties[-1].append(request)
+        ends = sorted(r.ended_at for r in self._earlier for _ in range(r.answers))
+        ends_ahead = {}
+        unplaced = 0
+        for tied in ties:
+            silent = sum(request.ended_at == request.output_at == math.inf for request in tied)
+            for request in sorted(tied, key=lambda r: r.output_at - r.steps * step_s):
+                if request.output_at < math.inf:
+                    ends_ahead[request] = ends[bisect_right(ends, request.sent_at) :]
+                    unplaced = max(unplaced, silent)
+                for _ in range(request.answers):
+                    insort(ends, request.ended_at)
+        return ends_ahead, unplaced
 
 
 def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
@@ -131,6 +141,6 @@ def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
         for _ in range(2):
             prices, _ = nnls(relative * weights[:, None], weights, maxiter=1000)
             log_errors = np.log(np.maximum(relative @ prices, 1e-9))
-            weights = 1 / (1 + (log_errors / (3 * _LEAST_ERROR)) ** 2)
+            weights = 1 / (1 + (log_errors / _OUTLIER_ERROR) ** 2)
         errors[is_possible] = np.minimum(np.abs(log_errors), _MOST_ERROR)
-    return len(seconds) * math.log(max(float(errors.mean()), 0.0) + _LEAST_ERROR)
+    return len(seconds) * math.log(errors.mean() + _LEAST_ERROR)

@@ -28,8 +28,10 @@ _FIRST_TRIAL = 5
 _OVERDUE_STEPS = 8
 _PREFILL_CHUNK_TOKENS = 128
 _OVERDUE_S = 0.3
-# The interval between trials doubles from the first of these to the last.
-_RETRY_AFTER_S = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+# The interval between trials doubles from the first of these to the second. A trial takes the
+# slot that is kept for a short request, so it is rare unless the limit has been higher before.
+_RETRY_S = (32.0, 256.0)
+_RETRY_AFTER_FALL_S = (4.0, 64.0)
 # After a preemption, the KV cache is kept below this share for this long.
 _SAFE_KV_SHARE = 0.9
 _MEMORY_LIMIT_S = 60.0
@@ -86,6 +88,7 @@ class ConcurrencyLimit:
         self._sent: dict[int, _Sent] = {}  # These are in the order of sending.
         self._silent: dict[int, _Sent] = {}  # Those of them that have had no output.
         self._streaming = 0  # The slots of the others.
+        self._streams = True  # Whether the latest request streams.
         self._steps = 0.0  # The tokens that a stream would have had, if it had always run.
         self._slot_seconds = 0.0  # The integral of `in_flight` over time, until `_changed_at`.
         self._changed_at = 0.0
@@ -93,6 +96,7 @@ class ConcurrencyLimit:
         self._output_at = -math.inf  # When a request last had its first output.
         self._answered_in_flight = 0  # How many were in flight while that request waited for it.
         self._ended_at = -math.inf
+        self._request_s = 0.0  # A moving mean of the time from sending a request to its end.
         self._first_token_s = 0.0  # The longest recent time to a first token, without a wait.
         self.restart()
 
@@ -106,8 +110,8 @@ class ConcurrencyLimit:
         self._is_warm = False  # The model is known to be ready to run requests.
         self._proven = 0  # The most requests that have been seen to run since a limit was found.
         self._found = 0  # The last limit that was found. It holds until more than that is proven.
-        self._highest_found = 0
-        self._failed_trials = 0
+        self._most_running = 0
+        self._retry_s = 0.0
         self._retry_at = math.inf
         self._load = UpstreamLoad()
         self._outside = 0  # The requests of other callers.
@@ -138,6 +142,7 @@ class ConcurrencyLimit:
         if self.is_ollama:
             answers = 1  # Ollama gives one answer, however many are asked for.
         self.in_flight += answers
+        self._streams = streams
         self._sent[id] = self._silent[id] = sent = _Sent(
             sent_at=now,
             prompt_tokens=prompt_tokens,
@@ -160,7 +165,7 @@ class ConcurrencyLimit:
         else:
             self._before_change(now)
             self._streaming += sent.answers
-            self._proven = max(self._proven, self._streaming)
+            self._note_running(self._streaming)
             self._note_first_output(id, now, 0)
         sent.generated = generated
 
@@ -174,6 +179,7 @@ class ConcurrencyLimit:
         elif output_tokens is not None:
             self._note_first_output(id, now, output_tokens)
         self._ended_at = now
+        self._request_s += (now - sent.sent_at - self._request_s) / 4
         self._silent.pop(id, None)
         del self._sent[id]
         self.in_flight -= sent.answers
@@ -182,7 +188,7 @@ class ConcurrencyLimit:
     def note_refused(self, id: int, now: float) -> None:
         """Records that the upstream refused a request as one too many, with a 429 or a 503."""
         self.note_ended(id, now, None)
-        self._settle(max(1, self.in_flight + self._outside), now)
+        self._settle(max(1, self.in_flight + self._outside), now, is_sure=False)
 
     def note_load(self, load: UpstreamLoad, now: float) -> None:
         """Records what the upstream has just told of its load."""
@@ -200,7 +206,7 @@ class ConcurrencyLimit:
         outside = max(0, load.running + waiting - self.in_flight)
         self._outside = min(outside, self._outside_at_last_poll)
         self._outside_at_last_poll = outside
-        self._proven = max(self._proven, load.running)
+        self._note_running(load.running)
         if load.waiting == 0 == last.waiting and self._output_at > self._polled_at:
             # Short requests spend much of their time outside the engine, without waiting.
             self._proven = max(self._proven, self._answered_in_flight)
@@ -216,10 +222,10 @@ class ConcurrencyLimit:
         polls = self._running_with_queue
         if load.waiting and load.running:
             # A queue also forms for a moment while prompts are prefilled, and then more are run.
-            has_peaked = polls and load.running <= max(polls)
             polls.append(load.running)
-            if has_peaked and (max(polls) >= self._proven or len(polls) == polls.maxlen):
-                self._settle(max(polls), now)
+            most = max(polls)
+            if (polls.count(most) > 1 and most >= self._proven) or len(polls) == polls.maxlen:
+                self._settle(most, now, is_sure=polls.count(most) > 3 and load.kv_used < 0.5)
         else:
             polls.clear()
 
@@ -255,26 +261,33 @@ class ConcurrencyLimit:
         slots = 2 ** (proven - 1).bit_length() + 1
         if self._found:
             return Limit(min(slots, 2 * proven - self._found), "probing")
-        if self.is_ollama and proven < 8 and all(sent.streams for sent in self._sent.values()):
+        if self.is_ollama and proven < 8 and self._streams:
             return Limit(max(2, proven + 1), "probing")
-        if not self.is_ollama and self._load.running is None and not self._streaming and proven > 4:
+        if not self.is_ollama and self._load.running is None and not self._streams and proven > 4:
             # Each round of this trial takes a whole answer, so it makes fewer rounds.
             slots = 2 * slots - 1
         return Limit(max(slots, _FIRST_TRIAL), "probing")
 
     def _settle(self, slots: int, now: float, is_sure: bool = True) -> None:
-        """Records that a request waited while this many ran."""
-        if self._is_settled and slots >= self._found:
-            if now < self._retry_at:
-                return
-            self._failed_trials += 1
-        else:
-            # A limit that has fallen is tried again soon, since its cause is likely to pass.
-            self._failed_trials = 3 if is_sure and slots >= self._highest_found else 0
+        """Records that a request waited while this many ran. `is_sure` blames a lack of slots."""
+        if not self._is_settled or slots < self._found:
             self._found = self._proven = slots
-            self._highest_found = max(self._highest_found, slots)
-        self._retry_at = now + _RETRY_AFTER_S[min(self._failed_trials, len(_RETRY_AFTER_S) - 1)]
+            self._retry_s = 0.0
+        elif now >= self._retry_at:
+            self._retry_s *= 2
+        elif not is_sure:
+            return
+        if not is_sure:
+            least_s, most_s = 1 + 2 * self._request_s, 16 + 8 * self._request_s
+        else:
+            least_s, most_s = _RETRY_AFTER_FALL_S if slots < self._most_running else _RETRY_S
+        self._retry_s = min(max(self._retry_s, least_s), most_s)
+        self._retry_at = now + self._retry_s
         self._undecided = 0
+
+    def _note_running(self, slots: int) -> None:
+        self._proven = max(self._proven, slots)
+        self._most_running = max(self._most_running, slots)
 
     def _overdue(self, now: float) -> int:
         """Returns the slots of the requests that evidently wait, while earlier ones stream."""
@@ -334,7 +347,9 @@ class ConcurrencyLimit:
         if fit is None:
             return
         # Streams show how many ran, and their first tokens also wait for others' prefill.
-        slots = max(fit.best, self._proven) if sent.streams else fit.best
+        # A limit that is too high costs no throughput, and a later fit can lower it.
+        slots = int(fit.most) if fit.best + 1 < fit.most < math.inf else fit.best
+        slots = max(slots, self._proven) if sent.streams else slots
         if fit.fewest > self._proven and is_trial:
             self._proven = fit.fewest
             self._undecided = 0
