@@ -63,6 +63,8 @@ def describe_event(
         case ev.Started():
             kind = "resumed" if event.decoding else "started"
             return kind, f"#{event.id} {tenant}{on_replica}{_cache_hit(event, is_forwarded)}"
+        case ev.Paused(reason="replica") if is_forwarded:
+            return "retry", f"#{event.id} {tenant} was not started by {replica}, and waits again"
         case ev.Paused():
             kept = "to host memory" if event.kept == "host" else f"to {event.kept}"
             why = event.reason if event.gave_way_to is None else f"#{event.gave_way_to}"
@@ -71,6 +73,8 @@ def describe_event(
             is_estimate = event.usage.is_output_estimated if event.usage else is_forwarded
             tokens = about(event.output_tokens, is_estimate)
             return event.outcome, f"#{event.id} {tenant} after {tokens} tokens ({event.reason})"
+        case ev.ModelStateChanged(state="loaded") if is_forwarded:
+            return "model", f"{event.model} is served by {replica}"
         case ev.ModelStateChanged():
             return "model", _model_change(event, on_replica)
         case ev.ReplicaChanged():

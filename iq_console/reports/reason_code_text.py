@@ -28,8 +28,8 @@ WAIT_REASONS = {
     "loading": ("model loading", "its model is being loaded"),
     "failed": ("model failed", "its model could not be loaded"),
     "swapping": ("model swapping", "its model is being swapped out for another"),
-    "down": ("upstream down", "no upstream of its model is serving"),
     "changing": ("model changing", "its model was changed, and the old version is finishing"),
+    "upstream": ("upstream down", "no upstream of its model is serving"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }
@@ -41,6 +41,15 @@ _RECORDED_WAIT_REASONS = WAIT_REASONS | {
 }
 # These complete the phrase "batch limited by ...", under `--slots auto`.
 BATCH_LIMITS = {"compute": "compute", "memory": "memory", "cap": "the cap"}
+# Each source of an upstream's limit has a short label, and completes "It has 4 slots, ...".
+LIMIT_SOURCES = {
+    "told": ("its own", "which is the number that it reports"),
+    "probing": ("probing", "and more are tried until it makes a request wait"),
+    "measured": ("measured", "which is how many it was seen to run at once"),
+    "memory": ("KV cache", "which is how many its KV cache holds"),
+    "shared": ("shared", "which is what its other clients leave free"),
+    "--slots": ("--slots", "as --slots or the config says"),
+}
 # These complete the sentence "The request ended since ...".
 END_REASONS = {
     "stop": "the model ended its answer",
@@ -62,6 +71,9 @@ END_REASONS = {
     "unlisted": "its model is no longer listed",
     "worker": "the worker died",
     "crash": "the engine kept crashing on it, even when it ran alone",
+    "upstream_error": "its upstream answered with an error, which the response gave",
+    "upstream_lost": "its upstream stopped before the answer was complete",
+    "upstream_refused": "its upstream refused the server's API key or URL",
     "error": "the server met an error, which the response gave",
 }
 _PREEMPTION_LABELS = {

@@ -126,6 +126,9 @@ def _restart_sentences(request: RequestExplanation) -> Iterator[str]:
 
 def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
     for pause in request.pauses[:_MAX_LISTED]:
+        if request.forwarded and pause.reason == "replica":
+            yield f"An upstream did not start it, so it waited {seconds(pause.lasted_s)} more."
+            continue
         if pause.for_tenant:
             other = f"{pause.for_tenant}'s #{pause.for_request}"
             if pause.for_request is None:

@@ -299,6 +299,9 @@ class RequestLog:
             record.pause_cost_s += event.cost_s
         if event.reason == "replica":
             record.losses += 1
+            if record.arrival.forwarded:  # Its upstream did not start it, so it has used no tokens.
+                record.started_s = None
+                record.cached_tokens = 0
 
     def _note_if_overtaken(self, record: ev.RequestRecord) -> None:
         """Records how long a waiting request had waited when a newer one last started before it.

@@ -119,6 +119,7 @@ class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_cla
     replicas: tuple[str, ...] = ()  # On a cluster, the replicas that it ran on, in order.
     restarts: tuple[Restart, ...] = ()
     estimated: tuple[str, ...] = ()  # Which of "prompt", "cached" and "output" no upstream told.
+    forwarded: bool = False  # Its model is an upstream's.
 
 
 class _RunPart(NamedTuple):
@@ -449,6 +450,7 @@ def _explain_admitted(tracker: _WaitTracker) -> RequestExplanation:
         replicas=record.replicas,
         restarts=tuple(tracker.restarts),
         estimated=estimated_counts(arrival, end),
+        forwarded=arrival.forwarded,
     )
 
 

@@ -60,7 +60,7 @@ def draw_events(ui: UiState, events: Iterable[AnyEvent], title: str, height: int
     on_cluster = bool(dashboard.request_log.replicas)
     lines = []
     for event in islice(events, height):
-        _, text = describe_event(event, clustered=on_cluster)
+        _, text = describe_event(event, "", on_cluster, dashboard.request_log.upstreams)
         time = fmt.time_of_day(dashboard.unix_time(event.t))
         lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
     return PaneContent(lines or [Text("None since this screen opened.", "dim")], title)

@@ -144,8 +144,11 @@ def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
     text = f"It {settings.kind}, with {fmt.slots(settings.slots, settings.auto_slots)}. "
     if settings.upstreams:
         gauges = ui.dashboard.upstream_readings.of_model(model.name)
-        places = (f"{name} {limit_label(gauges.get(name))}".strip() for name in settings.upstreams)
-        text = f"It {settings.kind}, on {', and on '.join(places)}."
+        places = (
+            f"{name}, with {limit_label(gauges[name])}" if name in gauges else name
+            for name in settings.upstreams
+        )
+        text = f"It {settings.kind} on {'; and on '.join(places)}."
     elif settings.pinned:
         text += "It is pinned, so it stays loaded."
     elif settings.keep_alive_s is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.text import Text
 
 from iq_console.reports import formatting as fmt
-from iq_console.reports.reason_code_text import replica_state, server_name
+from iq_console.reports.reason_code_text import LIMIT_SOURCES, replica_state, server_name
 from iq_console.screen.panes.event_log import draw_events
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.ui_state import UiState
@@ -44,13 +44,15 @@ _UPSTREAM_EXPLANATIONS: dict[ReplicaState, str] = {
     "loading": "It is not ready yet, and is asked again until it is.",
     "lost": "It is asked again until it answers.",
 }
+_UNKNOWN_SOURCE = ("limit", "which is its limit")  # A newer release's recording may have others.
 
 
 def limit_label(gauges: UpstreamGauges | None) -> str:
-    """Gives an upstream's limit with where it comes from, as in "4 slots (/props)"."""
+    """Gives an upstream's limit with where it comes from, as in "4 slots (measured)"."""
     if gauges is None:
         return ""
-    return f"{fmt.slots(gauges.slots, auto=False)} ({fmt.sanitize(gauges.slots_from)})"
+    label, _ = LIMIT_SOURCES.get(gauges.slots_from, _UNKNOWN_SOURCE)
+    return f"{fmt.slots(gauges.slots, auto=False)} ({label})"
 
 
 def _device(replica: ReplicaChanged) -> str:
@@ -113,7 +115,7 @@ def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
         number_column("KV", 4),
         number_column("tok/s", 5),
         Column("GPU", 9, drop_order=4, align_right=True, shown=has_others),
-        Column("models", FILL, drop_order=2),
+        Column("models", FILL, drop_order=4 if has_upstreams else 2),
     )
     table = Table(columns, width)
     content = PaneContent([table.heading], title, "tok/s: while it is busy")
@@ -170,10 +172,11 @@ def _upstream_sentences(replica: ReplicaChanged, gauges: UpstreamGauges | None) 
         return f"It is {replica_state(replica)}: {replica.why.rstrip('.')}. {text}"
     if gauges is None:
         return text
-    text += f" It has {limit_label(gauges)}."
+    _, source = LIMIT_SOURCES.get(gauges.slots_from, _UNKNOWN_SOURCE)
+    text += f" It has {fmt.slots(gauges.slots, auto=False)}, {source}."
     counts = {"running": gauges.running, "waiting": gauges.waiting}
     told = [f"{count} {state}" for state, count in counts.items() if count is not None]
-    return f"{text} It tells of {' and '.join(told)}, from all its clients." if told else text
+    return f"{text} It reports {' and '.join(told)}, from all its clients." if told else text
 
 
 def draw_history(ui: UiState, width: int, height: int) -> PaneContent:

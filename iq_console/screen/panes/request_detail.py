@@ -31,6 +31,8 @@ def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
     """
     reason = dashboard.wait_reasons()[record.arrival.id]
     if record.phases[-1][1] == "paused" and reason not in _REASONS_SHOWN_OVER_A_PAUSE:
+        if record.arrival.forwarded and record.started_s is None:
+            return "to be sent again"
         preempted_for_request = record.gave_way_to is not None
         if preempted_for_request and record.paused_for == record.arrival.tenant:
             cause = f"#{record.gave_way_to}"

@@ -25,7 +25,7 @@ from scheduler.telemetry.request_log import RequestLog, is_waiting, waited_s
 Value = TypeVar("Value")
 
 # The wait reasons which say that a request's model is not available.
-MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "down", "changing")
+MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "changing", "upstream")
 # The wait reasons that have nothing to do with a shortage of slots or memory.
 _UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", *MODEL_WAIT_REASONS})
 # The Log view leaves these events out, because they are frequent or repeat another event.
@@ -385,7 +385,7 @@ class DashboardState:
         """Returns why each queued request waits, by id, or "" if the server has not said yet."""
         if self._wait_reasons is None:
             unavailable = {
-                model.name: "down" if model.is_down else model.state
+                model.name: "upstream" if model.is_down else model.state
                 for model in self.models()
                 if model.state != "loaded"
             }

@@ -215,5 +215,7 @@ def _measured_settings(dashboard: DashboardState, settings: Settings) -> Setting
     for model in settings.models:
         is_main = model.name == dashboard.main_model
         cost = None if is_main else dashboard.cost_models.get(model.name, model.cost)
-        models.append(replace(model, cost=cost, load_s=load_times_s[model.name] or model.load_s))
+        load_s = load_times_s[model.name] or model.load_s
+        slots = dashboard.settings_for(model.name).slots  # An upstream's are found as it runs.
+        models.append(replace(model, cost=cost, load_s=load_s, slots=slots))
     return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)

@@ -69,7 +69,7 @@ class UpstreamGauges(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An upstream's concurrency limit for one model, and what the upstream tells of its load."""
 
     slots: PositiveCount  # How many of the model's requests it is sent at once.
-    slots_from: str  # Where that number comes from, such as "--slots", "/props" or "measured".
+    slots_from: str  # Where that number comes from, which is "--slots" or a `LimitSource`.
     busy_s: Seconds = 0.0  # For how long the model had a request running, since the last sample.
     # The rest are the upstream's own figures, with any other clients' requests. None was not told.
     running: Count | None = None
