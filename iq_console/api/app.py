@@ -233,6 +233,7 @@ class _Api:
         # For POST /v1/chat/completions, the handler is `create_chat_completion`, in
         # `dialects/openai/chat_completions.py`.
         prepared = endpoint.handler(ctx)
+        assert not isinstance(prepared, Awaitable)
         if isinstance(prepared, PreparedRequest):
             self._service.check_model_files(prepared.generation_request.tasks[0])
         return prepared
@@ -296,6 +297,8 @@ class _Api:
         caller, key_state = self._authenticate(dialect, request.headers)
         ctx = self._context(request, bytearray(), caller, key_state)
         response = endpoint.handler(ctx)
+        if isinstance(response, Awaitable):
+            return await response
         assert isinstance(response, Response)
         return response
 

@@ -7,7 +7,7 @@ either a finished response or a `PreparedRequest`, which has work for the model 
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -87,13 +87,13 @@ class Endpoint(NamedTuple):
     """One HTTP route, with the function that handles it.
 
     The handler normally runs on a thread of the sender's tenant, under the API key's rate limits. A
-    `lightweight` handler reads no body and returns at once, so it runs on the event loop and is not
-    rate limited.
+    `lightweight` handler reads no body and never blocks, so it runs on the event loop, may be a
+    coroutine, and is not rate limited.
     """
 
     method: str
     path: str
-    handler: Handler
+    handler: Handler | Callable[[RequestContext], Awaitable[Response]]
     lightweight: bool = False
 
 

@@ -62,7 +62,11 @@ def colleague_routes(
         status = msgspec.to_builtins(describe_caller(caller, key_state, budgets))
         catalog = restrict_catalog(service.catalog, key_state.models)
         models: list[Json] = [
-            {"id": model.name, "kind": model.settings.kind, "context_length": model.context_tokens}
+            {
+                "id": model.name,
+                "kind": model.settings.kind,
+                "context_length": model.context_tokens or None,
+            }
             for model in catalog.models
         ]
         models += [

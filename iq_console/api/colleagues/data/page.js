@@ -385,7 +385,8 @@ function settingsText(key) {
   if (!client) return "No model is available to you just now.";
   const isKeyless = !session.key;
   const server = { url: BASE_URL, key: isKeyless ? "none" : key, isKeyless };
-  return client.settings({ ...server, model: model.id, context: model.context_length });
+  // Some upstreams do not tell their context, and a small value is the safer one for an agent.
+  return client.settings({ ...server, model: model.id, context: model.context_length ?? 16384 });
 }
 
 function showSettings() {

@@ -55,14 +55,15 @@ def _get_models(ctx: RequestContext) -> Response:
 
 def _describe_model(served_model: ServedModel, service: Service) -> Json:
     context = served_model.context_tokens
+    limits = [limit for limit in (service.max_output_tokens, context) if limit]
     return {
         "id": served_model.name,
         "type": "model",
         "display_name": served_model.name,
         "created_at": iso_timestamp(service.bus.header.started_at),
         "lifecycle": "active",
-        "max_input_tokens": context,
-        "max_tokens": min(service.max_output_tokens or context, context),
+        "max_input_tokens": context or None,
+        "max_tokens": min(limits, default=None),
     }
 
 

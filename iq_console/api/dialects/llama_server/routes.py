@@ -158,7 +158,7 @@ def _total_slots(service: Service, served_model: ServedModel) -> int:
     If none serves it now, the result is the model's configured number of slots.
     """
     serving_slots = sum(
-        instance.settings.slots
+        instance.max_slots
         for instance in service.model_instances()
         if instance.model == served_model.name and instance.accepts_requests
     )

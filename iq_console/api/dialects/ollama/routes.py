@@ -24,6 +24,7 @@ from iq_console.api.dialects.ollama.embedding import embed, legacy_embed
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
 from iq_console.api.dialects.ollama.ndjson_response import error_response
 from iq_console.api.errors import ApiError
+from iq_console.api.forwarding.ollama_listings import read_ollama_entries
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, json_response
 from scheduler.backends.interface import ModelCard
@@ -69,18 +70,20 @@ class _ModelNameBody(Struct):
     stream: bool = True
 
 
-def _list_models(ctx: RequestContext) -> Response:
+async def _list_models(ctx: RequestContext) -> Response:
     """Handles GET /api/tags, which lists each model once under its name and once for each alias."""
+    upstreams_own = await read_ollama_entries(ctx, "/api/tags")
     entries: dict[str, Json] = {}
     for served_model in ctx.catalog.models:
         for name in (served_model.name, *served_model.settings.aliases):
             if name != "*":
-                entries.setdefault(normalize_model_name(name), _list_entry(served_model, name))
+                entry = upstreams_own.get(served_model.name) or _list_entry(served_model, name)
+                entries.setdefault(normalize_model_name(name), entry | _names(name))
     waiting = [_file_entry(model.card, model.settings.name) for model in ctx.catalog.waiting]
     return json_response({"models": [*entries.values(), *waiting]})
 
 
-def _list_loaded_models(ctx: RequestContext) -> Response:
+async def _list_loaded_models(ctx: RequestContext) -> Response:
     """Handles GET /api/ps, which lists the loaded models with their memory and their expiry."""
     service = ctx.service
     first_model = service.bus.header.model
@@ -90,10 +93,11 @@ def _list_loaded_models(ctx: RequestContext) -> Response:
         for instance in service.model_instances()
         if instance.state == "loaded"
     }
-    entries = []
+    upstreams_own = await read_ollama_entries(ctx, "/api/ps")
+    entries = [entry | _names(name) for name, entry in upstreams_own.items() if entry]
     for served_model in ctx.catalog.models:
         instance = loaded.get(served_model.name)
-        if instance is None:
+        if instance is None or served_model.name in upstreams_own:
             continue
         settings = instance.settings
 
@@ -177,15 +181,17 @@ def _list_entry(served_model: ServedModel, name: str) -> Json:
     }
 
 
-def _file_entry(card: ModelCard, name: str) -> Json:
+def _names(name: str) -> Json:
     # Ollama lists every name with a tag, and its clients look a model up in that form.
     has_tag = ":" in name.rpartition("/")[2]
     tagged_name = name if has_tag else f"{name}:latest"
+    return {"name": tagged_name, "model": tagged_name}
+
+
+def _file_entry(card: ModelCard, name: str) -> Json:
     # This is enough to tell one file from another. Hashing the weights would take minutes.
     digest = hashlib.sha256(repr((card.file, card.size_bytes, card.modified_at)).encode())
-    return {
-        "name": tagged_name,
-        "model": tagged_name,
+    return _names(name) | {
         "modified_at": iso_timestamp(card.modified_at),
         "size": card.size_bytes,
         "digest": digest.hexdigest(),

@@ -50,7 +50,7 @@ def _get_models(ctx: RequestContext) -> Response:
 
     def describe(served_model: ServedModel) -> Json:
         return identify(served_model.name) | {
-            "context_length": served_model.context_tokens,
+            "context_length": served_model.context_tokens or None,
             "kind": served_model.settings.kind,
             "aliases": [alias for alias in served_model.settings.aliases if alias != "*"],
         }
