@@ -19,17 +19,17 @@ WAIT_REASONS = {
     "disk": ("disk read", "its prefix is being read from the disk cache"),
     "prefix": ("same prompt", "another request is prefilling the prefix that they share"),
     "share": ("over share", "its tenant has had more than its fair share, so others go first"),
-    "model": (
-        "for its model",
-        "its model is not loaded, is being swapped out, or has no upstream up",
-    ),
-    # The console shows one of the next five in place of "model".
+    "model": ("for its model", "its model is not loaded, or is being swapped out"),
+    # The console shows one of the next four in place of "model".
     "unloaded": ("model not loaded", "its model is not in memory, and waits to be swapped in"),
     "loading": ("model loading", "its model is being loaded"),
     "failed": ("model failed", "its model could not be loaded"),
     "swapping": ("model swapping", "its model is being swapped out for another"),
     "changing": ("model changing", "its model was changed, and the old version is finishing"),
-    "upstream": ("upstream down", "no upstream of its model is serving"),
+    "upstream": ("for its upstream", "its upstream is down, is full, or is running another model"),
+    "down": ("upstream down", "no upstream of its model is serving"),  # Only the console says this.
+    "reserved": ("slot kept free", "the last slot is kept for a short request or another tenant's"),
+    "cache": ("spares the cache", "its prompt would evict conversations that are about to go on"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }

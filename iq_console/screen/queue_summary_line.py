@@ -20,7 +20,7 @@ _MODEL_WAIT_PHRASES = {
     "loading": "which is loading",
     "failed": "which failed to load",
     "swapping": "which is swapping out",
-    "upstream": "whose upstream is down",
+    "down": "whose upstream is down",
     "changing": "which is changing",
 }
 # These diagnoses would only repeat what the line says about the queue.

@@ -25,9 +25,9 @@ from scheduler.telemetry.request_log import RequestLog, is_waiting, waited_s
 Value = TypeVar("Value")
 
 # The wait reasons which say that a request's model is not available.
-MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "changing", "upstream")
+MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "changing", "down")
 # The wait reasons that have nothing to do with a shortage of slots or memory.
-_UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", *MODEL_WAIT_REASONS})
+_UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", "upstream", *MODEL_WAIT_REASONS})
 # The Log view leaves these events out, because they are frequent or repeat another event.
 _UNLOGGED_EVENTS = (ev.Ranked, ev.Snapshot, ev.Prefilled, ev.Controls, ev.Configured, ev.ModelFreed)
 
@@ -304,19 +304,23 @@ class DashboardState:
         """The number of requests that the loaded models can run at once.
 
         If several models are served, an embedding or reranking model counts for the requests that
-        it is running now, and not for its limit.
+        it is running now, and not for its limit. With upstreams, only the models that have
+        requests count, or all if none has.
         """
         models = self.local_models()
         if len(models) == len(self.models()) == 1:
             return models[0].settings.slots * self.request_log.serving_replicas
+        busy = {record.arrival.model for record in self.running()}
+        busy |= {model for _, model, _ in self.waiting_counts()}
+        if busy and self.request_log.upstreams:
+            models = [model for model in models if model.name in busy]
         slots = sum(1 for r in self.running() if r.arrival.inputs and not r.arrival.forwarded)
         slots += sum(
             model.settings.slots * model.loaded_copies
             for model in models
             if model.settings.kind == "generates"
         )
-        running_models = {record.arrival.model for record in self.running()}
-        return slots + self.upstream_readings.total_slots(running_models)
+        return slots + self.upstream_readings.total_slots(busy)
 
     @property
     def batch_limit(self) -> BatchLimit | None:
@@ -385,7 +389,7 @@ class DashboardState:
         """Returns why each queued request waits, by id, or "" if the server has not said yet."""
         if self._wait_reasons is None:
             unavailable = {
-                model.name: "upstream" if model.is_down else model.state
+                model.name: "down" if model.is_down else model.state
                 for model in self.models()
                 if model.state != "loaded"
             }

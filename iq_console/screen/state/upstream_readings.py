@@ -31,10 +31,10 @@ class UpstreamReadings:
         """Returns a model's gauges on each upstream that has reported on it."""
         return {name: gauges[model] for name, gauges in self._gauges.items() if model in gauges}
 
-    def total_slots(self, running_models: Set[str]) -> int:
-        """Sums the limits of the running models. An upstream without one adds its latest limit."""
+    def total_slots(self, models: Set[str]) -> int:
+        """Sums some models' limits. For no models, it sums the latest limit of each upstream."""
         total = 0
         for by_model in self._gauges.values():
-            models = by_model.keys() & running_models or list(by_model)[-1:]
-            total += sum(by_model[model].slots for model in models)
+            counted = by_model.keys() & models if models else list(by_model)[-1:]
+            total += sum(by_model[model].slots for model in counted)
         return total
