@@ -123,8 +123,8 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
     from iq_console.cli.server import doctor_checks as checks
     from iq_console.config.config_file import Config, load_config
     from iq_console.server.models_to_serve import build_model_specs
-    from iq_console.server.upstream_watcher import UpstreamWatcher
-    from iq_console.server.upstreams_to_serve import Upstreams, find_upstreams
+    from iq_console.server.options import ServerOptions
+    from iq_console.server.upstreams_to_serve import Upstreams
 
     flags = build()
     config = Config()
@@ -133,24 +133,20 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
     try:
         config = load_config(flags.config_file)
         flags = build(**flags_from_config(config, flags.config_file, context))
-        typed = command_line_flags(context)
-        upstreams = find_upstreams(
-            flags.upstream_urls,
-            flags.upstream_key_file,
-            config,
-            flags.config_file,
-            UpstreamWatcher(),
+        options = ServerOptions(
+            state_dir=flags.state_dir,
+            engine=flags.engine,
+            models=tuple(flags.models),
+            ollama_store=flags.ollama_store,
+            upstream_urls=tuple(flags.upstream_urls),
+            upstream_key_file=flags.upstream_key_file,
+            config=config,
+            config_file=flags.config_file,
+            command_line_flags=command_line_flags(context),
         )
+        upstreams = options.upstreams
         upstreams.watcher.ask(upstreams.addresses)
-        specs = build_model_specs(
-            flags.models,
-            flags.engine,
-            config,
-            flags.config_file,
-            typed,
-            flags.ollama_store,
-            upstreams,
-        )
+        specs = options.model_specs
     except InferQueueError as error:
         # The config check reports this error, and the other checks go on with a local model.
         config_problem = str(error)
