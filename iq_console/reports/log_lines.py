@@ -112,10 +112,11 @@ def _model_change(event: ev.ModelStateChanged, on_replica: str) -> str:
 
 
 def _replica_change(event: ev.ReplicaChanged) -> str:
-    text = f"replica {event.replica} {event.state}"
     if event.upstream:
         server = reason_code_text.server_name(event, with_version=True)
         text = f"{server} at {event.replica} {reason_code_text.replica_state(event)}"
+        return f"{text}: it {event.why}" if event.why else text
+    text = f"replica {event.replica} {event.state}"
     if event.box and event.state != "waiting":
         text += f" on {event.box}"
     if event.state == "lost":

@@ -63,6 +63,8 @@ def headline_lines(report: Report) -> list[str]:
 def _run_line(report: Report) -> str:
     runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
     models = f"{len(report.models)} models" if len(report.models) > 1 else report.model.name
+    if report.upstream_slots and len(report.models) == 1:
+        (models,) = report.models
     places = [
         f"{name}, {formatting.slots(slots, auto=False)}"
         for name, slots in report.upstream_slots.items()

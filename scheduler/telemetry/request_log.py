@@ -140,9 +140,8 @@ class RequestLog:
 
     @property
     def is_cluster(self) -> bool:
-        """Whether the models run on a cluster. One replica beside upstreams does not count."""
-        upstreams = len(self.upstreams)
-        return len(self.replicas) > (upstreams + 1 if upstreams else 0)
+        """Whether any replica is a cluster's, which has a node or is waiting for one."""
+        return any(one.box or one.state == "waiting" for one in self.replicas.values())
 
     @property
     def all_replicas_down(self) -> bool:

@@ -141,7 +141,8 @@ class ReportBuilder:
         elif isinstance(item, ev.RunStarted):
             self._start_run(item)
         elif isinstance(item, ev.ModelStateChanged):
-            if item.state == "loaded":
+            models = self.runs[-1].settings.models
+            if item.state == "loaded" and not any(item.replica in one.upstreams for one in models):
                 self._model_loads += 1
             self._diagnoser.add_model_change(item)
         elif isinstance(item, ev.Configured):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from iq_console.screen.dialogs import Dialog
 from iq_console.screen.state.ui_state import VIEWS, UiState
 from iq_console.server.operator_command_types import Command
+from scheduler.telemetry.request_log import RequestLog
 
 # Why the console closed: the operator detached or quit, or the server has gone.
 ExitReason = Literal["detach", "gone", "quit"]
@@ -54,12 +55,11 @@ class Action:
     availability: Availability = "always"
     views: tuple[str, ...] = VIEWS
     drop_order: int = 2  # A narrow footer drops the action with the highest number first.
-    is_for_local_models: bool = False  # A server with only upstreams does not offer the action.
+    # An action is not offered on a server where it could not work, such as one of only upstreams.
+    works_on: Callable[[RequestLog], bool] = lambda _: True
 
     def is_available(self, ui: UiState) -> bool:
-        if ui.view not in self.views:
-            return False
-        if self.is_for_local_models and ui.dashboard.request_log.has_only_upstreams:
+        if ui.view not in self.views or not self.works_on(ui.dashboard.request_log):
             return False
         match self.availability:
             case "always":

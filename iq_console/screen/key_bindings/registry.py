@@ -24,10 +24,14 @@ _SCROLL_DESCRIPTIONS = {
     "end": "Move to the bottom",
 }
 
-_people_action = partial(Action, availability="live", views=("people",), drop_order=0)
-_local_action = partial(Action, availability="live", drop_order=0, is_for_local_models=True)
-_model_action = partial(_local_action, views=("models",))
-_replica_action = partial(_local_action, views=("replicas",))
+_row_action = partial(Action, availability="live", drop_order=0)
+_people_action = partial(_row_action, views=("people",))
+_model_action = partial(
+    _row_action, views=("models",), works_on=lambda log: not log.has_only_upstreams
+)
+_replica_action = partial(
+    _row_action, views=("replicas",), works_on=lambda log: log.is_cluster or not log.upstreams
+)
 _live_action = partial(Action, availability="live")
 _replay_action = partial(Action, availability="replay")
 _timeline_action = partial(Action, views=("timeline",))

@@ -41,7 +41,7 @@ _STATE_EXPLANATIONS: dict[ReplicaState, str] = {
 }
 _UPSTREAM_EXPLANATIONS: dict[ReplicaState, str] = {
     "draining": "It finishes its running requests, and is sent no more.",
-    "loading": "It is not ready yet, and is asked again until it is.",
+    "loading": "It is asked again until it is ready.",
     "lost": "It is asked again until it answers.",
 }
 _UNKNOWN_SOURCE = ("limit", "which is its limit")  # A newer release's recording may have others.
@@ -169,7 +169,7 @@ def _upstream_sentences(replica: ReplicaChanged, gauges: UpstreamGauges | None) 
     """Says why an upstream takes no requests, or else its limit and what it tells of its load."""
     text = _UPSTREAM_EXPLANATIONS.get(replica.state, _STATE_EXPLANATIONS[replica.state])
     if replica.why:
-        return f"It is {replica_state(replica)}: {replica.why.rstrip('.')}. {text}"
+        return f"It {replica.why.rstrip('.')}. {text}"
     if gauges is None:
         return text
     _, source = LIMIT_SOURCES.get(gauges.slots_from, _UNKNOWN_SOURCE)

@@ -155,10 +155,10 @@ class DashboardState:
 
     def _apply_sample(self, sample: ev.Sample) -> None:
         self.samples.append(sample)
-        if sample.upstream:
-            self.upstream_readings.add(sample)
-        else:
+        if sample.upstream is None:
             self.disk_usage = sample.disk
+        elif (replica := self.request_log.replicas.get(sample.replica)) and replica.is_working:
+            self.upstream_readings.add(sample)
         if sample.own:
             self.replica_gauges[sample.replica] = sample.own
         if sample.cost:
@@ -299,6 +299,11 @@ class DashboardState:
         latest = filter(None, map(self.upstream_readings.latest, log.replicas))
         return max((one.kv_used for one in latest if one.kv_used is not None), default=None)
 
+    def _busy_models(self) -> set[str]:
+        """Returns the names of the models that have requests in flight."""
+        waited_for = {model for _, model, _ in self.waiting_counts()}
+        return waited_for | {record.arrival.model for record in self.running()}
+
     @property
     def slots(self) -> int:
         """The number of requests that the loaded models can run at once.
@@ -310,8 +315,7 @@ class DashboardState:
         models = self.local_models()
         if len(models) == len(self.models()) == 1:
             return models[0].settings.slots * self.request_log.serving_replicas
-        busy = {record.arrival.model for record in self.running()}
-        busy |= {model for _, model, _ in self.waiting_counts()}
+        busy = self._busy_models()
         if busy and self.request_log.upstreams:
             models = [model for model in models if model.name in busy]
         slots = sum(1 for r in self.running() if r.arrival.inputs and not r.arrival.forwarded)
@@ -328,15 +332,14 @@ class DashboardState:
 
         The value is "compute", "memory", or "cap" for the configured maximum. Replicas report their
         limit only once a second, so it is "memory" whenever a queued request is waiting for memory.
-        It is None as well while the requests that wait are all for upstreams.
+        It is None as well while an upstream's model has requests.
         """
-        local = {model.name: model.settings for model in self.local_models()}
-        if not any(settings.auto_slots for settings in local.values()):
+        if not any(model.settings.auto_slots for model in self.local_models()):
             return None
-        forwarded = {model.name for model in self.models()} - local.keys()
-        reasons = {reason for _, model, reason in self.waiting_counts() if model not in forwarded}
-        if self.queue() and not reasons:
+        forwarded = {model.name for model in self.models() if model.settings.upstreams}
+        if forwarded and forwarded & self._busy_models():
             return None
+        reasons = {reason for _, _, reason in self.waiting_counts()}
         if "memory" in reasons:
             return "memory"
         latest_sizes = {}
