@@ -147,6 +147,7 @@ class Service(ServiceActions):
         self._closing = False
         self._closed: ClosedService | None = None  # This is set once the thread has ended.
         self._relay: RequestRelay | None = None  # After a restart, requests go on through this.
+        self._late_cancels: list[cmd.CancelRequest] = []  # These came during the handover.
         self._waits_for_predictor = True
         self._last_pass_s = time.monotonic()
 
@@ -182,6 +183,7 @@ class Service(ServiceActions):
         self._follow_upstreams()
         self._thread = threading.Thread(target=self._run, name="service", daemon=True)
         self._thread.start()
+        self._upstreams.wait_for_first_probes()
 
     # Submitting requests.
 
@@ -298,6 +300,8 @@ class Service(ServiceActions):
                 self._outputs.hand_over_all(self._relay)
             self._outputs.fail_all(self.failure or "shutdown")
             self._outputs.notify_listeners()
+            for cancel in self._late_cancels:
+                self._closed.handle(cancel)
             while not self._inbox.empty():
                 self._closed.handle(self._inbox.get())
 
@@ -361,6 +365,8 @@ class Service(ServiceActions):
                 self._predictions.handle_reply(reply)
             case cmd.RecordRejection(arrival, reason, limit):
                 self._dispatcher.record_rejection(arrival, reason, limit)
+            case cmd.CancelRequest() if self._relay is not None:
+                self._late_cancels.append(command)
             case cmd.CancelRequest(id, reason, limit):
                 self._outputs.note_limit(id, limit)
                 self._end_requests([id], "cancelled", reason)
@@ -410,6 +416,7 @@ class Service(ServiceActions):
             case cmd.HandOver(relay):
                 self._relay = relay
                 self._closing = True
+                self._dispatch()
                 self._upstreams.close()
             case _:
                 assert_never(command)

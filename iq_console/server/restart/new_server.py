@@ -221,4 +221,6 @@ class Predecessor:
             call = UpstreamCall(task, listener, service.upstream_loop, request.running_on)
             self._calls[old_id] = call
         id = self._own_ids[old_id] = service.adopt(replace(request, task=task), on_update, call)
+        if call is not None and request.handover:  # The rate limit has had these tokens already.
+            task = replace(task, resumed_tokens=range(request.handover.output_tokens))
         adopted.add(task, id, request.index, request.before_s)

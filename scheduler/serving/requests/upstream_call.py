@@ -38,7 +38,7 @@ _LONGEST_RETRY_AFTER_S = 30.0
 # An upstream that seems healthy may refuse one request for ever, which would hold up the others.
 _MAX_REFUSALS = 12
 # A connection that breaks sooner than this was closed as it came, as by a proxy with no server.
-_AT_ONCE_S = 0.1
+_AT_ONCE_S = 0.25
 _MAX_ERROR_BYTES = 1 << 20
 _NOT_TOLD = ev.UpstreamUsage(is_output_estimated=True)
 _NOTHING_RAN = ev.UpstreamUsage(prompt_tokens=0, cached_tokens=0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
 from scheduler.core import events as ev
@@ -25,6 +25,8 @@ from scheduler.serving.requests.output_processor import OutputProcessor
 from scheduler.serving.requests.upstream_call import UpstreamCall
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.upstream.address import UpstreamAddress
+
+_FIRST_PROBE_WAIT_S = 1.0
 
 ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
 
@@ -58,14 +60,14 @@ class UpstreamSetup(NamedTuple):
         UpstreamHandle,
     ]
     settings: Settings  # A server with a local model has them from that model's load instead.
-    loop: asyncio.AbstractEventLoop | None = None  # Without one, a thread is started for one.
+    loop: asyncio.AbstractEventLoop | None = None  # Without one, a background thread has one.
 
 
 class UpstreamManager:
     """Passes on each upstream's coming, going and health to the dispatcher and the event stream.
 
     An upstream that is down stays in the dispatcher as a draining replica, since its streams may
-    go on. Only the service's thread may call this, but any thread may read `states`.
+    go on. Only the service's thread may call this, but for `states`, `loop`, `health` and the wait.
     """
 
     def __init__(
@@ -88,19 +90,21 @@ class UpstreamManager:
         self._followed: tuple[object, object] = (None, None)
         self._leaving: set[str] = set()  # No served model lists these any more.
         self._is_closing = False
+        self._all_probed = threading.Event()
 
-    @cached_property
+    @property
     def loop(self) -> asyncio.AbstractEventLoop:
         """The event loop on which the replicas and their calls run."""
-        if self._setup and self._setup.loop:
-            return self._setup.loop
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="upstreams", daemon=True).start()
-        return loop
+        return (self._setup and self._setup.loop) or _background_loop()
 
     @property
     def all_stopped(self) -> bool:
         return not self._replicas
+
+    def wait_for_first_probes(self) -> None:
+        """Gives the upstreams a moment to answer, so that a new server does not seem unhealthy."""
+        if self.states:
+            self._all_probed.wait(_FIRST_PROBE_WAIT_S)
 
     def health(self, local: ServiceHealth | None) -> ServiceHealth:
         """Returns the server's health, given that of its local replicas if it has any."""
@@ -137,7 +141,7 @@ class UpstreamManager:
                 self._replicas[name].configure(config)
             else:
                 self._start(name, config)
-            self._set_state(name, self.states.get(name, UpstreamChanged()))
+            self._set_state(name, self.states[name])
         self._leaving = self._replicas.keys() - {one.name for m in listed for one in m.upstreams}
 
     def _start(self, name: str, config: UpstreamConfig) -> None:
@@ -145,6 +149,7 @@ class UpstreamManager:
         self._replicas[name] = self._setup.start_replica(
             config, self.loop, self._bus.now, lambda sent: self._post(FromUpstream(name, sent))
         )
+        self._set_state(name, UpstreamChanged())
         self._dispatcher.add_upstream(name)
 
     def _let_go(self, name: str) -> None:
@@ -188,6 +193,8 @@ class UpstreamManager:
         if state == self.states.get(name):
             return
         self.states = {**self.states, name: state}
+        if UpstreamChanged() not in self.states.values():
+            self._all_probed.set()
         is_lost = state.problem and not state.is_loading
         self._publish(name, state, "serving" if state.is_up else "lost" if is_lost else "loading")
         self._publish_status()
@@ -223,3 +230,11 @@ class UpstreamManager:
         self._is_closing = True
         for replica in self._replicas.values():
             replica.send(CommandBatch(self._bus.now(), shut_down=True), {})
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """Returns a loop that lasts as long as the process, since calls outlast a restart's service."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="upstreams", daemon=True).start()
+    return loop

@@ -26,7 +26,6 @@ from scheduler.serving.replica_messages import (
     UpstreamChanged,
     UpstreamMessage,
 )
-from scheduler.serving.replicas.supervisor import STUCK_AFTER_S
 from scheduler.serving.requests.upstream_call import PROGRESS_INTERVAL_S, CallEnd, UpstreamCall
 from scheduler.serving.upstream.upstream_manager import UpstreamConfig
 from scheduler.serving.upstream.upstream_runner import UpstreamRunner
@@ -41,8 +40,12 @@ _LOAD_INTERVAL_S = 0.25
 _BUSY_INTERVAL_S = 0.1
 _SAMPLE_INTERVAL_S = 1.0
 _IDLE_SAMPLE_INTERVAL_S = 5.0
-# A simple server may answer nothing else while it works on one request, so it gets this long.
-_OTHER_STUCK_AFTER_S = 600.0
+# An upstream that has neither replied nor streamed for this long is taken to have lost its calls.
+_HUNG_AFTER_S = 60.0
+# A simple server may answer nothing else while it works on one request, so it gets longer.
+_OTHER_HUNG_AFTER_S = 600.0
+# Any more time between two probes means that this process was itself suspended.
+_LONGEST_PROBE_S = 10.0
 
 
 class UpstreamReplica:
@@ -69,7 +72,8 @@ class UpstreamReplica:
         self._state = UpstreamChanged()
         self._may_send = False
         self._shutting_down = False
-        self._replied_s = clock()  # When a probe last did anything but time out.
+        self._probed_s = clock()
+        self._quiet_s = 0.0  # For how long the upstream has given no sign of life.
         self._refused_until_s = -math.inf
         self._progress_s = self._sample_s = -math.inf
         self._running = asyncio.run_coroutine_threadsafe(self._run(), loop)
@@ -208,6 +212,7 @@ class UpstreamReplica:
             # One that refuses while it runs other requests is only full.
             self._refused_until_s = self._clock() + end.retry_after_s
             self._set_state(UpstreamChanged(self._state.info, end.refusal, is_loading=True))
+            self._probe_now()
         elif end.reason in ("upstream_lost", "upstream_refused"):
             self._probe_now()
 
@@ -232,32 +237,35 @@ class UpstreamReplica:
             except UpstreamError as error:
                 self._note_failed_probe(error)
             else:
-                self._replied_s = self._clock()
-                if self._replied_s >= self._refused_until_s:
+                self._quiet_s = 0.0
+                if self._clock() >= self._refused_until_s:
                     self._set_state(UpstreamChanged(info))
-            is_up = self._state.is_up
+            self._probed_s = self._clock()
             with suppress(TimeoutError):
-                wait_s = _PROBE_INTERVAL_S if is_up else _PROBE_INTERVAL_WHILE_DOWN_S
+                wait_s = _PROBE_INTERVAL_S if self._state.is_up else _PROBE_INTERVAL_WHILE_DOWN_S
                 await asyncio.wait_for(self._probe_wanted.wait(), wait_s)
 
     def _note_failed_probe(self, error: UpstreamError) -> None:
-        now = self._clock()
+        """Marks the upstream as down, and ends its calls once it has long given no sign of life."""
         info = self._state.info
-        heard_s = max([self._replied_s, *(runner.heard_s for runner in self._runners.values())])
-        if error.fault != "silent":
-            self._replied_s = now
-            for runner in self._runners.values():
-                runner.limit.restart()
-        elif now - heard_s < _PROBE_INTERVAL_S:  # It is too busy to reply, but its streams go on.
-            self._set_state(UpstreamChanged(info))
-            return
-        elif now - heard_s > (
-            _OTHER_STUCK_AFTER_S if info and info.kind == "other" else STUCK_AFTER_S
+        runners = self._runners.values()
+        now = self._clock()
+        is_streaming = any(runner.heard_s > now - _PROBE_INTERVAL_S for runner in runners)
+        if is_streaming or error.fault not in ("silent", "down"):
+            self._quiet_s = 0.0
+        else:
+            self._quiet_s += min(now - self._probed_s, _LONGEST_PROBE_S)
+        if self._quiet_s > (
+            _OTHER_HUNG_AFTER_S if info and info.kind == "other" else _HUNG_AFTER_S
         ):
-            for runner in self._runners.values():
-                for call in runner.running_calls:
-                    call.give_up()
-        self._set_state(UpstreamChanged(info, error.cause, error.fault == "loading"))
+            for runner in runners:
+                runner.give_up_calls()
+        if error.fault != "silent":
+            for runner in runners:
+                runner.limit.restart()
+        is_only_busy = is_streaming and error.fault == "silent"
+        problem = "" if is_only_busy else error.cause
+        self._set_state(UpstreamChanged(info, problem, error.fault == "loading"))
 
     async def _poll(self) -> None:
         polled_s = -math.inf

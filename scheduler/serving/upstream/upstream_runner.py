@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Mapping
 
@@ -38,7 +39,7 @@ class UpstreamRunner:
         self.limit = ConcurrencyLimit(cost)
         self.told = UpstreamModel(name="")  # The model as the upstream names and describes it.
         self.has_run_since_sample = False
-        self.heard_s = 0.0  # When the upstream last sent a part of an answer.
+        self.heard_s = -math.inf  # When the upstream last sent a part of an answer.
         self._replica = replica
         self._clock = clock
         self._wake = wake
@@ -46,16 +47,13 @@ class UpstreamRunner:
         self._changed: set[int] = set()
         self._untimed: set[int] = set()
         self._load = UpstreamLoad()
+        self._is_cost_measured = False
         self._reported_limit = self.scheduler.limit
         # These are for the next report and the next sample.
         self._texts: dict[int, str] = {}
         self._generated = 0
         self._busy_s = 0.0
         self._collected_s = 0.0
-
-    @property
-    def running_calls(self) -> list[UpstreamCall]:
-        return [self._calls[id] for id in self.scheduler.running]
 
     def configure(self, model: ServedModel, info: UpstreamInfo | None) -> None:
         """Follows a change in the model's entry, or in what the upstream tells of it."""
@@ -67,6 +65,10 @@ class UpstreamRunner:
             self.told = model.model_on(info)
             self.limit.is_ollama = info.kind == "Ollama"
             self.limit.set_told(self.told.slots)
+
+    def give_up_calls(self) -> None:
+        for id in self.scheduler.running:
+            self._calls[id].give_up()
 
     def note_load(self, load: UpstreamLoad) -> None:
         self._load = load
@@ -90,7 +92,6 @@ class UpstreamRunner:
         prompt = None
         if task.caller.cache_scope is not None and not task.is_embedding_or_rerank:
             tokens = array("i", task.tokens)
-            tokens.extend([0] * (command.resume.generated if command.resume else 0))
             prompt = Prompt(tokens, task.caller.cache_scope, 0, task.conversation.continues)
         self.scheduler.handle(command, self._clock(), prompt)
         if call.running_on:
@@ -163,10 +164,23 @@ class UpstreamRunner:
             self.limit.note_ended(id, now, call.output_tokens if is_timed else None)
         if end.retry_after_s:
             self.scheduler.requeue(id, now, end.retry_after_s)
-        else:
-            self.scheduler.finish(
-                id, now, end.outcome, end.reason, call.output_tokens, call.usage, end.called_tool
-            )
+            return
+        tokens = call.output_tokens
+        if end.outcome == "cancelled" and not (call.task.streams or call.task.input_ends):
+            tokens = self._estimate_unseen_tokens(id, now)
+        self.scheduler.finish(id, now, end.outcome, end.reason, tokens, call.usage, end.called_tool)
+
+    def _estimate_unseen_tokens(self, id: int, now: float) -> int:
+        """Returns how far an answer that does not stream has got, so that leaving is not free."""
+        if not self._is_cost_measured:
+            return 0
+        request = self.scheduler.running[id]
+        cost = self.scheduler.cost
+        prefill_s = cost.prompt_s(request.prompt_tokens - request.cached_tokens)
+        steps = (now - request.state_since_s - prefill_s) / cost.batch_s(
+            len(self.scheduler.running)
+        )
+        return min(max(0, int(steps)) * self.scheduler.answers.get(id, 1), request.spec.max_tokens)
 
     @property
     def has_updates(self) -> bool:
@@ -188,6 +202,7 @@ class UpstreamRunner:
         scheduler = self.scheduler
         steps = self.limit.times.close_period()
         scheduler.cost = self.limit.times.cost
+        self._is_cost_measured |= bool(steps)
         limit = self.limit.limit(now)
         settings = scheduler.view.settings
         gauges = ev.UpstreamGauges(
@@ -196,7 +211,7 @@ class UpstreamRunner:
             busy_s=self._busy_s,
             running=self._load.running,
             waiting=self._load.waiting,
-            kv_used=self._load.kv_used or None,
+            kv_used=None if self._load.waiting is None else self._load.kv_used,
         )
         started_s = min((one.state_since_s for one in scheduler.running.values()), default=now)
         sample = ev.Sample(
