@@ -73,7 +73,8 @@ def _run_line(report: Report) -> str:
         local = f"{report.model.device}, {formatting.slots(report.slots, report.auto_slots)}"
         replicas = len(report.replicas.keys() - report.upstream_slots.keys())
         places.insert(0, f"{local} on each of {replicas} replicas" if replicas > 1 else local)
-    return f"{report.source.upper()} {runs} {report.run}: {models} on {', and on '.join(places)}"
+    where = "; and on ".join(places) or "upstreams that never answered"
+    return f"{report.source.upper()} {runs} {report.run}: {models} on {where}"
 
 
 def _requests_line(report: Report) -> str:

@@ -229,7 +229,7 @@ class ReportBuilder:
         """
         header = self.runs[-1]
         models = header.settings.models
-        has_only_upstreams = bool(self._upstream_slots) and all(one.upstreams for one in models)
+        has_only_upstreams = bool(models) and all(one.upstreams for one in models)
         starvation_s = self._total.starvation_limit_s(starved_after)
 
         def summarize(groups: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
@@ -248,7 +248,7 @@ class ReportBuilder:
             classes=summarize(self._classes),
             tenants=summarize(self._tenants),
             queueing=self._queueing.figures(),
-            kv=self._kv_report(header),
+            kv=self._kv_report(header, has_only_upstreams),
             diagnosis=self._diagnoser.diagnosis(),
             runs=len(self.runs),
             carried_over=self._carried_over,
@@ -262,7 +262,7 @@ class ReportBuilder:
             has_only_upstreams=has_only_upstreams,
         )
 
-    def _kv_report(self, header: ev.RunStarted) -> KvReport:
+    def _kv_report(self, header: ev.RunStarted, has_only_upstreams: bool) -> KvReport:
         settings = header.settings
         token_bytes = header.model.kv_bytes_per_token
         host_token_bytes = settings.pause.unit_bytes if settings.pause else token_bytes

@@ -51,3 +51,22 @@ def test_the_built_in_prompts_are_distinct_and_a_burst_mixes_them():
         12,
         8,
     ]
+
+
+@pytest.mark.usefixtures("no_predictor")
+def test_an_upstream_is_sent_a_chats_turns_and_a_traces_lengths(servers, stand_ins, tmp_path):
+    rows = ['{"turns": ["Please say 2", "More?"]}', '{"prompt_tokens": 40, "output_tokens": 50}']
+    (tmp_path / "rows").write_text("\n".join(rows))
+    upstream = stand_ins("other")
+    options = {"workload": tmp_path / "rows", "traffic": TrafficSpec(think_s=0.0)}
+    server = servers(model=None, upstream_urls=(upstream.url,), max_output_tokens=20, **options)
+    server.stop_when_idle = True
+    assert server.stopped.wait(90)
+    chats = [post.body["messages"] for post in upstream.posts]
+    assert [message["content"] for message in max(chats, key=len)] == [
+        "Please say 2",
+        " w0 w1",
+        "More?",
+    ]
+    (forced,) = (r for r in RecordedRun.read(server.recorder.path).records if r.arrival.forced)
+    assert forced.generated == 20 and 40 <= forced.arrival.prompt_tokens < 50

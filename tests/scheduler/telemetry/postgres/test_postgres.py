@@ -95,6 +95,15 @@ def test_a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused(postgres)
     assert "Upgrade" in cli("import", FORMAT_1_RECORDING, "--db", url).err
 
 
+def test_schema_2_has_an_upstreams_counts_and_says_which_are_estimates(postgres):
+    stored, imported = postgres.new_database(), postgres.new_database()
+    query(stored, (FORMATS / "database-2.sql").read_text())
+    for url in (stored, imported):
+        cli("import", FORMATS / "recording-1-upstreams.jsonl", "--db", url)
+        rows = query(url, "SELECT prompt_tokens, estimated FROM iq_requests ORDER BY request")
+        assert rows[2:] == [(6, ["cached"]), (36, []), (10, ["prompt", "cached", "output"])]
+
+
 def test_hypertables_are_created_if_timescaledbs_functions_exist(postgres):
     """TimescaleDB is not installed, so functions with its signatures record the calls."""
     url = postgres.new_database()
