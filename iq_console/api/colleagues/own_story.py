@@ -28,6 +28,7 @@ _SHOWN_AS_THEY_ARE = (
     *("wait_s", "service_s", "before_s", "started_after_s", "ttft_s"),
     *("found_waiting", "found_running", "wait_reasons", "replicas", "restarts"),
     *("cached_tokens", "restored_tokens", "disk_tokens", "miss", "changed_at", "estimated"),
+    "forwarded",
 )
 _SHOWN_OF_A_PAUSE = ("after_s", "tokens", "reason", "kept", "lasted_s", "kept_tokens")
 

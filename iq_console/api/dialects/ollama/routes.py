@@ -43,7 +43,7 @@ _INFILL_COMMENT = "{# With a `suffix`, it fills in between {{ .Prompt }} and {{ 
 _ALWAYS_SHOWN_PARAMETERS = ("temperature", "top_k", "top_p", "min_p")
 _HOW_TO_ADD_A_MODEL = (
     "Its operator adds one: by `iq-console pull` and `--model`, or by `ollama pull` or "
-    "`ollama create` in the store that `--ollama-store` serves."
+    "`ollama create` on the Ollama that `--ollama-store` or `--upstream` names."
 )
 _NO_ACCOUNTS = (
     "This server has no ollama.com account. To sign in or to push, point OLLAMA_HOST at Ollama."
