@@ -308,9 +308,8 @@ class PrometheusMetrics:
         # An upstream or its model may have been removed.
         self._metrics.replica_up.clear()
         self._metrics.upstream_slots.clear()
-        for model, replica in self._upstream_slots.keys() & self._request_log.models.keys():
-            slots = self._upstream_slots[model, replica]
-            self._metrics.upstream_slots.labels(model, replica).set(slots)
+        for labels in self._upstream_slots.keys() & self._request_log.models.keys():
+            self._metrics.upstream_slots.labels(*labels).set(self._upstream_slots[labels])
         if not replicas:
             return
         states = [replica.state for replica in replicas.values()]

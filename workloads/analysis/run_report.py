@@ -266,9 +266,9 @@ class ReportBuilder:
         settings = header.settings
         token_bytes = header.model.kv_bytes_per_token
         host_token_bytes = settings.pause.unit_bytes if settings.pause else token_bytes
+        local_tokens = 0 if has_only_upstreams else settings.displayed_kv_tokens
         return KvReport(
-            pool_tokens=self._kv_tokens
-            or (0 if self._upstream_slots else settings.displayed_kv_tokens),
+            pool_tokens=self._kv_tokens or local_tokens,
             bytes_per_token=token_bytes,
             running=self._kv_running.use(token_bytes),
             paused=self._kv_paused.use(host_token_bytes),

@@ -245,7 +245,7 @@ class DashboardState:
     def settings_for(self, name: str) -> Settings:
         """Returns the run's settings, with one model's slots and its number of working replicas."""
         assert self.request_log.header is not None
-        settings = replace(self.request_log.header.settings, replicas=1)
+        settings = self.request_log.header.settings
         model = next((one.settings for one in self.models() if one.name == name), None)
         if model is None:
             return settings
@@ -294,10 +294,9 @@ class DashboardState:
         On a server with only upstreams, it is the highest that any of them tells.
         """
         log = self.request_log
-        if not log.has_only_upstreams:
-            return 0.0 if log.all_replicas_down else self.last_sample.kv_running / self.kv_tokens
-        latest = filter(None, map(self.upstream_readings.latest, log.replicas))
-        return max((one.kv_used for one in latest if one.kv_used is not None), default=None)
+        if log.has_only_upstreams:
+            return self.upstream_readings.highest_kv_used()
+        return 0.0 if log.all_replicas_down else self.last_sample.kv_running / self.kv_tokens
 
     def _busy_models(self) -> set[str]:
         """Returns the names of the models that have requests in flight."""

@@ -27,6 +27,11 @@ class UpstreamReadings:
         """Returns an upstream's latest gauges, for whichever of its models."""
         return next(reversed(self._gauges.get(upstream, {}).values()), None)
 
+    def highest_kv_used(self) -> float | None:
+        """Returns the fullest KV cache's fraction in use, or None if no upstream tells its own."""
+        latest = filter(None, map(self.latest, self._gauges))
+        return max((one.kv_used for one in latest if one.kv_used is not None), default=None)
+
     def of_model(self, model: str) -> dict[str, UpstreamGauges]:
         """Returns a model's gauges on each upstream that has reported on it."""
         return {name: gauges[model] for name, gauges in self._gauges.items() if model in gauges}
