@@ -211,7 +211,8 @@ class ConfigReloader:
         self._good_text = text
         with suppress(InferQueueError):  # The header already says that the folder is unwritable.
             self._choices_file.drop_stale_overrides(new)
-        if config == old.config:
+        # An upstream's key may have changed in its own file.
+        if config == old.config and new.upstreams == self._upstreams:
             self._publish_status()
             return
         self._apply_options(new)
@@ -241,7 +242,7 @@ class ConfigReloader:
             elif not edited.config.models:
                 raise InferQueueError(f"{edited.config_file} lists no model. List one.")
         upstreams = edited.upstreams
-        upstreams.watcher.ask_new(upstreams.addresses)
+        upstreams.watcher.ask(set(upstreams.addresses) - set(self._upstreams.addresses))
         if why := upstreams.watcher.why_none_has_answered(upstreams.whole):
             raise InferQueueError(why)
         specs = edited.model_specs

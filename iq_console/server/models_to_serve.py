@@ -19,7 +19,6 @@ from scheduler.errors import InferQueueError
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sources import ollama_store
 from scheduler.serving.registry.catalog import ModelSpec, normalize_model_name
-from scheduler.upstream.address import UpstreamAddress
 
 
 class _RequestedModel(NamedTuple):
@@ -76,18 +75,20 @@ def build_model_specs(
             )
     specs: list[ModelSpec] = []
     for name, source, entry in _requested_models(model_flags, config, store, upstreams):
-        addresses = _upstreams_of(name, source, entry, store, upstreams)
+        addresses = upstreams.by_entry.get(name, ())
         if addresses:
             source = source or entry.source
         elif entry.source and not source:
             source = source_relative_to_config(config_file, entry.source)
-        elif name and not source and store:
-            source = f"ollama:{name}"
-        elif name and not source:
-            header = model_header(name)
-            raise InferQueueError(
-                f"{config_file}: {header} has no `source`. Give it one, or an `upstream`."
-            )
+        if not addresses and upstreams.means_listed_model(source or name):
+            addresses = upstreams.whole
+        elif name and not (source or addresses):
+            if not (store or upstreams.whole):
+                raise InferQueueError(
+                    f"{config_file}: {model_header(name)} has no `source`. Give it one, or an "
+                    "`upstream`."
+                )
+            source, addresses = (f"ollama:{name}", ()) if store else (None, upstreams.whole)
         is_first_local = not addresses and all(spec.upstreams for spec in specs)
         base = engine if is_first_local else engine_for_others
         changes = {
@@ -107,18 +108,6 @@ def build_model_specs(
     if store:
         specs = add_store_models(specs, store, engine_for_others)
     return [_with_slot_limit(spec) for spec in specs]
-
-
-def _upstreams_of(
-    name: str, flag_source: str | None, entry: ModelEntry, store: str | None, upstreams: Upstreams
-) -> Sequence[UpstreamAddress]:
-    """Returns the upstreams that may have a model that the operator lists. A local one has none."""
-    if entry.upstream:
-        return upstreams.by_entry[name]
-    if flag_source:
-        return upstreams.whole if upstreams.means_listed_model(flag_source) else ()
-    is_in_store = store and not upstreams.watcher.has_ever_listed(name)
-    return () if entry.source or is_in_store or not name else upstreams.whole
 
 
 def _with_slot_limit(spec: ModelSpec) -> ModelSpec:

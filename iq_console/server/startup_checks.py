@@ -34,6 +34,7 @@ def check_options(options: ServerOptions, warn: Callable[[str], None]) -> Checke
     find_policy(options.settings.policy)
     if options.cluster:
         options.cluster.check()
+    options.upstream_watcher.ask(options.upstreams.addresses)
     model_specs = _list_models(options, warn)
     choices_file = ChoicesFile(options.state_dir)
     if choices_file.read_error:
@@ -66,9 +67,8 @@ def check_options(options: ServerOptions, warn: Callable[[str], None]) -> Checke
 
 
 def _list_models(options: ServerOptions, warn: Callable[[str], None]) -> list[ModelSpec]:
-    """Asks the upstreams once, and returns the models to serve if they are known by then."""
+    """Returns the models to serve, or none if no `--upstream` has answered yet."""
     upstreams = options.upstreams
-    upstreams.watcher.ask_new(upstreams.addresses)
     if upstreams.watcher.why_none_has_answered(upstreams.whole):
         return []
     model_specs = options.model_specs

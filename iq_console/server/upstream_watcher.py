@@ -8,7 +8,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 
 from scheduler.errors import InferQueueError
 from scheduler.serving.registry.catalog import normalize_model_name
@@ -30,7 +29,7 @@ class UpstreamWatcher:
         self.infos: dict[str, UpstreamInfo] = {}  # By URL, as are the errors.
         self.errors: dict[str, UpstreamError] = {}  # Why the last attempt failed, if it did.
         self._names_seen: set[str] = set()
-        self._asking: threading.Thread | None = None
+        self._threads: dict[UpstreamAddress, threading.Thread] = {}
         self._asked_s = time.monotonic()
 
     def has_ever_listed(self, name: str) -> bool:
@@ -38,21 +37,24 @@ class UpstreamWatcher:
 
     def ask(self, addresses: Collection[UpstreamAddress]) -> None:
         """Asks these upstreams side by side, and returns once each has answered or failed."""
-        with ThreadPoolExecutor(len(addresses) or 1) as threads:
-            list(threads.map(self._ask_one, addresses))
-
-    def ask_new(self, addresses: Collection[UpstreamAddress]) -> None:
-        self.ask([one for one in addresses if one.url not in self.infos | self.errors])
+        for thread in [self._start_asking(address) for address in addresses]:
+            thread.join()
 
     def ask_if_due(self, addresses: Collection[UpstreamAddress]) -> None:
-        """Asks on a thread, so that an upstream that hangs stops nothing else."""
-        is_asking = self._asking is not None and self._asking.is_alive()
-        if addresses and not is_asking and time.monotonic() - self._asked_s >= _ASK_EVERY_S:
+        """Asks without waiting, so that an upstream that hangs holds up nothing else."""
+        if time.monotonic() - self._asked_s >= _ASK_EVERY_S:
             self._asked_s = time.monotonic()
-            self._asking = threading.Thread(
-                target=self.ask, args=(addresses,), name="upstream models", daemon=True
+            for address in addresses:
+                self._start_asking(address)
+
+    def _start_asking(self, address: UpstreamAddress) -> threading.Thread:
+        thread = self._threads.get(address)
+        if thread is None or not thread.is_alive():
+            thread = self._threads[address] = threading.Thread(
+                target=self._ask_one, args=(address,), name="upstream models", daemon=True
             )
-            self._asking.start()
+            thread.start()
+        return thread
 
     def _ask_one(self, address: UpstreamAddress) -> None:
         try:
@@ -77,10 +79,12 @@ class UpstreamWatcher:
         deadline_s = time.monotonic() + _WAIT_FOR_PORT_S
         reported = ""
         while why := self.why_none_has_answered(addresses):
-            faults = {self.errors[one.url].fault for one in addresses}
+            errors = {one.url: self.errors[one.url] for one in addresses}
+            faults = {error.fault for error in errors.values()}
             if forever or "loading" in faults:
                 if why != reported:
-                    report(f"Waiting. {why}")
+                    for url, error in errors.items():
+                        report(f"Waiting for the upstream {url}, which {error.cause}.")
                 reported = why
             elif "down" not in faults or time.monotonic() > deadline_s:
                 raise InferQueueError(why)

@@ -37,7 +37,7 @@ class Upstreams:
         return list(dict.fromkeys(sum(self.by_entry.values(), self.whole)))
 
     def means_listed_model(self, source: str) -> bool:
-        """Whether the value of a `--model` names one of `--upstream`'s models, and no file."""
+        """Whether a model's source names one of `--upstream`'s models, and no file."""
         is_local = source == "mock" or os.path.isfile(source)  # noqa: PTH113
         return bool(self.whole) and not is_local and self.watcher.has_ever_listed(source)
 
@@ -75,8 +75,8 @@ class Upstreams:
             options = replace(engine, name=model.name, model=model.name)
             others.append(ModelSpec(options, upstreams=tuple(found), upstream_model=model))
         specs = [*named, *others][:MAX_MODELS]
-        # As beside Ollama's store, an unknown name may be that of a model that has been removed.
-        if any(info.kind == "Ollama" for info in infos.values()):
+        # An unknown name may be a model's that Ollama has removed, or that is not yet listed.
+        if len(infos) < len(self.whole) or any(info.kind == "Ollama" for info in infos.values()):
             return [replace(spec, needs_exact_name=True) for spec in specs]
         return specs
 

@@ -11,7 +11,7 @@ from iq_console.cli.operate.server_connection import ServerConnection, Timeout
 from iq_console.cli.operate.tenant_names import list_names
 from iq_console.cli.output import print_line, print_message
 from iq_console.server.operator_command_types import LoadModel
-from scheduler.core.events import Log, Mark, ModelFreed, ModelStateChanged, ReplicaChanged
+from scheduler.core.events import Log, Mark, ModelFreed, ModelStateChanged
 from scheduler.core.request import matches_tenant
 from scheduler.core.settings import ModelSettings
 from scheduler.errors import InferQueueError
@@ -50,7 +50,7 @@ def load(model: _Model, timeout: Timeout = _TIMEOUT_S, state_dir: opt.StateDir =
             elif event.state == "loaded":
                 awaited.discard(event.replica)
             elif event.state == "failed":
-                where = f" on replica {event.replica}" if _cluster_replicas(log) else ""
+                where = f" on replica {event.replica}" if log.is_cluster else ""
                 raise InferQueueError(
                     f"{name} failed to load{where}. {event.why}{_pinned_advice(log, event)}"
                 )
@@ -157,20 +157,17 @@ def _refuse_unless_serving(server: ServerConnection) -> None:
     worker = log.statuses.get("worker")
     if not _serving_replicas(log):
         raise InferQueueError(f"No replica is serving. {server.status_hint} says why.")
-    if worker and not worker.ok and not _cluster_replicas(log):
+    if worker and not worker.ok and not log.is_cluster:
         raise InferQueueError(f"The engine is down: {worker.text}. Try again once it is back.")
 
 
 def _serving_replicas(log: RequestLog, *other_states: str) -> set[str]:
-    replicas = _cluster_replicas(log)
-    if not replicas:
+    if not log.is_cluster:
         return {_LOCAL_REPLICA}
-    return {name for name, one in replicas.items() if one.state in ("serving", *other_states)}
-
-
-def _cluster_replicas(log: RequestLog) -> dict[str, ReplicaChanged]:
-    """Returns the replicas that load models here, if the server names them in its events."""
-    return {name: one for name, one in log.replicas.items() if one.upstream is None}
+    serving = {
+        name for name, one in log.replicas.items() if one.state in ("serving", *other_states)
+    }
+    return serving - log.upstreams.keys()
 
 
 def _replicas_with(log: RequestLog, model: str, *states: str) -> set[str]:

@@ -90,7 +90,7 @@ def install_what_is_missing(options: ServerOptions) -> None:
     if not (options.cluster or deferred_install.is_deferred("llama.cpp")):
         return
     upstreams = options.upstreams
-    if options.models and upstreams.whole:  # A `--model` may name one of the upstream's.
+    if options.models or options.config.models:  # Some of them may be an `--upstream`'s.
         upstreams.watcher.ask(upstreams.whole)
         upstreams.watcher.wait_for_any(upstreams.whole, print_message, forever=False)
     local = [spec for spec in options.model_specs if not spec.upstreams]

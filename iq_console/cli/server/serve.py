@@ -211,8 +211,9 @@ def _print_banner(header: ev.RunStarted, options: "ServerOptions") -> None:
     """Prints what is being served: the model, the address, the memory and any warnings."""
     model = header.model
     address = f"{header.url}/v1" if header.url else "no API"
-    if any(one.name == model.name and one.upstreams for one in header.settings.models):
-        print_message(f"{header.source.upper()} {model.name} on {model.device}, {address}")
+    served_by = {one.name: ", ".join(one.upstreams) for one in header.settings.models}
+    if where := served_by.get(model.name):
+        print_message(f"{header.source.upper()} {model.name} on the upstream {where}, {address}")
     else:
         _print_local_model(header, address)
     others = [
@@ -268,6 +269,6 @@ def _log_events(server: "Server") -> None:
             if request_log.ended:
                 print_message(f"{now} {request_log_line(request_log.ended.pop())}")
             elif is_problem or isinstance(event, _LOGGED_EVENTS):
-                kind, text = describe_event(event, clustered=clustered)
+                kind, text = describe_event(event, "", clustered, request_log.upstreams)
                 print_message(f"{now} {kind}: {text}")
         server.run_ended.wait(0.5)

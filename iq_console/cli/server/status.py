@@ -84,7 +84,7 @@ def _read_server(state_dir: Path) -> "LiveSource":
 
 
 def _print_overview(header: RunStarted, dashboard: "DashboardState", ui: "UiState") -> None:
-    from iq_console.screen.header import gauges_line
+    from iq_console.screen.header import device_label, gauges_line
     from iq_console.screen.queue_summary_line import summary_line
 
     controls = dashboard.request_log.controls
@@ -92,7 +92,9 @@ def _print_overview(header: RunStarted, dashboard: "DashboardState", ui: "UiStat
     # The model that the run began with may since have been removed from the config.
     is_listed = any(model.name == header.model.name for model in dashboard.models())
     name = header.model.name if is_listed else dashboard.main_model
-    print_line(f"{dashboard.source_label} {name} on {header.model.device}, {address}", "bold")
+    has_upstreams = bool(dashboard.request_log.upstreams)
+    device = device_label(dashboard, header) if has_upstreams else header.model.device
+    print_line(f"{dashboard.source_label} {name} on {device}, {address}", "bold")
     uptime = formatting.seconds(dashboard.now)
     print_line(f"Up {uptime} as run {header.run}, policy {controls.policy}")
     summary = summary_line(ui, _SUMMARY_WIDTH)
@@ -113,6 +115,8 @@ def _print_holds(dashboard: "DashboardState", locator: list[str]) -> None:
 
 def _print_health(header: RunStarted, dashboard: "DashboardState") -> None:
     """Prints the health of the recorder, database, models, replicas and so on, problems in red."""
+    from iq_console.screen.panes.replicas import limit_label
+
     for part in dashboard.request_log.statuses.values():
         if part.ok:
             print_line(f"ok: {part.part}: {part.text}")
@@ -122,10 +126,14 @@ def _print_health(header: RunStarted, dashboard: "DashboardState") -> None:
         for model in dashboard.models():
             if model.state == "failed":
                 print_line(f"{model.name} failed to load: {model.last_event.why}", "bold red")
+            elif upstreams := ", ".join(model.settings.upstreams):
+                print_line(f"{model.name} is {'down ' if model.is_down else ''}on {upstreams}")
             else:
                 print_line(f"{model.name} is {model.state}")
     for replica in dashboard.request_log.replicas.values():
         _, text = describe_event(replica)
+        if limit := limit_label(dashboard.upstream_readings.latest(replica.replica)):
+            text += f", {limit}"
         print_line(text, "bold red" if replica.state == "lost" else "")
     for line in filter(None, (header.model.warning, *header.model.notices)):
         print_line(line, "yellow")
@@ -214,7 +222,7 @@ def _figures(
         "up_s": dashboard.now,
         "policy": request_log.controls.policy,
         "dial": request_log.controls.dial,
-        "slots": header.settings.slots,
+        "slots": dashboard.slots if request_log.upstreams else header.settings.slots,
         "batch_limit": dashboard.batch_limit,
         "running": len(dashboard.running()),
         "waiting": len(dashboard.queue()),

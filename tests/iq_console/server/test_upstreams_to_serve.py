@@ -1,8 +1,15 @@
 """Which models `--upstream` and the config's `upstream` serve, and with which keys."""
 
-import pytest
-from helpers import free_port
+import os
+import pty
+import subprocess
+import sys
 
+import httpx
+import pytest
+from helpers import COMMAND, cli, free_port, is_ready, until, user
+
+from iq_console.cli.server import first_run
 from iq_console.config.config_file import parse_config
 from iq_console.server.options import ServerOptions
 from iq_console.server.startup_checks import check_options, wait_for_upstream_models
@@ -11,8 +18,21 @@ from scheduler.backends.interface import EngineOptions
 from scheduler.errors import InferQueueError
 from scheduler.serving.registry.catalog_builder import CatalogBuilder
 from scheduler.upstream.address import parse_upstream_url
+from scheduler.upstream.server_info import UpstreamInfo, UpstreamModel
 
 SECRET = "sk-hush"
+# As a `sitecustomize`, this fails and notes each process's import of what an upstream does without.
+WITHOUT_LLAMA_CPP = """
+import pathlib, sys
+
+class Missing:
+    def find_spec(self, name, *_):
+        if name in ("llama_cpp", "ray", "torch"):
+            pathlib.Path(__file__).with_name(f"imported-{name}").touch()
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Missing())
+"""
 
 
 @pytest.fixture
@@ -175,3 +195,77 @@ def test_the_start_waits_for_a_loading_upstream_and_not_for_a_missing_one(
     upstream.stop()
     with pytest.raises(InferQueueError, match="cannot be reached"):
         start()
+
+
+def test_no_model_answers_for_one_that_an_absent_upstream_may_have(stand_ins, options_for):
+    present, absent = stand_ins("vLLM"), stand_ins("vLLM", loading=True)
+    assert catalog_of(options_for(present.url)).find("big").name == "tiny"
+    with pytest.raises(InferQueueError, match="no model 'big'"):
+        catalog_of(options_for(present.url, absent.url)).find("big")
+
+
+@pytest.mark.parametrize(
+    ("host", "typed", "flags"),
+    [
+        ("0.0.0.0", "\n", ["--upstream", "http://127.0.0.1:11434"]),
+        ("localhost:7", "what\n1\n", ["--upstream", "http://localhost:7"]),
+        ("http://[::1]:7/", "2\n", ["--ollama-store", "auto"]),
+        ("", "3\n", []),
+        ("gpu-box:11434", "1\n", []),
+    ],
+)
+def test_a_running_ollama_is_offered_on_this_machine_only(
+    options_for, monkeypatch, host, typed, flags
+):
+    """The probe is replaced, since no test may reach this machine's own Ollama."""
+    ollama = UpstreamInfo(kind="Ollama", models=(UpstreamModel(name="a"),))
+    monkeypatch.setattr("scheduler.upstream.probe.probe_blocking", lambda _: ollama)
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    added = []
+    monkeypatch.setattr(os, "execv", lambda _, words: added.extend(words[len(sys.orig_argv) :]))
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        keys.write(typed.encode())
+        first_run.offer_running_ollama(options_for(models=("mock",)), can_ask=True)
+        assert not added
+        first_run.offer_running_ollama(options_for(), can_ask=True)
+    assert added == flags
+
+
+@pytest.mark.slow
+def test_serve_follows_an_upstreams_models_and_key_without_llama_cpp(stand_ins, tmp_path, config):
+    upstream = stand_ins("vLLM", key=SECRET)
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_LLAMA_CPP)
+    (tmp_path / "key").write_text(SECRET)
+    text = f'[server]\nupstream = "{upstream.url}"\nupstream_key_file = "key"\nstate_dir = "s"\n'
+    config.write_text(text)
+    port = free_port()
+    flags = ["--config", str(config), "--port", str(port), "--predictor", "prompt-length"]
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False, timeout=60)
+    with (
+        client,
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen(
+            [*COMMAND, "serve", *flags, "--kv-tokens", "8", "--gpu-layers", "99"],
+            stderr=log,
+            env=os.environ | {"PYTHONPATH": paths},
+        ) as process,
+    ):
+        try:
+            until(lambda: is_ready(port))
+            assert "A cache salt keeps" in cli("doctor", *flags[:4]).out
+            assert "loads and unloads its own" in cli("unload", "tiny", *flags[:2]).err
+
+            upstream.key, upstream.models = SECRET + "2", ["new"]
+            (tmp_path / "key").write_text(upstream.key)
+            config.touch()
+            until(lambda: [one["id"] for one in client.get("models").json()["data"]] == ["new"])
+            body = {"model": "new", "messages": user("a prompt of well over eight tokens " * 9)}
+            assert client.post("chat/completions", json=body).status_code == 200
+        finally:
+            process.terminate()
+    assert process.returncode == 0 and not list(tmp_path.glob("imported-*"))
+    written = [tmp_path / "log", *(tmp_path / "s" / "recordings").iterdir()]
+    assert not any(SECRET in path.read_text() for path in written)
