@@ -95,7 +95,9 @@ def estimates_note(estimated_tokens: int, cache_estimates: int) -> str:
     parts = [f"{estimated_tokens:,} of the prompt and output tokens"] if estimated_tokens else []
     if cache_estimates:
         parts.append(f"the cache hits of {cache_estimates:,} of the requests")
-    return f"~: estimated, since no upstream told them: {', and '.join(parts)}." if parts else ""
+    return (
+        f"~: estimated, since no upstream reported them: {', and '.join(parts)}." if parts else ""
+    )
 
 
 def percent(value: float | None) -> str:

@@ -153,7 +153,7 @@ def _preemption_sentences(request: RequestExplanation) -> Iterator[str]:
 def _prefix_cache(request: RequestExplanation) -> str:
     hit = f"{request.cached_tokens:,} of its {request.prompt_tokens:,} prompt tokens were cached"
     if "cached" in request.estimated:
-        hit = f"Its upstream has not told of its cache. By estimate, {hit}"
+        hit = f"Its upstream reported no count of cached tokens. By estimate, {hit}"
     if request.restored_tokens:
         hit += f", {request.restored_tokens:,} of them in host memory"
     if request.disk_tokens:

@@ -73,7 +73,7 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
 
     def meter(label: str, fraction: float | None) -> Text:
         if fraction is None:
-            return Text.assemble(f"{label:<13}", ("not told", "dim"))
+            return Text.assemble(f"{label:<13}", ("not reported", "dim"))
         bar = gauge(fraction, max(4, min(30, width - 22)), "red" if fraction > 0.9 else "green")
         return Text.assemble(f"{label:<13}", bar, f" {fraction:.0%}")
 

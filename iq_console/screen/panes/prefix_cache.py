@@ -26,7 +26,7 @@ from scheduler.core.settings import Settings
 from scheduler.telemetry.request_log import estimated_counts
 
 _HIT_RATE_WINDOW_S = 300.0
-_UPSTREAM_CACHES = "Each upstream has its own cache, and does not tell whose tokens it holds."
+_UPSTREAM_CACHES = "Each upstream has its own cache, and does not report whose tokens it holds."
 _RUNNING = Symbol("█", "green")
 _IDLE = Symbol("▓", "cyan")
 _ON_HOST = Symbol("▒", "blue")
@@ -114,7 +114,7 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
 def _upstream_meter(dashboard: DashboardState, bar_width: int) -> Text:
     used = dashboard.kv_used
     if used is None:
-        return Text.assemble("KV    ", ("no upstream tells how full its KV cache is", "dim"))
+        return Text.assemble("KV    ", ("no upstream reports how full its KV cache is", "dim"))
     return Text.assemble("KV    ", gauge(used, bar_width), f" {used:.0%} in the fullest upstream")
 
 

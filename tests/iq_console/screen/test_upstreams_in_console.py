@@ -56,7 +56,7 @@ def test_a_recording_with_upstreams_replays_and_is_reported_without_invented_fig
     run_console(ui, script, (100, 24))
     header = "".join(screens["live"].splitlines()[:3])
     assert "1 of 2 upstreams" in header and "KV" not in header and "cached ~" in header
-    assert "KV cache now not told" in screens["capacity"]
+    assert "KV cache now not reported" in screens["capacity"]
     assert "host" not in screens["cache"].replace("KV  host", "")
     assert "● upstream" in screens["models"] and "! down" in screens["models"]
     report = cli("report", RECORDING).out
