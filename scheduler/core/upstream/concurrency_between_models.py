@@ -50,7 +50,9 @@ class ModelTurns:
                 rivals |= running & loaded
             elif name in held:
                 continue
-            swap_s = models[name].load_s + max((models[r].load_s for r in rivals), default=0.0)
+            swap_s = models[name].times.load_s + max(
+                (models[r].times.load_s for r in rivals), default=0.0
+            )
             turn_s = min(max(_TURN_LOADS * swap_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
             is_due = now - since >= turn_s
             has_turn = rivals & running or (not is_due and rivals & loaded & set(waiting))

@@ -20,14 +20,15 @@ _FEWEST_SAMPLES = 5
 _SHORTEST_HISTORY = 48
 # Requests that are sent within this time may reach the upstream's queue in any order.
 _TIE_S = 0.05
-# A time is never explained better than to this share of it, or worse than to this one.
+# These are relative errors in a request's time: what counts as exact, as an outlier, and at most.
 _LEAST_ERROR = 0.05
-_MOST_ERROR = 1.0
 _OUTLIER_ERROR = 0.2
+_MOST_ERROR = 1.0
 # A number of slots is ruled out if its log-likelihood is this far below the best.
 _RULED_OUT = 3.5
 # Each further request in a batch lengthens a step by at most this share of a step of one.
 _MOST_ROW_COST = 0.5
+# If this share of the requests are proven to have run at once, all are taken to have.
 _NEARLY_ALL = 0.85
 _CANDIDATES = (*range(1, 16), *range(16, 64, 4), *range(64, 1024, 16))
 _sample_fields = attrgetter(
@@ -54,7 +55,7 @@ class SlotsFit(NamedTuple):
 
     best: int
     fewest: int
-    most: float  # This is infinite if it may be that no request has waited.
+    most: int | None  # This is None if it may be that no request has waited.
 
 
 class SlotsFitter:
@@ -85,22 +86,26 @@ class SlotsFitter:
         sent_at, output_at, prompt, steps, in_flight, is_cold = np.array(
             [_sample_fields(sample) for sample in samples]
         ).T
+        ones = np.ones(len(samples))
         scores = {}
         for slots in sorted({*_CANDIDATES, likely, most_sent}):
             if 0 < slots <= most_sent:
                 # A request starts once fewer than `slots` of those ahead of it are left.
                 started_at = np.maximum(sent_at, freed_at[:, slots - 1])
                 slowed = steps * (1 + _MOST_ROW_COST * (np.minimum(in_flight, slots) - 1))
-                loads = is_cold * (started_at == sent_at)
-                work = np.column_stack([np.ones(len(samples)), prompt, steps, slowed, loads])
+                # The time to reach the queue, or to load the model, is hidden by a wait.
+                arrives = started_at == sent_at
+                work = np.column_stack([ones, prompt, steps, slowed, arrives, arrives * is_cold])
                 scores[slots] = _misfit(work, output_at - started_at)
         best = min(scores, key=scores.__getitem__)
         plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
         if plausible[-1] + unplaced < most_sent:
-            return SlotsFit(best, plausible[0], plausible[-1] + unplaced)
+            most = plausible[-1] + unplaced
+            # A large limit is less exact, and one that is too high costs no throughput.
+            return SlotsFit(best if best < 8 else most, plausible[0], most)
         # Among many requests, the waits of a few are too short to show.
         is_near = plausible[0] >= _NEARLY_ALL * most_sent and most_sent in plausible
-        return SlotsFit(best, most_sent if is_near else plausible[0], math.inf)
+        return SlotsFit(best, most_sent if is_near else plausible[0], None)
 
     def _ends_ahead(
         self, samples: list[TimedRequest]

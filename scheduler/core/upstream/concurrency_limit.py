@@ -8,38 +8,28 @@ A limit that was found is tried again at growing intervals, with one request mor
 
 from __future__ import annotations
 
-import math
 from collections import deque
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
 from scheduler.core.cost_model import CostModel
-from scheduler.core.upstream.concurrency_fitting import SlotsFitter, TimedRequest
-from scheduler.core.upstream.step_times import StepTimes
+from scheduler.core.upstream.concurrency_fitting import SlotsFitter
+from scheduler.core.upstream.step_times import SentRequest, StepTimes
 
 _MOST_SLOTS = 1024
-# This many requests are sent before anything is known. Ollama has one slot unless it is told
-# otherwise, so it is first sent only two if they stream, since a stream shows its start at once.
-_FIRST_TRIAL = 5
-# A request that has had no token is taken to wait once the others have had this many each, with
-# one more for each chunk of its prompt, and this long has passed beyond thrice its usual prefill.
-_OVERDUE_STEPS = 8
-_PREFILL_CHUNK_TOKENS = 128
-_OVERDUE_S = 0.3
+_FIRST_TRIAL = 5  # This many requests are sent before anything is known.
+# A trial is given up after this many outputs, and four more for each slot.
+_LONGEST_TRIAL = 12
 # The interval between trials doubles from the first of these to the second. A trial takes the
-# slot that is kept for a short request, so it is rare unless the limit has been higher before.
+# slot that is kept for a short request, so it is rare unless more requests have run before.
 _RETRY_S = (32.0, 256.0)
 _RETRY_AFTER_FALL_S = (4.0, 64.0)
+# A limit falls once this many polls in a row have shown a queue.
+_POLLS_TO_LOWER = 6
 # After a preemption, the KV cache is kept below this share for this long.
 _SAFE_KV_SHARE = 0.9
 _MEMORY_LIMIT_S = 60.0
-_DECODE_SAMPLE_S = 0.25
-# A limit falls once this many polls in a row have shown a queue.
-_POLLS_TO_LOWER = 6
-# A trial that this many outputs have not decided is given up.
-_LONGEST_TRIAL = 12
 
 # "told" is the upstream's own number. "probing" is more than it has been seen to run, so no slot
 # should be kept free. "measured" is what it ran while others waited. "memory" is what its KV
@@ -64,66 +54,46 @@ class Limit(Struct, frozen=True):
     source: LimitSource
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class _Sent(TimedRequest):
-    """A request that has been sent and has not ended."""
-
-    streams: bool
-    has_slot: bool  # The upstream was known to have a slot for it.
-    slot_seconds: float  # `ConcurrencyLimit._slot_seconds` when it was sent.
-    # The time and the step count at which it was sent, or another request last started or ended.
-    still_since: tuple[float, float]
-    generated: int = 0
-
-
 class ConcurrencyLimit:
-    """Follows the limit and the speed of one model of one upstream."""
+    """Follows the limit of one model of one upstream. Its counts include other callers'."""
 
     def __init__(self, prior: CostModel, is_ollama: bool = False) -> None:
         self.times = StepTimes(prior)
-        self.in_flight = 0  # The slots that the sent requests take.
-        self.load_s = 0.0  # How long the model last took to load.
         self.is_ollama = is_ollama
         self._told = 0
-        self._sent: dict[int, _Sent] = {}  # These are in the order of sending.
-        self._silent: dict[int, _Sent] = {}  # Those of them that have had no output.
-        self._streaming = 0  # The slots of the others.
         self._streams = True  # Whether the latest request streams.
-        self._steps = 0.0  # The tokens that a stream would have had, if it had always run.
-        self._slot_seconds = 0.0  # The integral of `in_flight` over time, until `_changed_at`.
-        self._changed_at = 0.0
-        self._decode_since = (0.0, 0.0)  # The time and the step count of the last decode sample.
-        self._output_at = -math.inf  # When a request last had its first output.
-        self._answered_in_flight = 0  # How many were in flight while that request waited for it.
-        self._ended_at = -math.inf
-        self._request_s = 0.0  # A moving mean of the time from sending a request to its end.
-        self._first_token_s = 0.0  # The longest recent time to a first token, without a wait.
         self.restart()
+
+    def restart(self) -> None:
+        """Forgets the limit, since an upstream that was down may be back with other settings."""
+        self.times.is_warm = False
+        self._found = 0  # The last limit that was found. It holds until more than that is proven.
+        self._proven = 0  # The most requests that it has taken without a wait, since then.
+        self._most_running = 0  # The most that it has ever been seen to run.
+        self._retry_s = 0.0
+        self._retry_at = 0.0
+        # These are for an upstream that tells its load.
+        self._load = UpstreamLoad()
+        self._outside = 0  # The requests of other callers.
+        self._outside_at_last_poll = 0
+        self._answered_with = 0  # How many were in flight for an output since the last poll.
+        self._running_with_queue: deque[int] = deque(maxlen=_POLLS_TO_LOWER)
+        self._memory_slots = 0
+        self._preempted_at: float | None = None
+        # These are for one that does not.
+        self._fitter = SlotsFitter()
+        self._outputs_since_fit = 0
+        self._outputs_in_trial = 0
+
+    @property
+    def in_flight(self) -> int:
+        """The slots that the sent requests take."""
+        return self.times.in_flight
 
     @property
     def is_loaded(self) -> bool:
         """Whether the model is in the upstream's memory, or is being loaded into it."""
-        return self._load.is_loaded or self._is_warm
-
-    def restart(self) -> None:
-        """Forgets the limit, since an upstream that was down may be back with other settings."""
-        self._is_warm = False  # The model is known to be ready to run requests.
-        self._proven = 0  # The most requests that have been seen to run since a limit was found.
-        self._found = 0  # The last limit that was found. It holds until more than that is proven.
-        self._most_running = 0
-        self._retry_s = 0.0
-        self._retry_at = math.inf
-        self._load = UpstreamLoad()
-        self._outside = 0  # The requests of other callers.
-        self._outside_at_last_poll = 0
-        # The running requests at each of the latest polls, if all of those showed a queue.
-        self._running_with_queue: deque[int] = deque(maxlen=_POLLS_TO_LOWER)
-        self._polled_at = -math.inf
-        self._memory_slots = 0
-        self._memory_until = -math.inf
-        self._fitter = SlotsFitter()
-        self._unfitted = 0  # The outputs since the last fit.
-        self._undecided = 0  # The outputs in this trial.
+        return self._load.is_loaded or self.times.is_warm
 
     def set_told(self, slots: int) -> None:
         """Sets the number of slots that the upstream tells, where 0 means that it tells none."""
@@ -138,52 +108,24 @@ class ConcurrencyLimit:
 
         `streams` says that its tokens will come as they are generated.
         """
-        self._before_change(now)
         if self.is_ollama:
             answers = 1  # Ollama gives one answer, however many are asked for.
-        self.in_flight += answers
-        self._streams = streams
-        self._sent[id] = self._silent[id] = sent = _Sent(
-            sent_at=now,
-            prompt_tokens=prompt_tokens,
-            answers=answers,
-            is_cold=not self._is_warm,
-            streams=streams,
-            has_slot=self.in_flight + self._outside <= max(self._proven, self._told, answers),
-            slot_seconds=self._slot_seconds,
-            still_since=(now, self._steps),
-        )
+        others = self.in_flight + self._outside
+        has_slot = not others or others + answers <= max(self._proven, self._told)
+        sent = self.times.add(id, now, prompt_tokens, streams, answers, has_slot)
         self._fitter.add(sent, self.in_flight)
+        self._streams = streams
 
     def note_tokens(self, id: int, now: float, generated: int) -> None:
         """Records how many tokens a request has streamed so far."""
-        sent = self._sent[id]
-        if generated <= sent.generated or not sent.streams:
-            return
-        if sent.generated:
-            self._steps += (generated - sent.generated) / self._streaming
-        else:
-            self._before_change(now)
-            self._streaming += sent.answers
-            self._note_running(self._streaming)
-            self._note_first_output(id, now, 0)
-        sent.generated = generated
+        if sent := self.times.note_tokens(id, now, generated):
+            self._note_running(self.times.streaming)
+            self._note_output(sent, now)
 
     def note_ended(self, id: int, now: float, output_tokens: int | None) -> None:
         """Records a request's end. `output_tokens` is None if it failed or was cancelled."""
-        self._before_change(now)
-        sent = self._sent[id]
-        sent.ended_at = now
-        if sent.generated:
-            self._streaming -= sent.answers
-        elif output_tokens is not None:
-            self._note_first_output(id, now, output_tokens)
-        self._ended_at = now
-        self._request_s += (now - sent.sent_at - self._request_s) / 4
-        self._silent.pop(id, None)
-        del self._sent[id]
-        self.in_flight -= sent.answers
-        self._reset_waits(now)
+        if sent := self.times.end(id, now, output_tokens, max(self._proven, self._told)):
+            self._note_output(sent, now)
 
     def note_refused(self, id: int, now: float) -> None:
         """Records that the upstream refused a request as one too many, with a 429 or a 503."""
@@ -194,81 +136,82 @@ class ConcurrencyLimit:
         """Records what the upstream has just told of its load."""
         last, self._load = self._load, load
         # Ollama lists a model as it starts to load it, and under only one of the model's names.
-        if not self.in_flight:
-            self._is_warm = load.is_loaded
+        if not self.in_flight or (last.is_loaded and not load.is_loaded):
+            self.times.is_warm = load.is_loaded
         if load.running is None:
             self._outside = self._outside_at_last_poll = 0
             return
         waiting = load.waiting
         if waiting is None:
-            waiting = self._overdue(now) if load.running >= self._told else 0
+            waiting = self.times.overdue(now) if load.running >= self._told else 0
         # Requests start and end while a poll is under way, so it takes two polls to show others.
         outside = max(0, load.running + waiting - self.in_flight)
         self._outside = min(outside, self._outside_at_last_poll)
         self._outside_at_last_poll = outside
         self._note_running(load.running)
-        if load.waiting == 0 == last.waiting and self._output_at > self._polled_at:
+        if load.waiting == 0 == last.waiting:
             # Short requests spend much of their time outside the engine, without waiting.
-            self._proven = max(self._proven, self._answered_in_flight)
-        self._polled_at = now
+            self._proven = max(self._proven, self._answered_with + self._outside)
+        self._answered_with = 0
         if last.running is not None and load.preemptions > last.preemptions:
-            self._memory_until = now + _MEMORY_LIMIT_S
+            self._preempted_at = now
         if load.running:
             self._memory_slots = int(load.running * _SAFE_KV_SHARE / max(load.kv_used, 1e-3))
-        self._follow_queue(load, now)
-
-    def _follow_queue(self, load: UpstreamLoad, now: float) -> None:
-        """Decides a trial by the upstream's own queue, which also shows when a limit has fallen."""
         polls = self._running_with_queue
-        if load.waiting and load.running:
-            # A queue also forms for a moment while prompts are prefilled, and then more are run.
-            polls.append(load.running)
-            most = max(polls)
-            if (polls.count(most) > 1 and most >= self._proven) or len(polls) == polls.maxlen:
-                self._settle(most, now, is_sure=polls.count(most) > 3 and load.kv_used < 0.5)
-        else:
+        if not (load.waiting and load.running):
             polls.clear()
+            return
+        # A queue also forms while prompts are prefilled, but then the running requests change.
+        polls.append(load.running)
+        most = max(polls)
+        if (polls.count(most) > 1 and most >= self._proven) or len(polls) == _POLLS_TO_LOWER:
+            self._settle(most, now, is_sure=polls.count(most) > 3 and load.kv_used < 0.5)
 
     def limit(self, now: float) -> Limit:
-        """Returns the limit as it is now. It may change with any call, and as time passes."""
-        if now - self._decode_since[0] >= _DECODE_SAMPLE_S:
-            self._sample_decode(now)
-        if self._load.running is None and (overdue := self._overdue(now)):
-            self._settle(self.in_flight - overdue, now)
-        limit = self._limit_for_all_callers(now)
-        if self._told and limit.slots >= self._told:
-            limit = Limit(self._told, "told")
-        if now < self._memory_until and self._memory_slots < limit.slots:
-            limit = Limit(self._memory_slots, "memory")
-        if self._outside:
-            source: LimitSource = "probing" if limit.source == "probing" else "shared"
-            limit = Limit(limit.slots - self._outside, source)
-        return Limit(min(max(1, limit.slots), _MOST_SLOTS), limit.source)
+        """Returns the limit for our own requests. It may change with any call, and with time."""
+        if self._load.running is None and (overdue := self.times.overdue(now)):
+            self._settle(max(1, self.in_flight - overdue), now, is_sure=True)
+        source: LimitSource = "probing"
+        if not self._is_settled:
+            slots = self._told or self._next_trial()
+        elif now >= self._retry_at and self.in_flight + self._outside >= self._found:
+            slots = self._found + 1 + self._found // 16
+        else:
+            slots, source = self._found, "measured"
+        if 0 < self._told <= slots:
+            slots, source = self._told, "told"
+        was_preempted = (
+            self._preempted_at is not None and now < self._preempted_at + _MEMORY_LIMIT_S
+        )
+        if was_preempted and self._memory_slots < slots:
+            slots, source = self._memory_slots, "memory"
+        if self._outside and source != "probing":
+            source = "shared"
+        return Limit(min(max(1, slots - self._outside), _MOST_SLOTS), source)
 
     @property
     def _is_settled(self) -> bool:
         return self._found >= max(1, self._proven)
 
-    def _limit_for_all_callers(self, now: float) -> Limit:
+    def _next_trial(self) -> int:
         proven = self._proven
-        if self._is_settled:
-            if now >= self._retry_at and self.in_flight + self._outside >= self._found:
-                return Limit(self._found + 1 + self._found // 16, "probing")
-            return Limit(self._found, "measured")
-        if self._told:
-            return Limit(self._told, "told")
         # Limits are mostly powers of two, so one more than that leaves only one request waiting.
-        slots = 2 ** (proven - 1).bit_length() + 1
+        slots = (1 << (proven - 1).bit_length()) + 1
         if self._found:
-            return Limit(min(slots, 2 * proven - self._found), "probing")
-        if self.is_ollama and proven < 8 and self._streams:
-            return Limit(max(2, proven + 1), "probing")
-        if not self.is_ollama and self._load.running is None and not self._streams and proven > 4:
-            # Each round of this trial takes a whole answer, so it makes fewer rounds.
-            slots = 2 * slots - 1
-        return Limit(max(slots, _FIRST_TRIAL), "probing")
+            return min(slots, 2 * proven - self._found)
+        if self.is_ollama and self._streams and proven < 8:
+            # Ollama has few slots, and a stream soon shows that it has one.
+            return max(2, proven + 1)
+        if not self.is_ollama and not self._streams and self._load.running is None and proven > 4:
+            # Each round takes a whole answer, so there are fewer rounds.
+            return 2 * slots - 1
+        return max(slots, _FIRST_TRIAL)
 
-    def _settle(self, slots: int, now: float, is_sure: bool = True) -> None:
+    def _note_running(self, slots: int) -> None:
+        self._proven = max(self._proven, slots)
+        self._most_running = max(self._most_running, slots)
+
+    def _settle(self, slots: int, now: float, is_sure: bool) -> None:
         """Records that a request waited while this many ran. `is_sure` blames a lack of slots."""
         if not self._is_settled or slots < self._found:
             self._found = self._proven = slots
@@ -277,101 +220,42 @@ class ConcurrencyLimit:
             self._retry_s *= 2
         elif not is_sure:
             return
-        if not is_sure:
-            least_s, most_s = 1 + 2 * self._request_s, 16 + 8 * self._request_s
-        else:
+        if is_sure:
             least_s, most_s = _RETRY_AFTER_FALL_S if slots < self._most_running else _RETRY_S
+        else:
+            # A limit that comes from prefill or from memory changes with the traffic.
+            least_s, most_s = 1 + 2 * self.times.request_s, 16 + 8 * self.times.request_s
         self._retry_s = min(max(self._retry_s, least_s), most_s)
         self._retry_at = now + self._retry_s
-        self._undecided = 0
+        self._outputs_in_trial = 0
 
-    def _note_running(self, slots: int) -> None:
-        self._proven = max(self._proven, slots)
-        self._most_running = max(self._most_running, slots)
-
-    def _overdue(self, now: float) -> int:
-        """Returns the slots of the requests that evidently wait, while earlier ones stream."""
-        overdue = 0
-        prompt_tokens = 0
-        for sent in self._silent.values():
-            prompt_tokens += sent.prompt_tokens
-            since, steps = sent.still_since
-            if overdue or (
-                sent.streams
-                and self._steps - steps > _OVERDUE_STEPS + prompt_tokens / _PREFILL_CHUNK_TOKENS
-                and now - since > _OVERDUE_S + 1.5 * self._first_token_s
-                and now - since > 2 * self.times.cost.prompt_s(prompt_tokens)
-            ):
-                overdue += sent.answers
-        return overdue
-
-    def _reset_waits(self, now: float) -> None:
-        for sent in self._silent.values():
-            sent.still_since = (now, self._steps)
-
-    def _note_first_output(self, id: int, now: float, output_tokens: int) -> None:
-        """Learns from a request's first token, or from its whole answer of `output_tokens`."""
-        sent = self._silent.pop(id)
-        seconds = max(now - sent.sent_at, 1e-6)
-        sent.output_at = now
-        sent.steps = output_tokens / sent.answers
-        sent.in_flight = (self._slot_seconds - sent.slot_seconds) / seconds
-        self._answered_in_flight = int(min(sent.in_flight + 0.5, self.in_flight))
-        if not self._is_warm:
-            self.load_s = max(0.0, seconds - sent.steps * self.times.cost.batch_s(1))
-        elif not sent.is_cold and (sent.has_slot or self._ended_at < sent.sent_at):
-            if sent.steps:
-                rows = max(1, round(min(sent.in_flight, max(self._proven, self._told))))
-                self.times.add_whole_answer(rows, sent.prompt_tokens, sent.steps, seconds)
-            else:
-                # Prompts that arrive together are prefilled one after another.
-                self.times.add_prefill(sent.prompt_tokens, min(seconds, now - self._output_at))
-                self._first_token_s = max(seconds, 0.8 * self._first_token_s)
-        self._is_warm = True
-        self._output_at = now
-        self._reset_waits(now)
-        if not self._told and self._load.running is None:
-            self._fit_slots(sent, now)
-
-    def _fit_slots(self, sent: _Sent, now: float) -> None:
+    def _note_output(self, sent: SentRequest, now: float) -> None:
         """Decides a trial by the times of the outputs, which also show when a limit has fallen."""
-        self._unfitted += 1
-        self._undecided += not sent.has_slot
+        self._answered_with = min(round(sent.in_flight), self.in_flight + 1)
+        if self._told or self._load.running is not None:
+            return
+        self._outputs_since_fit += 1
+        self._outputs_in_trial += not sent.has_slot
         is_trial = not self._is_settled or now >= self._retry_at
         if sent.streams and (sent.has_slot or not is_trial):
             return
-        if self._unfitted < (self._proven // 8 if is_trial else max(8, self._proven)):
+        if self._outputs_since_fit < (self._proven // 8 if is_trial else max(8, self._proven)):
             return
-        self._unfitted = 0
+        self._outputs_since_fit = 0
         fit = self._fitter.fit(self._proven)
         if fit is None:
             return
-        # Streams show how many ran, and their first tokens also wait for others' prefill.
-        # A limit that is too high costs no throughput, and a later fit can lower it.
-        slots = int(fit.most) if fit.best + 1 < fit.most < math.inf else fit.best
-        slots = max(slots, self._proven) if sent.streams else slots
-        if fit.fewest > self._proven and is_trial:
-            self._proven = fit.fewest
-            self._undecided = 0
-        has_fallen = fit.most < self._proven and not sent.streams
-        is_over = fit.most < math.inf or self._undecided > _LONGEST_TRIAL + 4 * self._proven
-        if has_fallen or (is_trial and not sent.has_slot and is_over):
+        # Streams show how many run, unless some are always before their first token.
+        slots = self._proven
+        if not sent.streams or self.times.first_token_s * self.in_flight > self.times.request_s:
+            # A stream also waits for others' prefill, which looks like a lack of slots.
+            slots = max(fit.best, self._most_running if sent.streams else 1)
+            if is_trial and fit.fewest > self._proven:
+                self._proven = fit.fewest
+                self._outputs_in_trial = 0
+        has_fallen = fit.most is not None and fit.most < self._proven and not sent.streams
+        is_decided = fit.most is not None and fit.fewest <= slots
+        is_too_long = self._outputs_in_trial > _LONGEST_TRIAL + 4 * self._proven
+        if has_fallen or (is_trial and not sent.has_slot and (is_decided or is_too_long)):
             self._proven = max(self._proven, slots)
-            self._settle(slots, now, is_sure=fit.fewest == fit.most)
-
-    def _before_change(self, now: float) -> None:
-        self._sample_decode(now)
-        self._slot_seconds += self.in_flight * (now - self._changed_at)
-        self._changed_at = now
-
-    def _sample_decode(self, now: float) -> None:
-        """Times the steps since the last sample, unless a prefill may have slowed them."""
-        since, steps = self._decode_since
-        self._decode_since = (now, self._steps)
-        if self._steps == steps:
-            return
-        overdue = self._overdue(now)
-        if sum(sent.answers for sent in self._silent.values() if sent.streams) <= overdue:
-            context = sum(sent.prompt_tokens + sent.generated for sent in self._sent.values())
-            batch = self.in_flight - overdue
-            self.times.add_decode(batch, context, self._steps - steps, now - since)
+            self._settle(slots, now, is_sure=fit.fewest == fit.most == slots)
