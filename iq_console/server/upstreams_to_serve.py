@@ -50,7 +50,7 @@ class Upstreams:
 
     def _find(self, spec: ModelSpec, address: UpstreamAddress) -> UpstreamModel | None:
         info = self.watcher.infos.get(address.url)
-        return info and find_upstream_model(info, spec.label, spec.engine.model)
+        return find_upstream_model(info, spec.label, spec.engine.model) if info else None
 
     def add_listed_models(
         self, named: Sequence[ModelSpec], engine: EngineOptions

@@ -42,7 +42,8 @@ def offer_running_ollama(options: ServerOptions, can_ask: bool) -> None:
     With `can_ask`, the operator chooses. The command then runs again with the chosen flags, so
     that a restart has them too.
     """
-    if options.has_model_flag or options.config.models or not (url := _local_ollama_url()):
+    url = _local_ollama_url()
+    if options.has_model_flag or options.config.models or not url:
         return
     from scheduler.upstream.address import UpstreamAddress, parse_upstream_url
     from scheduler.upstream.probe import probe_blocking

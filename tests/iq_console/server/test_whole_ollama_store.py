@@ -4,7 +4,6 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 from helpers import CHAT, cli, events_of, http, phases, until, user
@@ -15,6 +14,7 @@ from benchmarks.synthetic_models.gguf_writer import write_gguf
 from iq_console.config.config_file import Config, ModelEntry
 from iq_console.server.models_to_serve import build_model_specs
 from iq_console.server.ollama_store_models import StoreWatcher
+from iq_console.server.options import ServerOptions
 from iq_console.server.parent_process.descriptor_channel import DescriptorChannel, socket_pair
 from iq_console.server.restart import messages as msg
 from iq_console.server.restart.new_server import Predecessor
@@ -189,7 +189,7 @@ def test_a_restart_checks_and_opens_only_the_models_in_use(store, tmp_path):
     store.add("junk", model=b"GGUF")
     store.add("idle", model=store.weights(1))
     store.add("busy", model=store.weights(2))
-    options = SimpleNamespace(host="box", port=1, state_dir=tmp_path)
+    options = ServerOptions(host="box", port=1, state_dir=tmp_path)
     old_end, new_end = socket_pair()
     old = DescriptorChannel(old_end, msg.ToOldServer)
     in_use = ("busy:latest", "removed:latest")
