@@ -148,6 +148,15 @@ class SetBatchSize(Struct, frozen=True, tag=True):
     batch_size: BatchSize
 
 
+class SetBacklog(Struct, frozen=True, tag=True):
+    """Tells an upstream's scheduler how long a queue another API key's request would find.
+
+    It is 0 on a server with no second key.
+    """
+
+    requests: float  # The model's waiting requests, for each of its upstreams.
+
+
 class SetFairShares(Struct, frozen=True, tag=True):
     """Tells a replica how much work each active tenant has received from all replicas together.
 
@@ -187,6 +196,7 @@ Command = (
     | AbortRequest
     | SetControls
     | SetBatchSize
+    | SetBacklog
     | SetFairShares
     | SetReuseForecast
     | LoadModel

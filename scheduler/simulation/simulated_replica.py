@@ -27,6 +27,7 @@ from scheduler.core.schedule.command_handler import (
 from scheduler.core.scheduler_commands import AddRequest, Command
 from scheduler.core.settings import ModelSettings, Settings
 from scheduler.core.step_plan import RequestOutput, StepPlan, StepResult
+from scheduler.core.upstream.scheduler import UpstreamScheduler
 from scheduler.policies import BASELINES, LIVE
 from scheduler.simulation.simulated_disk import SimulatedDisk
 from scheduler.simulation.simulated_drafts import DraftPattern, DraftSpeed, draft_speeds
@@ -209,6 +210,7 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         self._running: MultiStep | None = None  # These are the steps of the scheduled plan.
         self._began_s = 0.0
         self._load: SimulatedLoad | None = None
+        self._upstreams: list[UpstreamScheduler] = []
         self.disk = SimulatedDisk(settings, self.schedulers)
 
         # As on a live replica, the models that have a KV cache share the host memory evenly.
@@ -216,13 +218,15 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         host_tokens = settings.host_tokens and settings.host_tokens // max(1, len(generating))
         for model, model_settings in models.items():
             own_settings = replace(settings.for_model(model_settings), host_tokens=host_tokens)
-            scheduler = make_scheduler(
-                model_settings.kind, name, own_settings, LIVE | BASELINES, costs[model]
-            )
+            arguments = (name, own_settings, LIVE | BASELINES, costs[model])
+            if model_settings.upstreams:
+                self.schedulers[model] = upstream = UpstreamScheduler(*arguments)
+                self._upstreams.append(upstream)
+                continue
+            self.schedulers[model] = scheduler = make_scheduler(model_settings.kind, *arguments)
             scheduler.loaded = model in loaded
             if settings.disk_tokens and settings.cached_prefixes:
                 scheduler.use_disk(DiskTier(scheduler.kv_cache, self.disk.index, model))
-            self.schedulers[model] = scheduler
 
     @property
     def is_busy(self) -> bool:
@@ -234,9 +238,18 @@ class SimulatedReplica(ReplicaCommandHandler[Prompt | None]):
         return any(map(_HAS_UPDATES, self.schedulers.values()))
 
     @property
+    def next_check_s(self) -> float:
+        """When a job of the disk ends, or a request that was held back may start."""
+        next_s = self.disk.next_end_s
+        for scheduler in self._upstreams:
+            if scheduler.requests:
+                next_s = min(next_s, scheduler.next_check_s)
+        return next_s
+
+    @property
     def next_background_end_s(self) -> float:
-        """When a model load or a job of the disk next needs this replica's attention."""
-        return self.loaded_at_s if self.is_busy else min(self.loaded_at_s, self.disk.next_end_s)
+        """When something other than a step next needs this replica's attention."""
+        return self.loaded_at_s if self.is_busy else min(self.loaded_at_s, self.next_check_s)
 
     def post(
         self, model: str, command: Command, prompts: Mapping[int, Prompt | None], now: float

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch.dispatcher import Dispatcher
+from scheduler.core.kvcache.tenant_quotas import key_of
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.queueing.policy import FOREVER, Policy
 from scheduler.core.replicas.model_instance import (
@@ -130,8 +131,7 @@ class Simulation:
 
         Without it, or if the settings have only one model, each starts with the first model.
         """
-        if len(settings.models) == 1 and settings.models[0].kind == "generates":
-            settings = replace(settings, models=())  # The settings' own sizes then apply to it.
+        settings = _with_simulated_models(settings)
         speculates = any(request.draft_guesses[0] for request in requests)
         settings = replace(settings, draft_rows=max_draft_rows(settings.slots) if speculates else 0)
         self.now = 0.0
@@ -145,12 +145,13 @@ class Simulation:
         self._dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
         self._models = dict(self._dispatcher.models)
         costs = {model: self._dispatcher.cost_of(model) for model in self._models}
+        self._dispatcher.has_several_keys = len({key_of(each.tenant) for each in requests}) > 1
         self.replicas: dict[str, SimulatedReplica] = {}
+        local = {name: model for name, model in self._models.items() if not model.upstreams}
         if not (loaded and settings.models):
-            first_model = next(iter(self._models))
-            loaded = [[first_model] for _ in range(settings.replicas)]
+            loaded = [list(local)[:1] for _ in range(settings.replicas)]
         info = LoadedModelInfo(offload_size=settings.pause)
-        for index in range(settings.replicas):
+        for index in range(settings.replicas if local else 0):
             name = str(index + 1)
             first, *others = loaded[index] or [""]  # Beside named models, "" stands for none.
             self._dispatcher.add_replica(name, info, first)
@@ -158,8 +159,12 @@ class Simulation:
                 load_s = self._models[model].load_s
                 self._dispatcher.model_loaded(instance_name(name, model), info, load_s, self.now)
             self.replicas[name] = SimulatedReplica(
-                name, self._models, loaded[index], costs, settings, self._truth
+                name, local, loaded[index], costs, settings, self._truth
             )
+        for name in dict.fromkeys(name for model in settings.models for name in model.upstreams):
+            own = {model.name: model for model in settings.models if name in model.upstreams}
+            self._dispatcher.add_upstream(name)
+            self.replicas[name] = SimulatedReplica(name, own, own, costs, settings, self._truth)
         # The replicas that have had a command or finished their steps since they last scheduled.
         self._to_schedule = dict(self.replicas)
 
@@ -408,7 +413,7 @@ class Simulation:
                 finished.append(replica)
                 self._to_schedule[name] = replica
         for name, replica in self.replicas.items():
-            if replica.disk.next_end_s <= then_s:
+            if replica.next_check_s <= then_s:
                 self._to_schedule[name] = replica
         self._collect_stats(finished)
 
@@ -448,6 +453,24 @@ class Simulation:
             heapq.heappush(self._arrivals, (ended.t, self._unstarted_conversations.popleft()))
         self._truth.texts.pop(ended.id, None)
         self._truth.draft_patterns.pop(ended.id, None)
+
+
+def _with_simulated_models(settings: Settings) -> Settings:
+    """Returns the settings with their models as they are simulated.
+
+    A lone local chat model takes the settings' own sizes. On a server with no local model, each
+    model has at least `settings.replicas` upstreams.
+    """
+    models = settings.models
+    if len(models) == 1 and models[0].kind == "generates" and not models[0].upstreams:
+        return replace(settings, models=())
+    if not all(model.upstreams for model in models):
+        return settings
+    with_more = []
+    for model in models:
+        more = [f"more-{n}" for n in range(len(model.upstreams), settings.replicas)]
+        with_more.append(replace(model, upstreams=(*model.upstreams, *more)))
+    return replace(settings, models=tuple(with_more))
 
 
 def _arrival_event(

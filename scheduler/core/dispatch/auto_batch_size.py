@@ -35,11 +35,11 @@ _RANK = attrgetter("rank")
 
 
 class _Choice(NamedTuple):
-    """When a model's batch sizes were last chosen, and for how many requests and replicas."""
+    """When a model's batch sizes were last chosen, and for how many requests and slots."""
 
     at_s: float
     in_flight: int
-    instances: int
+    max_slots: int  # Of all its replicas together.
 
 
 class AutoBatchSizer:
@@ -70,9 +70,10 @@ class AutoBatchSizer:
         for model, group in group_by_model(sized).items():
             queue = view.queue.for_model(model)
             in_flight = len(queue) + sum(instance.running_count for instance in group)
-            if self._can_keep_batch_size(model, in_flight, len(group), view.now):
+            max_slots = sum(instance.max_slots for instance in group)
+            if self._can_keep_batch_size(model, in_flight, max_slots, view.now):
                 continue
-            self._last_choices[model] = _Choice(view.now, in_flight, len(group))
+            self._last_choices[model] = _Choice(view.now, in_flight, max_slots)
             # Each of n instances is taken to get every n-th request of the queue.
             furthest = min(_LOOKAHEAD, len(group) * (group[0].max_slots + 1))
             waiting = list(islice(queue.in_order(), 0, furthest, len(group)))
@@ -82,12 +83,12 @@ class AutoBatchSizer:
                 if batch_size != instance.batch_size:
                     yield instance, batch_size
 
-    def _can_keep_batch_size(self, model: str, in_flight: int, instances: int, now: float) -> bool:
+    def _can_keep_batch_size(self, model: str, in_flight: int, max_slots: int, now: float) -> bool:
         last = self._last_choices.get(model)
         if last is None:
             return False
         load_is_steady = abs(in_flight - last.in_flight) <= _LOAD_CHANGE * last.in_flight
-        return load_is_steady and instances == last.instances and now < last.at_s + _CHOICE_LASTS_S
+        return load_is_steady and max_slots == last.max_slots and now < last.at_s + _CHOICE_LASTS_S
 
 
 def _batch_size_for(
@@ -108,12 +109,16 @@ def _batch_size_for(
             key_loads.append(KeyLoad(weight, len(own), sum([request.tokens for request in own])))
             first_streams.add(next((request for request in own if request.spec.streams), None))
 
-    index_s = view.estimates_of(instance.model).gittins_index_s
+    estimates = view.estimates_of(instance.model)
+    # An upstream keeps its throughput: its batch is not cut to keep streams readable, or for
+    # answers that are only nearer to their end. It is cut only for those that are shorter in all.
+    is_upstream = instance.is_upstream
+    index_s = estimates.whole_answer_s if is_upstream else estimates.gittins_index_s
     candidates = (
         BatchCandidate(
             index_s(each),
             each.prompt_tokens + each.generated,
-            each.spec.streams,
+            each.spec.streams and not is_upstream,
             each in first_streams,
         )
         for each in requests
@@ -127,7 +132,7 @@ def _in_running_order(
 ) -> list[Request]:
     """Returns the running and the waiting requests in the order in which they would get slots."""
     running = list(instance.running.values())
-    if not view.policy.pauses:
+    if not view.policy.pauses or instance.is_upstream:
         return running + waiting
     view.update_ranks(running, instance.model)
     running.sort(key=_RANK)

@@ -24,7 +24,7 @@ from scheduler.core.estimate.length_calibration import LengthCalibration
 from scheduler.core.kvcache.reuse_prediction import FIRST_TURN
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.queueing.policy import Policy
-from scheduler.core.replicas.model_instance import ModelInstance
+from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
 from scheduler.core.replicas.model_swap_coordination import (
     is_settled,
     next_swap_check_s,
@@ -36,6 +36,7 @@ from scheduler.core.scheduler_commands import (
     AbortRequest,
     Command,
     SchedulerStats,
+    SetBacklog,
     SetBatchSize,
     SetReuseForecast,
 )
@@ -205,6 +206,8 @@ class Dispatcher(DispatcherControls):
         self._update_promotions()
         self._swap_models()
         self._update_batch_sizes()
+        if self._replicas.has_upstreams:
+            self._update_backlogs()
         self._suspects.update(view)
         self._router.route(view)  # This puts each `AddRequest` in the outbox.
         self._share_updater.send_updates(view.queue.shares, now)
@@ -286,6 +289,16 @@ class Dispatcher(DispatcherControls):
                 self._router.note_queue_changed()
             instance.set_batch_size(batch_size)
             self._outbox.send(instance, SetBatchSize(batch_size))
+
+    def _update_backlogs(self) -> None:
+        upstreams = (each for each in self.instances() if each.is_upstream and not each.draining)
+        for model, instances in group_by_model(upstreams).items():
+            queued = len(self._view.queue.for_model(model)) if self.has_several_keys else 0
+            backlog = queued / len(instances)
+            for instance in instances:
+                if instance.backlog != backlog:
+                    instance.set_backlog(backlog)
+                    self._outbox.send(instance, SetBacklog(backlog))
 
     # 3. The replica reports on it.
 

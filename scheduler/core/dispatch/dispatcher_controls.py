@@ -40,6 +40,7 @@ class DispatcherControls(DispatcherStatus):
         self._eta = QueueEta(replicas)
         self._timeouts = QueueTimeouts(settings.queue_timeout_s)
         self._share_updater = ShareUpdater(replicas, self._outbox)
+        self.has_several_keys = False  # Some tenant may arrive behind another's requests.
         self._rerank(estimates)
 
     # The queue's order, and the operator's controls over it.
@@ -114,6 +115,7 @@ class DispatcherControls(DispatcherStatus):
             self._share_updater.note_changed()
             self._rerank(self._refresher.compute(self._dial))
         keys = {Account(key.tenant, key.service_class): key for key in configured.grants}
+        self.has_several_keys = len(keys) > 1
         for request in self._requests.values():
             key = keys.get(request.account.key_account)
             if key:

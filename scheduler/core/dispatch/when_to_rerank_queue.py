@@ -39,7 +39,7 @@ class EstimateRefresher:
         While every model has been removed, the last statistics stand, since the queue needs some.
         """
         replicas = self._replicas
-        models = [(settings, replicas.cost_of(name)) for name, settings in replicas.models.items()]
+        models = [(replicas.sized_model(name), replicas.cost_of(name)) for name in replicas.models]
         if models:
             self._latest = self._history.estimates(models, dial, max(1, replicas.serving_count))
         return self._latest

@@ -120,6 +120,10 @@ class Estimates:
         index = token_cost * request.predicted_length.gittins_index(request.generated, upfront)
         return token_s * (index if index > _MIN_INDEX_TOKENS else _MIN_INDEX_TOKENS)
 
+    def whole_answer_s(self, request: Request) -> float:
+        """Returns the Gittins index in seconds that a request's answer had before it started."""
+        return self.token_s * max(_MIN_INDEX_TOKENS, request.predicted_length.gittins_index())
+
     def _upfront_s(self, request: Request) -> float:
         """Returns a prefilling request's work before its next token, and its charge for a miss."""
         upfront_s = self.prefill_s(request)

@@ -57,7 +57,14 @@ class QueueEta:
 
     def next_free_slot_s(self, model: str, view: QueueView) -> float:
         """Returns the median time until one of a model's slots becomes free."""
-        return next_free_slot_s(view.for_model(model, self._replicas.models[model].slots))
+        return next_free_slot_s(self._view_of(model, view))
+
+    def _view_of(self, model: str, view: QueueView) -> QueueView:
+        settings = self._replicas.sized_model(model)
+        if not self._replicas.has_upstreams:
+            return view.for_model(model, settings.slots)
+        serving = sum(not instance.draining for instance in self._replicas.instances_of(model))
+        return view.for_model(model, settings.slots, max(1, serving))
 
     def positions(
         self, view: QueueView, limit: int | None, quoted: bool
@@ -71,8 +78,8 @@ class QueueEta:
         running = view.running.values()
         running_s = sum(view.estimates_of(request.model).size_s(request) for request in running)
         by_model = []
-        for model, settings in self._replicas.models.items():
-            model_view = view.for_model(model, settings.slots)
+        for model in self._replicas.models:
+            model_view = self._view_of(model, view)
             instances = self._replicas.instances_of(model)
             needs_load = bool(model_view.queue) and all(
                 each.state != "loaded" for each in instances
@@ -96,7 +103,7 @@ class QueueEta:
         A policy that never preempts must let the model's running requests finish first. The result
         is (0, 0) if the policy preempts, or if a model is already loading.
         """
-        instances = self._replicas.instances()
+        instances = [each for each in self._replicas.instances() if not each.is_upstream]
         if view.policy.pauses or any(instance.state == "loading" for instance in instances):
             return 0.0, 0.0
         ranges_s = []

@@ -81,6 +81,8 @@ def predictable_instances(
 def _is_predictable(instance: ModelInstance, now: float) -> bool:
     if instance.draining or instance.is_outdated or instance.failures or instance.state == "failed":
         return False
+    if instance.limit and not instance.limit.slots:  # The upstream runs another model for now.
+        return False
     if instance.load_blocker and instance.state != "loaded":
         return False
     return instance.state != "loading" or now <= instance.state_since_s + 2 * instance.load_s
@@ -138,14 +140,17 @@ class StartTimeEstimator:
         The start time is a range. If `quoted` is True, clients will see the ranges, so each
         request's first one is kept for `score_eta` to compare with its real start.
         """
-        order = list(islice(view.queue.in_order(), limit))
+        queued = view.queue.in_order()
+        if any(instance.is_upstream for instance in instances):
+            queued = view.queue.newcomers_first(view.running.values())
+        order = list(islice(queued, limit))
         if not order:
             return []
         low, high = _waits_without_arrivals(order, view)
         low, high = self._add_overtaking(low, high, order, view)
         low = np.minimum(low * math.exp(self._log_early), high)
         high = np.maximum(high * math.exp(self._log_late), low) + _MIN_RANGE_S
-        if instances:
+        if instances and not instances[0].is_upstream:
             low, high = _add_swaps(low, high, order, instances, view.now, swap_delay)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()

@@ -16,11 +16,11 @@ def wait_reasons(
 ) -> Iterator[str]:
     """Yields a word for why each request in `order`, the head of one model's queue, is waiting.
 
-    The first cause that applies wins: the operator has stopped requests from starting, the model is
-    being changed or is not available, the request was moved to the front, something such as a full
-    KV cache blocks a free slot, its tenant is over its fair share, or it was preempted. Failing
-    those, the scheduling policy gives the reason, or else the request's expected work beside that
-    of the others does.
+    The first cause that applies wins: the operator has stopped requests from starting, the model's
+    upstreams are down, the model is being changed or is not available, the request was moved to the
+    front, something such as a full KV cache blocks a free slot, its tenant is over its fair share,
+    or it was preempted. Failing those, the scheduling policy gives the reason, or else the
+    request's expected work beside that of the others does.
     """
     # For each slot that is free, one request at the head waits for something other than a slot.
     obstacles = [
@@ -35,6 +35,9 @@ def wait_reasons(
         leads_s = (shares.lead_s(account, other) for other in running_accounts)
         return account in over_share or max(leads_s, default=0.0) > shares.slack_s
 
+    has_no_upstream = all(instance.draining for instance in instances) and any(
+        model.upstreams and model.name == order[0].model for model in view.settings.models
+    )
     size_reasons = _size_reasons(order, view)
     worst_rank_ahead = order[0].rank
     for position, (request, size_reason) in enumerate(zip(order, size_reasons, strict=True)):
@@ -43,6 +46,8 @@ def wait_reasons(
         worst_rank_ahead = max(worst_rank_ahead, request.rank)
         if view.held:
             yield "held"
+        elif has_no_upstream:
+            yield "upstream"
         elif any(request.id > instance.last_request_id for instance in instances):
             yield "changing"
         elif instances and not any(instance.accepts(request) for instance in instances):

@@ -370,10 +370,6 @@ class KVCacheManager:
         elif leaf.end > leaf.start:
             self.store.truncate(leaf, leaf.start)
 
-    def evict_down_to(self, cells: int) -> None:
-        """Evicts unused prefixes until at most `cells` tokens are in use, or none is left."""
-        self.store.evict_until_free(min(self.capacity - cells, self.available))
-
     def evict_all(self) -> None:
         """Empties the KV cache before a model is unloaded, offloading what may be reused."""
         self.store.evict_all()

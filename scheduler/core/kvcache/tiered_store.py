@@ -122,6 +122,11 @@ class TieredStore:
             else:
                 self.truncate(node, node.start)
 
+    @property
+    def sequence_count(self) -> int:
+        """How many prefixes end in the KV cache, whether or not a request uses them."""
+        return len(self._sequence_leaves)
+
     def resident_nodes(self) -> dict[PrefixNode, None]:
         """Returns the prefix-tree nodes that have tokens in the KV cache, as an ordered set."""
         nodes: dict[PrefixNode, None] = {}
@@ -204,11 +209,6 @@ class TieredStore:
         """Empties the KV cache, offloading what may be reused. No request may be running."""
         while self._sequence_leaves:
             self._evict(math.inf)
-
-    def evict_until_free(self, cells: int) -> None:
-        """Evicts unused prefixes until `cells` tokens are free, whatever the tenants' quotas."""
-        while self.free < cells:
-            self._evict(cells)
 
     def offload_idle(self) -> None:
         """Evicts from the KV cache the prefixes that no running or waiting request needs.

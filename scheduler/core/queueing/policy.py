@@ -143,18 +143,20 @@ class QueueView(_View[Request]):
         """Returns a copy of this view with its clock set to `now`."""
         return replace(self, now=now)
 
-    def for_model(self, model: str, slots: int) -> QueueView:
+    def for_model(self, model: str, slots: int, replicas: int = 0) -> QueueView:
         """Returns a view of one model's requests, with `slots` as each replica's batch size.
 
-        If the queue is not split by model, the result is this view, unchanged.
+        `replicas` is how many of them serve the model, if not all do. Otherwise, if the queue is
+        not split by model, the result is this view, unchanged.
         """
-        if not self.queue.is_split_by_model:
+        if not (replicas or self.queue.is_split_by_model):
             return self
         return replace(
             self,
             settings=msgspec.structs.replace(self.settings, slots=slots),
             estimates=self.estimates_of(model),
             queue=self.queue.for_model(model),
+            replicas=replicas or self.replicas,
             running={id: request for id, request in self.running.items() if request.model == model},
         )
 

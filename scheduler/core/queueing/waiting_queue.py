@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -156,6 +157,21 @@ class WaitingQueue(Generic[RequestT]):
                     del heads[request.account]
                 else:
                     heads[request.account] = following
+
+    def newcomers_first(self, running: Iterable[Request]) -> Iterator[RequestT]:
+        """Yields the requests in the order for an upstream, which cannot preempt for a fair share.
+
+        That is `in_order`, after the first request of each tenant that has none of `running`. Such
+        a tenant must be within its share, and weigh as much as the one that would be next.
+        """
+        head = self.head()
+        newcomers: list[RequestT] = []
+        if head is not None and len(self.by_account) > 1 and not head.at_front:
+            others = self.over_share() | {request.account for request in running}
+            firsts = (own.by_rank[0] for each, own in self.by_account.items() if each not in others)
+            newcomers = sorted((each for each in firsts if each.weight >= head.weight), key=_RANK)
+        yield from newcomers
+        yield from filterfalse(set(newcomers).__contains__, self.in_order())
 
     def over_share(self) -> set[Account]:
         """Returns the queued tenants that are over their fair share, and so must go last."""

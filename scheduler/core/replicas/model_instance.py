@@ -73,6 +73,7 @@ class ModelInstance:
     obstacle: str = ""  # What keeps the next request from a free slot, such as "memory".
     limit: UpstreamLimit | None = None  # What an upstream takes at once.
     batch_size: BatchSize | None = None  # This is set only under `--slots auto`.
+    backlog: float = 0.0  # What the last `SetBacklog` told an upstream.
 
     # The requests that it holds, by id. `PlacementTable` keeps these up to date.
     running: dict[int, Request] = field(default_factory=dict)
@@ -198,6 +199,9 @@ class ModelInstance:
 
     def set_batch_size(self, batch_size: BatchSize) -> None:
         self.batch_size = batch_size
+
+    def set_backlog(self, requests: float) -> None:
+        self.backlog = requests
 
     def note_stats(self, stats: SchedulerStats, advanced: bool) -> None:
         """Records a replica's reported free KV cache, and why its next request cannot start.

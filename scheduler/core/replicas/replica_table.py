@@ -12,6 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 
+from msgspec.structs import replace
+
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.queueing.policy import QueueView
@@ -62,6 +64,10 @@ class ReplicaTable:
         return len({each.replica for each in self._instances.values() if not each.draining})
 
     @property
+    def has_upstreams(self) -> bool:
+        return bool(self._upstreams)
+
+    @property
     def changed(self) -> bool:
         """Whether a replica or a model has changed state since `clear_changed` was last called.
 
@@ -83,6 +89,16 @@ class ReplicaTable:
 
     def instances_on(self, replica: str) -> list[ModelInstance]:
         return list(self._by_replica.get(replica, {}).values())
+
+    def sized_model(self, model: str) -> ModelSettings:
+        """Returns a model's settings, with the sizes that the largest of its upstreams reports."""
+        settings = self._models[model]
+        if not settings.upstreams:
+            return settings
+        limit = max((each.limit for each in self.instances_of(model) if each.limit), default=None)
+        if limit is None or not limit.slots:
+            return settings
+        return replace(settings, slots=limit.slots, kv_tokens=limit.kv_tokens)
 
     def is_outdated(self, model: str) -> bool:
         """Returns whether a model's new requests wait for `replace_model`."""

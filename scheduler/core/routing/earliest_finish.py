@@ -119,7 +119,10 @@ class EarliestFinishPlanner:
 
     def _head_of_queue(self) -> Iterator[Request]:
         furthest = _LOOKAHEAD + len(self._open) * self._view.settings.slots
-        for request in islice(self._view.queue.in_order(), furthest):
+        queued = self._view.queue.in_order()
+        if any(instance.is_upstream for instance in self._backlogs):
+            queued = self._view.queue.newcomers_first(self._view.running.values())
+        for request in islice(queued, furthest):
             if self._passed_over > _MAX_PASSED_OVER:
                 return
             yield request

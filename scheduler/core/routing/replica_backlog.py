@@ -50,7 +50,7 @@ class ReplicaLoadForecast:
         prefill_s = sum(_prefill_left_s(each, instance) for each in running if each.prefilling)
         ends = sorted((prefill_s + step_s * each.steps_left, each.tokens) for each in running)
         worst_ranks: dict[Account, Rank] = {}
-        if view.policy.pauses:
+        if view.policy.pauses and not instance.is_upstream:
             for request in running:
                 rank = view.rank_of(request)
                 worst_ranks[request.account] = max(rank, worst_ranks.get(request.account, rank))

@@ -45,6 +45,8 @@ def choose_candidates(
     # The order makes no difference if the whole queue is wanted, and at most one request is unsent.
     needs_order = queue.held or len(queue) > min(count, len(instance.waiting) + 1)
     queued = queue.in_order() if needs_order else queue.unordered()
+    if instance.is_upstream:
+        queued = queue.newcomers_first(instance.running.values())
     fitting = (each for each in queued if instance.can_fit(each) and not each.is_suspect)
     wanted = list(islice(fitting, count))
     wanted += requests_to_serve_before_swap(queue, instance)

@@ -49,12 +49,14 @@ class Scheduler:
     policy. So it starts and preempts requests between two steps without asking the dispatcher.
     """
 
+    _cache_class = KVCacheManager
+
     def __init__(
         self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
     ) -> None:
         self.cost = cost
         self.loaded = True
-        self.kv_cache = KVCacheManager(settings, cost)
+        self.kv_cache = self._cache_class(settings, cost)
         estimates = TrafficHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
         # The policy and the other modules of this package read the scheduler's state through this.
         self.view = ReplicaView(

@@ -11,55 +11,82 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 
 from msgspec.structs import replace
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import Outcome, UpstreamUsage
 from scheduler.core.queueing.policy import FOREVER, Policy
-from scheduler.core.request import ReplicaRequest
+from scheduler.core.request import Prompt, ReplicaRequest
 from scheduler.core.schedule.scheduler import Scheduler
-from scheduler.core.scheduler_commands import SchedulerStats, UpstreamLimit
+from scheduler.core.scheduler_commands import (
+    AddRequest,
+    Command,
+    SchedulerStats,
+    SetBacklog,
+    UpstreamLimit,
+)
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import RequestOutput
+from scheduler.core.upstream.cache_estimate import UpstreamCache
+from scheduler.core.upstream.reserved_slot import ReservedSlot, is_favoured
 
 # The tokens of a live answer are not known, so this stands for each in the prefix tree.
 _UNKNOWN_TOKEN = 0
+# While the first waiting requests are held back, this many are considered in their place.
+_LOOKAHEAD = 64
+# A hold is at least this long, and is considered again at least this often.
+_MIN_HOLD_S = 0.01
+_MAX_CHECK_S = 0.5
 
 
 class UpstreamScheduler(Scheduler):
-    """Holds requests back until the upstream can run them at once.
+    """Holds requests back until the upstream can run them at once."""
 
-    Its `kv_cache` is an estimate of what the upstream has cached. That cache has no size of its
-    own, since a prompt is never refused on an estimate. Instead, its least recently used prefixes
-    are evicted down to the upstream's size, as the upstream's own are.
-    """
+    kv_cache: UpstreamCache
+    _cache_class = UpstreamCache
 
     def __init__(
         self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
     ) -> None:
-        unlimited = replace(
-            settings, kv_tokens=NO_KV_CACHE, host_tokens=0, pause=None, draft_rows=0
-        )
-        super().__init__(name, unlimited, policies, cost)
-        self.limit = UpstreamLimit(settings.slots, settings.kv_tokens)
+        super().__init__(name, replace(settings, draft_rows=0), policies, cost)
         # The caller puts the number of a request's answers here, if it asks for several.
         self.answers: dict[int, int] = {}
         self.next_check_s = math.inf  # When time alone may next let a request start.
+        self._slots = settings.slots
+        self._is_probing = False
         self._blocked_until_s = -math.inf
+        self._evicted_at_s = -math.inf  # When a request last evicted conversations in use.
+        self._reserved_slot = ReservedSlot(self.view)
         self._usages: dict[int, UpstreamUsage] = {}  # For each request that has been sent.
+
+    @property
+    def limit(self) -> UpstreamLimit:
+        return UpstreamLimit(self._slots, self.kv_cache.kv_tokens)
+
+    def handle(self, command: Command, now: float, prompt: Prompt | None = None) -> None:
+        if isinstance(command, SetBacklog):
+            self._reserved_slot.backlog = command.requests
+        super().handle(command, now, prompt)
 
     # The live interface.
 
-    def set_limit(self, slots: int, kv_tokens: int = 0) -> None:
+    def set_limit(
+        self, slots: int, kv_tokens: int = 0, is_probing: bool = False, is_ollama: bool = False
+    ) -> None:
         """Sets how many requests the upstream takes at once, and its KV cache's size if known.
 
         `--slots N` overrides `slots`, unless that is 0, which keeps every request from starting.
+        While the limit `is_probing`, no slot is kept free. Ollama caches one prompt in each slot.
         """
         settings = self.view.settings
         if slots:
             slots = min(slots, settings.slots) if settings.auto_slots else settings.slots
-        self.limit = UpstreamLimit(slots, kv_tokens or NO_KV_CACHE)
+        self._slots = slots
+        self._is_probing = is_probing and settings.auto_slots
+        self.kv_cache.kv_tokens = kv_tokens or NO_KV_CACHE
+        self.kv_cache.max_prompts = slots if is_ollama and slots else FOREVER
 
     def start_requests(self, now: float) -> list[ReplicaRequest]:
         """Starts the requests that should be sent now, and returns them."""
@@ -111,6 +138,15 @@ class UpstreamScheduler(Scheduler):
         self._set_clock(now)
         self.note_progress(id, output_tokens, now)
         correction_s = self.view.estimates.token_s * (output_tokens - request.generated)
+        if usage.prompt_tokens is not None:
+            ratio = usage.prompt_tokens / max(1, request.prompt_tokens)
+            cached = usage.cached_tokens
+            if cached is None:
+                cached = round(ratio * request.cached_tokens)
+            correction_s += self.cost.prompt_s(max(0, usage.prompt_tokens - cached), cached)
+            estimate = request.cached_tokens
+            correction_s -= self.cost.prompt_s(request.prompt_tokens - estimate, estimate)
+        self.kv_cache.learn(request, usage)
         request.generated = output_tokens
         self.waiting.shares.charge(request, correction_s)
         self._stats.progressed(request, correction_s)
@@ -147,23 +183,77 @@ class UpstreamScheduler(Scheduler):
         self._next_reschedule_s = self.next_check_s
 
     def _start_allowed(self) -> list[ReplicaRequest]:
-        view = self.view
-        started: list[ReplicaRequest] = []
-        self._stats.obstacle = ""
-        self.next_check_s = self._blocked_until_s if view.now < self._blocked_until_s else math.inf
-        while not view.held and view.now >= self._blocked_until_s:
-            self.kv_cache.evict_down_to(self.limit.kv_tokens)
-            self._refresh_cache_hits()
-            request = self.waiting.head()
-            slots = min(view.slots, self.limit.slots)
-            used = sum(self.answers.get(id, 1) for id in self.running)
-            if request is None or used + min(slots, self.answers.get(request.id, 1)) > slots:
-                break
-            if not slots:
-                break
+        started = []
+        while request := self._choose():
+            # A turn that ends its hold starts the holds behind it again, to get use of the cache.
+            if self._stats.obstacle != "cache" and self.kv_cache.hold_s(request):
+                self._evicted_at_s = self.view.now
             self._start(request)
             started.append(request)
+        self._reserved_slot.note_state(is_kept=self._stats.obstacle == "reserved")
         return started
+
+    def _choose(self) -> ReplicaRequest | None:
+        """Returns the next request to start, or records why there is none."""
+        view = self.view
+        self._stats.obstacle = ""
+        self.next_check_s = math.inf
+        self.kv_cache.evict()
+        self._refresh_cache_hits()
+        if view.held or not self.waiting:
+            return None
+        if not self._slots or view.now < self._blocked_until_s:
+            self._hold("upstream", self._blocked_until_s - view.now if self._slots else math.inf)
+            return None
+        running = self.running.values()
+        used_slots = len(running) + sum(
+            n - 1 for id, n in self.answers.items() if id in self.running
+        )
+        if used_slots >= self._slots:
+            return None
+        for request in islice(self.waiting.newcomers_first(running), _LOOKAHEAD):
+            slots_left = self._slots - used_slots - self.answers.get(request.id, 1)
+            if running and slots_left < 0:
+                return None
+            # The batch size is only for the lowest mean latency, so a newcomer may exceed it.
+            is_over_batch_size = len(running) >= view.slots and not is_favoured(request, running)
+            if is_over_batch_size or not view.policy.admits(request, view):
+                return None
+            if self._hold("cache", self._cache_hold_s(request)):
+                continue
+            if not self.kv_cache.has_space(request, running):
+                self._hold("memory", _MAX_CHECK_S)
+                return None
+            may_reserve = not (slots_left or self._is_probing)
+            if not (may_reserve and self._hold("reserved", self._reserved_slot.hold_s(request))):
+                return request
+        return None
+
+    def _cache_hold_s(self, request: ReplicaRequest) -> float:
+        """Returns for how much longer a request may be held back to spare others' prefixes."""
+        view = self.view
+        # A hold must not make a request time out.
+        latest_s = request.arrival_s + (view.settings.queue_timeout_s or math.inf) / 2
+        if request.at_front or view.now >= latest_s:
+            return 0.0
+        since_s = max(request.arrival_s, self._evicted_at_s)
+        return min(latest_s, since_s + self.kv_cache.hold_s(request)) - view.now
+
+    def _hold(self, obstacle: str, seconds: float) -> bool:
+        """Records that a request is held back, and returns True, unless the time is too short."""
+        if seconds < _MIN_HOLD_S and obstacle != "upstream":
+            return False
+        self._stats.obstacle = self._stats.obstacle or obstacle
+        self.next_check_s = min(self.next_check_s, self.view.now + min(seconds, _MAX_CHECK_S))
+        return True
+
+    def _add(self, command: AddRequest, prompt: Prompt | None) -> None:
+        self._reserved_slot.note_arrival(command.build_request(None), self._slots)
+        super()._add(command, prompt)
+
+    def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
+        self.answers.pop(request.id, None)
+        super()._return_to_dispatcher(request, with_kv=False)
 
     def _wait(self, request: ReplicaRequest) -> None:
         if request.token_ids is not None:  # A request from before a restart may have an answer.
@@ -177,7 +267,3 @@ class UpstreamScheduler(Scheduler):
         self.answers.pop(request.id, None)
         if usage := self._usages.pop(request.id, None):
             self._stats.set_usage_of_last_end(usage)
-
-    def _set_clock(self, now: float) -> None:
-        self.view.now = now
-        self.kv_cache.set_conditions(now, self.cost, lru=True)
