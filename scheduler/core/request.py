@@ -19,7 +19,15 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from scheduler.core.events import Arrived, DraftStats, Ended, Handover, Outcome, Paused
+from scheduler.core.events import (
+    Arrived,
+    DraftStats,
+    Ended,
+    Handover,
+    Outcome,
+    Paused,
+    UpstreamUsage,
+)
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.settings import Settings
 
@@ -40,7 +48,8 @@ class State(Enum):
 
 _LEGAL_CHANGES = {
     State.WAITING: (State.RUNNING, State.ENDED),
-    State.RUNNING: (State.PAUSED, State.ENDED),
+    # A request waits again if its upstream did not take it.
+    State.RUNNING: (State.PAUSED, State.ENDED, State.WAITING),
     State.PAUSED: (State.RUNNING, State.ENDED),
     State.ENDED: (),
 }
@@ -101,6 +110,7 @@ class RequestSpec(Struct, frozen=True):
     image_tokens: int = 0
     has_prediction: bool = False  # The client sent a predicted output, to draft from.
     usual_token_cost: float = 1.0  # The `Request.token_cost` of its tenant's recent answers.
+    forwarded: bool = False  # An upstream runs it.
 
     @classmethod
     def from_arrival(
@@ -140,6 +150,7 @@ class RequestSpec(Struct, frozen=True):
             image_tokens=arrival.image_tokens,
             has_prediction=arrival.has_prediction,
             usual_token_cost=usual_token_cost,
+            forwarded=arrival.forwarded,
         )
 
 
@@ -245,6 +256,12 @@ class Request:
         """The expected decode steps until the answer ends, allowing for speculative decoding."""
         return self.token_cost * self.predicted_length.expected_remaining(self.generated)
 
+    def likely_generated(self, now: float, step_s: float) -> int:
+        """Returns `generated`, or an estimate for an upstream's answer that is not streamed."""
+        if self.spec.forwarded and not self.spec.streams and self.state is State.RUNNING:
+            return int((now - self.state_since_s) / max(step_s, 1e-9))
+        return self.generated
+
     def set_cached(self, cached_tokens: int, offloaded_tokens: int) -> None:
         """Records a queued request's prefix cache hit, and how much of it is in host memory."""
         self.cached_tokens = cached_tokens
@@ -269,11 +286,18 @@ class DispatcherRequest(Request):
     cache_hit_tokens: int = 0  # The prompt tokens that it found cached when it first started.
     recomputed_tokens: int = 0  # The further tokens that it would have found, but for eviction.
     max_computed: int = 0  # The highest that `computed` has been.
+    was_not_taken: bool = False  # It was sent to an upstream, which did not begin it.
 
     def set_state(self, state: State, now: float) -> None:
         if self.state is State.RUNNING:
             self.service_s += now - self.state_since_s
         Request.set_state(self, state, now)  # A dataclass with slots cannot use a bare super().
+
+    def wait_again(self, now: float) -> None:
+        """Makes a request that its upstream did not take count as never started."""
+        Request.set_state(self, State.WAITING, now)
+        self.was_not_taken = True
+        self.computed = 0
 
     def continue_from(self, handover: Handover) -> None:
         """Gives a request that has just arrived the progress that it made before a restart."""
@@ -285,12 +309,14 @@ class DispatcherRequest(Request):
 
     def ended_event(self, outcome: Outcome, reason: str, now: float) -> Ended:
         """Builds the `Ended` event for a request that the dispatcher itself rejects or ends."""
+        used_nothing = self.was_not_taken and self.state is State.WAITING
         return Ended(
             t=max(now, self.state_since_s),
             id=self.id,
             outcome=outcome,
             reason=reason,
             output_tokens=self.generated,
+            usage=UpstreamUsage(prompt_tokens=0, cached_tokens=0) if used_nothing else None,
         )
 
     def interrupted_event(

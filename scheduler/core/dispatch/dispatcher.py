@@ -384,10 +384,14 @@ class Dispatcher(DispatcherControls):
         request.set_state(State.RUNNING, event.t)
         self._outbox.publish(replace(event, range_held=self._eta.score_eta(request, event.t)))
 
-    def _pause(self, request: Request, instance: ModelInstance, event: ev.Paused) -> None:
+    def _pause(self, request: DispatcherRequest, instance: ModelInstance, event: ev.Paused) -> None:
         del self._view.running[request.id]
         self._router.note_paused(request)
-        request.set_state(State.PAUSED, event.t)
+        if instance.is_upstream and not event.generated:
+            request.wait_again(event.t)
+            self._timeouts.add_again(request)
+        else:
+            request.set_state(State.PAUSED, event.t)
         request.generated = event.generated
         if event.reason == "swap":
             instance.note_swap_preemption(event.cost_s)

@@ -6,14 +6,18 @@ They are either past `--queue-timeout`, or too large for every replica that is l
 from __future__ import annotations
 
 import math
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import itemgetter
 
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
 from scheduler.core.request import Request, State
 
 # A request that fits none of the remaining replicas waits this long for a larger one to come back.
 OVERSIZED_WAIT_S = 60.0
+
+_DEADLINE = itemgetter(0)
 
 
 class QueueTimeouts:
@@ -48,6 +52,11 @@ class QueueTimeouts:
         """Starts timing a request. Requests must be added in the order of their arrival."""
         if self._timeout_s is not None:
             self._deadlines.append((request.arrival_s + self._timeout_s, request))
+
+    def add_again(self, request: Request) -> None:
+        """Restores the deadline of a request that had started, and now waits as if it had not."""
+        if self._timeout_s is not None:
+            insort(self._deadlines, (request.arrival_s + self._timeout_s, request), key=_DEADLINE)
 
     @property
     def next_deadline_s(self) -> float:

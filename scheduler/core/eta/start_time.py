@@ -294,7 +294,8 @@ def _draw_slots_free_s(view: QueueView) -> Floats:
 def _draw_service_s(request: Request, view: QueueView, step_s: float) -> Floats:
     """Samples how much longer a request will run, once for each Monte Carlo draw."""
     row = request.id % len(_SHUFFLED_QUANTILES)
-    tokens = _draw_remaining_tokens(request.predicted_length, request.generated, row)
+    generated = request.likely_generated(view.now, step_s)
+    tokens = _draw_remaining_tokens(request.predicted_length, generated, row)
     prefill_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
     return tokens * (step_s * request.token_cost) + prefill_s
 

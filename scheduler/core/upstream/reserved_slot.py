@@ -110,9 +110,7 @@ class ReservedSlot:
         share = 1 - _LONGER_WAIT_CHANCE ** (1 / len(running))
 
         def tokens_left(request: ReplicaRequest) -> float:
-            generated = request.generated
-            if not request.spec.streams:  # Its progress is not seen until it ends.
-                generated = int((self._view.now - request.state_since_s) / step_s)
+            generated = request.likely_generated(self._view.now, step_s)
             return request.predicted_length.quantile(share, generated) - generated
 
         return step_s * min(map(tokens_left, running))

@@ -144,12 +144,10 @@ class UpstreamScheduler(Scheduler):
             if cached is None:
                 cached = round(ratio * request.cached_tokens)
             correction_s += self.cost.prompt_s(max(0, usage.prompt_tokens - cached), cached)
-            estimate = request.cached_tokens
-            correction_s -= self.cost.prompt_s(request.prompt_tokens - estimate, estimate)
+            correction_s -= self._estimated_prefill_s(request)
         self.kv_cache.learn(request, usage)
         request.generated = output_tokens
-        self.waiting.shares.charge(request, correction_s)
-        self._stats.progressed(request, correction_s)
+        self._charge(request, correction_s)
         self._usages[id] = usage
         self._finish(request, outcome, reason, called_tool)
 
@@ -166,8 +164,18 @@ class UpstreamScheduler(Scheduler):
         del self.requests[id], self._usages[id]
         self.answers.pop(id, None)
         self.kv_cache.discard(request, all_idle=False)
+        self._charge(request, -self._estimated_prefill_s(request))
         self._stats.preempted(request, now, "replica", "recompute", 0.0, None)
         self._stats.returned(request, None)
+
+    def _estimated_prefill_s(self, request: ReplicaRequest) -> float:
+        """Returns what a request's fair share was charged for its prompt when it was sent."""
+        cached = request.cached_tokens
+        return self.cost.prompt_s(request.prompt_tokens - cached, cached)
+
+    def _charge(self, request: ReplicaRequest, work_s: float) -> None:
+        self.waiting.shares.charge(request, work_s)
+        self._stats.progressed(request, work_s)
 
     def take_stats(self) -> SchedulerStats:
         stats = super().take_stats()
