@@ -19,6 +19,7 @@ from scheduler.telemetry.recordings.recorder import Recorder, Retention
 from scheduler.telemetry.recordings.request_index import RequestIndex
 from scheduler.telemetry.request_log import RequestLog
 from scheduler.telemetry.usage.live_writer import UsageWriter
+from scheduler.telemetry.usage.token_meter import TokenMeter
 
 # Each request is estimated at 100 prompt tokens, 50 of them cached, and 30 output tokens. It ends
 # with 20 output tokens, and with its tenant's usage.
@@ -143,3 +144,14 @@ def test_the_log_line_keeps_its_numbers_plain_and_lists_the_estimates():
     told, no_cache, *_ = map(request_log_line, log.ended)
     assert "prompt=60 cached=8 output=20 " in told and "estimated" not in told
     assert "prompt=60 cached=30 output=20 " in no_cache and " estimated=cached" in no_cache
+
+
+def test_a_request_that_no_upstream_started_has_used_no_tokens():
+    bus = upstream_bus()
+    meter = TokenMeter(bus)
+    publish_starts(bus)
+    retry = ev.Paused(t=2, id=1, reason="replica", kept="recompute", generated=0, cost_s=0)
+    bus.publish([retry, ev.Ended(t=3, id=1, outcome="timed_out", reason="queue_timeout")])
+    meter.catch_up()
+    assert meter.used("told", meter.today()).month == 0
+    assert meter.used("untold", meter.today()).month == 130
