@@ -24,6 +24,9 @@ _TIE_S = 0.05
 _LEAST_ERROR = 0.05
 _OUTLIER_ERROR = 0.2
 _MOST_ERROR = 1.0
+# Too many slots count a wait as running time, and the relative noise of a time falls with about
+# this power of its length. That matters only among few requests, where a wait is most of the time.
+_AVERAGING = 0.35
 # A number of slots is ruled out if its log-likelihood is this far below the best.
 _RULED_OUT = 3.5
 # Each further request in a batch lengthens a step by at most this share of a step of one.
@@ -87,6 +90,7 @@ class SlotsFitter:
             [_sample_fields(sample) for sample in samples]
         ).T
         ones = np.ones(len(samples))
+        averaging = _AVERAGING if most_sent < 10 else 0.0
         scores = {}
         for slots in sorted({*_CANDIDATES, likely, most_sent}):
             if 0 < slots <= most_sent:
@@ -96,7 +100,7 @@ class SlotsFitter:
                 # The time to reach the queue, or to load the model, is hidden by a wait.
                 arrives = started_at == sent_at
                 work = np.column_stack([ones, prompt, steps, slowed, arrives, arrives * is_cold])
-                scores[slots] = _misfit(work, output_at - started_at)
+                scores[slots] = _misfit(work, output_at - started_at, averaging)
         best = min(scores, key=scores.__getitem__)
         plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
         if plausible[-1] + unplaced < most_sent:
@@ -135,7 +139,7 @@ class SlotsFitter:
         return ends_ahead, unplaced
 
 
-def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
+def _misfit(work: np.ndarray, seconds: np.ndarray, averaging: float) -> float:
     """Returns the negative log-likelihood of times, if they are linear in these amounts of work."""
     is_possible = seconds > 0
     errors = np.full(len(seconds), _MOST_ERROR)
@@ -148,4 +152,5 @@ def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
             log_errors = np.log(np.maximum(relative @ prices, 1e-9))
             weights = 1 / (1 + (log_errors / _OUTLIER_ERROR) ** 2)
         errors[is_possible] = np.minimum(np.abs(log_errors), _MOST_ERROR)
-    return len(seconds) * math.log(errors.mean() + _LEAST_ERROR)
+    length = np.log(np.where(is_possible, seconds, max(seconds.max(), 1e-6))).mean()
+    return len(seconds) * (math.log(errors.mean() + _LEAST_ERROR) + averaging * float(length))

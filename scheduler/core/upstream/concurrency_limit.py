@@ -8,6 +8,7 @@ A limit that was found is tried again at growing intervals, with one request mor
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import Literal
 
@@ -78,8 +79,9 @@ class ConcurrencyLimit:
         self._outside_at_last_poll = 0
         self._answered_with = 0  # How many were in flight for an output since the last poll.
         self._running_with_queue: deque[int] = deque(maxlen=_POLLS_TO_LOWER)
+        self._queue_seen_at = -math.inf
         self._memory_slots = 0
-        self._preempted_at: float | None = None
+        self._preempted_at = -math.inf
         # These are for one that does not.
         self._fitter = SlotsFitter()
         self._outputs_since_fit = 0
@@ -141,12 +143,14 @@ class ConcurrencyLimit:
         if load.running is None:
             self._outside = self._outside_at_last_poll = 0
             return
-        waiting = load.waiting
-        if waiting is None:
-            waiting = self.times.overdue(now) if load.running >= self._told else 0
-        # Requests start and end while a poll is under way, so it takes two polls to show others.
-        outside = max(0, load.running + waiting - self.in_flight)
-        self._outside = min(outside, self._outside_at_last_poll)
+        outside = max(0, load.running + (load.waiting or 0) - self.in_flight)
+        if load.waiting is None and load.running >= self._told:
+            # llama-server does not tell its queue, in which any of our silent requests may be.
+            if overdue := self.times.overdue(now):
+                self._outside = max(self._outside, load.running + overdue - self.in_flight)
+            outside = max(outside, self._outside)
+        # Requests start and end while a poll is under way, so a change must show in two polls.
+        self._outside = sorted((self._outside, self._outside_at_last_poll, outside))[1]
         self._outside_at_last_poll = outside
         self._note_running(load.running)
         if load.waiting == 0 == last.waiting:
@@ -163,6 +167,7 @@ class ConcurrencyLimit:
             return
         # A queue also forms while prompts are prefilled, but then the running requests change.
         polls.append(load.running)
+        self._queue_seen_at = now
         most = max(polls)
         if (polls.count(most) > 1 and most >= self._proven) or len(polls) == _POLLS_TO_LOWER:
             self._settle(most, now, is_sure=polls.count(most) > 3 and load.kv_used < 0.5)
@@ -180,10 +185,7 @@ class ConcurrencyLimit:
             slots, source = self._found, "measured"
         if 0 < self._told <= slots:
             slots, source = self._told, "told"
-        was_preempted = (
-            self._preempted_at is not None and now < self._preempted_at + _MEMORY_LIMIT_S
-        )
-        if was_preempted and self._memory_slots < slots:
+        if now < self._preempted_at + _MEMORY_LIMIT_S and self._memory_slots < slots:
             slots, source = self._memory_slots, "memory"
         if self._outside and source != "probing":
             source = "shared"
@@ -221,6 +223,7 @@ class ConcurrencyLimit:
         elif not is_sure:
             return
         if is_sure:
+            self._most_running = max(self._most_running, slots)
             least_s, most_s = _RETRY_AFTER_FALL_S if slots < self._most_running else _RETRY_S
         else:
             # A limit that comes from prefill or from memory changes with the traffic.
@@ -231,7 +234,8 @@ class ConcurrencyLimit:
 
     def _note_output(self, sent: SentRequest, now: float) -> None:
         """Decides a trial by the times of the outputs, which also show when a limit has fallen."""
-        self._answered_with = min(round(sent.in_flight), self.in_flight + 1)
+        if sent.sent_at > self._queue_seen_at:
+            self._answered_with = int(sent.in_flight + 0.25)
         if self._told or self._load.running is not None:
             return
         self._outputs_since_fit += 1
@@ -258,4 +262,4 @@ class ConcurrencyLimit:
         is_too_long = self._outputs_in_trial > _LONGEST_TRIAL + 4 * self._proven
         if has_fallen or (is_trial and not sent.has_slot and (is_decided or is_too_long)):
             self._proven = max(self._proven, slots)
-            self._settle(slots, now, is_sure=fit.fewest == fit.most == slots)
+            self._settle(slots, now, is_sure=fit.fewest == fit.most and not sent.streams)

@@ -142,9 +142,10 @@ class StepTimes:
         sent.output_at = now
         sent.in_flight = (self._slot_seconds - sent.slot_seconds) / seconds
         prompt = max(1, sent.prompt_tokens)
+        may_have_waited = self._ended_at > sent.sent_at
         if not self.is_warm:
             self.load_s = max(0.0, seconds - sent.steps * self.cost.batch_s(1))
-        elif not sent.is_cold and (sent.has_slot or self._ended_at < sent.sent_at):
+        elif not sent.is_cold and (sent.has_slot or not may_have_waited):
             if sent.steps:
                 # The others in its batch are taken to be like it, so it has its share of the time.
                 batch = max(1, round(min(sent.in_flight, slots)))
@@ -152,7 +153,8 @@ class StepTimes:
                 work = StepWork(batch, context, prefill=round(batch * prompt / sent.steps))
                 self._observe(work, sent.steps / batch, seconds / batch)
             else:
-                self.first_token_s = max(seconds, 0.8 * self.first_token_s)
+                if seconds < self.first_token_s or not may_have_waited:
+                    self.first_token_s = max(seconds, 0.8 * self.first_token_s)
                 # Prompts that arrive together are prefilled one after another.
                 work = StepWork(prefill=prompt, pairs=prompt * prompt // 2)
                 self._observe(work, 1, min(seconds, now - self._output_at))
