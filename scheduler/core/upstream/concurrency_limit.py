@@ -146,7 +146,7 @@ class ConcurrencyLimit:
         outside = max(0, load.running + (load.waiting or 0) - self.in_flight)
         if load.waiting is None and load.running >= self._told:
             # llama-server does not tell its queue, in which any of our silent requests may be.
-            if overdue := self.times.overdue(now):
+            if overdue := self.times.overdue(now, is_full=True):
                 self._outside = max(self._outside, load.running + overdue - self.in_flight)
             outside = max(outside, self._outside)
         # Requests start and end while a poll is under way, so a change must show in two polls.

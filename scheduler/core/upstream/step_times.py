@@ -120,8 +120,12 @@ class StepTimes:
         self._reset_waits(now)
         return sent if is_silent and output_tokens is not None else None
 
-    def overdue(self, now: float) -> int:
-        """Returns how many requests evidently wait for a slot, since others stream meanwhile."""
+    def overdue(self, now: float, is_full: bool = False) -> int:
+        """Returns how many requests evidently wait for a slot, since others stream meanwhile.
+
+        If the upstream says that it `is_full`, slow first tokens in the past are no excuse.
+        """
+        allowed_s = _OVERDUE_S if is_full else _OVERDUE_S + 1.5 * self.first_token_s
         overdue = 0
         prompt_tokens = 0
         for sent in self._silent.values():
@@ -130,7 +134,7 @@ class StepTimes:
             if overdue or (
                 sent.streams
                 and self._steps - steps > _OVERDUE_STEPS + prompt_tokens / _PREFILL_CHUNK_TOKENS
-                and now - since > _OVERDUE_S + 1.5 * self.first_token_s
+                and now - since > allowed_s
                 and now - since > 2 * self.cost.prompt_s(prompt_tokens)
             ):
                 overdue += sent.answers
