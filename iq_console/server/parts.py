@@ -192,23 +192,25 @@ class ServerParts:
     def _load_service(self, inputs: CheckedInputs, address: str) -> Service | None:
         """Loads the models on another thread. Returns None if a stop comes first."""
         options = self._options
-        if options.cluster and not all(spec.upstreams for spec in inputs.model_specs):
-            serve = partial(serve_on_cluster, options.cluster)
-        else:
-            serve = partial(
-                serve_locally,
-                engine=options.engine_runs_in,
-                disk_cache=options.disk_cache,
-                inherited_cache=self._parent.cache_file if self._parent else None,
-            )
+        serve_here = partial(
+            serve_locally,
+            engine=options.engine_runs_in,
+            disk_cache=options.disk_cache,
+            inherited_cache=self._parent.cache_file if self._parent else None,
+        )
         overrides = inputs.choices_file.overrides(options)
         loaded = Future[Service]()
 
         def load() -> None:
             try:
+                model_specs = inputs.model_specs or wait_for_upstream_models(
+                    options, self._report, forever=not self._is_first_run
+                )
+                serve = serve_here
+                if options.cluster and not all(spec.upstreams for spec in model_specs):
+                    serve = partial(serve_on_cluster, options.cluster)
                 service = serve(
-                    inputs.model_specs
-                    or wait_for_upstream_models(options, self._report, not self._is_first_run),
+                    model_specs,
                     msgspec.structs.replace(options.settings, **overrides),
                     host_memory=HostMemoryBudget(options.host_memory_bytes),
                     max_output_tokens=options.max_output_tokens,

@@ -10,6 +10,9 @@ A request passes through this file in this order:
 5. After the last token, `_receive` passes the replica's `Ended` event to `Dispatcher.apply_stats`,
    which ends the request. `_run_once` then has the output processor give the client its result.
 
+An upstream's request differs in steps 3 and 4. It goes to `upstream/upstream_replica.py`, which
+calls the client's listener itself, and reports only the progress and the end.
+
 On its way, one request has these records, which share its id:
 
     Task               its tokens and parameters, which the API builds and the engine reads
@@ -20,12 +23,11 @@ On its way, one request has these records, which share its id:
     RequestState       its output so far, in the output processor
 
 Any thread may call the public methods. They only read state, or queue one of `service_commands.py`.
-The operator's are in `service_actions.py`.
+The operator's are in `service_actions.py`, and those about its health in `service_status.py`.
 """
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import queue
 import sys
@@ -45,12 +47,10 @@ from scheduler.core.request import State, matches_tenant
 from scheduler.core.scheduler_commands import AddRequest
 from scheduler.errors import ContextLengthError, RequestError
 from scheduler.policies import find_policy
-from scheduler.predictors.subprocess_client import PredictorProcessClient
 from scheduler.predictors.subprocess_messages import PredictorSetup
 from scheduler.serving import service_commands as cmd
 from scheduler.serving.commands_after_close import ClosedService
 from scheduler.serving.registry.apply_model_changes import ModelManager
-from scheduler.serving.registry.catalog import ModelCatalog
 from scheduler.serving.registry.client_unload_requests import ClientUnloads
 from scheduler.serving.registry.model_registry import ModelRegistry
 from scheduler.serving.registry.model_replacement import MODEL_CHANGED
@@ -64,7 +64,6 @@ from scheduler.serving.replica_messages import (
     ReplicaStopped,
     StartReplica,
     StreamedTokens,
-    UpstreamChanged,
     UpstreamMessage,
 )
 from scheduler.serving.replicas.replica_manager import ReplicaManager
@@ -87,8 +86,8 @@ from scheduler.serving.requests.request_state import (
 )
 from scheduler.serving.requests.upstream_call import UpstreamCall
 from scheduler.serving.service_actions import ServiceActions
+from scheduler.serving.service_status import ServiceStatus
 from scheduler.serving.upstream.upstream_manager import (
-    ServiceHealth,
     UpstreamManager,
     UpstreamSetup,
 )
@@ -99,7 +98,6 @@ from scheduler.serving.wait_for_first_model import (
 )
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
-from scheduler.upstream.server_info import UpstreamInfo
 
 # The dispatcher decides after this many commands at most, so that a flood cannot starve it.
 _MAX_COMMANDS_PER_DECISION = 256
@@ -107,13 +105,11 @@ _MAX_COMMANDS_PER_DECISION = 256
 _BUSY_LOOP_INTERVAL_S = 0.25
 # With no requests, the loop still runs this often to check on the replicas and the models.
 _IDLE_LOOP_INTERVAL_S = 1.0
-# After the first replica is up, the service waits this long for the others before it is ready.
-_STARTUP_GRACE_S = 30.0
 # This stands for the limit on an upstream's answer, if neither it nor anyone else has told one.
 _UNKNOWN_LIMIT_TOKENS = 32768
 
 
-class Service(ServiceActions):
+class Service(ServiceActions, ServiceStatus):
     """The live server behind the HTTP API: it queues requests and runs them on the replicas.
 
     All that happens is published as events on its `bus`.
@@ -133,7 +129,7 @@ class Service(ServiceActions):
     ) -> None:
         """Starts the replicas, and returns once one has loaded its model. Raises if none could.
 
-        With only upstreams' models it starts none of those `replicas`, and waits for nothing.
+        With only upstreams' models it starts none of those `replicas`, and an upstream may be down.
         """
         sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
         self.failure = ""  # This says why the service can no longer serve, once that is so.
@@ -572,15 +568,6 @@ class Service(ServiceActions):
     # The service's state, for any thread to read.
 
     @property
-    def catalog(self) -> ModelCatalog:
-        """An immutable snapshot of the models that are served now, for looking one up by name."""
-        return self._registry.catalog
-
-    @property
-    def predictor(self) -> PredictorProcessClient | None:
-        return self._predictions.client
-
-    @property
     def in_flight(self) -> int:
         """How many requests have been submitted and have not yet ended."""
         if self._closed is not None:
@@ -588,57 +575,9 @@ class Service(ServiceActions):
         return len(self._ids_in_inbox) + len(self._outputs.requests)
 
     @property
-    def is_suspended(self) -> bool:
-        """Whether the replicas have freed their memory, after a call of `suspend`."""
-        return self._replicas.is_suspended
-
-    @property
     def stalled_s(self) -> float:
         """The time since the service's thread last ran its loop, which it does each second."""
         return time.monotonic() - self._last_pass_s
-
-    @property
-    def has_replica(self) -> bool:
-        """Whether one of this server's own engines is up."""
-        return bool(self._replicas.serving_names)
-
-    @property
-    def upstream_loop(self) -> asyncio.AbstractEventLoop:
-        return self._upstreams.loop
-
-    def upstream_info(self, name: str) -> UpstreamInfo | None:
-        """Returns what an upstream has told about itself, or None while it is down."""
-        state = self._upstreams.states.get(name, UpstreamChanged())
-        return state.info if state.is_up else None
-
-    @property
-    def upstream_problems(self) -> dict[str, str]:
-        """Why each upstream that is down is so, by its name."""
-        return {name: one.problem for name, one in self._upstreams.states.items() if one.problem}
-
-    @property
-    def ready(self) -> bool:
-        """Whether the replicas and the length predictor are up, or have had time to start."""
-        if self.bus.now() < _STARTUP_GRACE_S and self._supervisor.is_starting:
-            return False
-        if self.predictor is None or not self._waits_for_predictor:
-            return True
-        return self.predictor.start_attempted.is_set()
-
-    @property
-    def health(self) -> ServiceHealth:
-        """Whether requests are being answered. It is `degraded` if only some models answer."""
-        models = self._models.health()
-        if self.failure or models == "failed":
-            return "failed"
-        if self.controls.draining:
-            return "draining"
-        if self.catalog.local_models and not self.has_replica:
-            return self._upstreams.health(self._replicas.health_while_down())
-        if not self.ready:
-            return "loading"
-        has_only_upstreams = self._upstreams.states and not self.catalog.local_models
-        return self._upstreams.health(None if has_only_upstreams else models)
 
     def model_instances(self) -> list[ModelInstance]:
         """Returns the dispatcher's record of each model on each replica, for reading only."""

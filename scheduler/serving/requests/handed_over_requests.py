@@ -98,7 +98,7 @@ class RequestRelay:
             self._send(ContinueRequest(id, request))
         except (OverflowError, UnicodeError):  # The other requests must still be handed over.
             self._fail(id, "one of its fields could not be passed on in a restart")
-        if call is not None:
+        if call is not None and id in self._calls:
             asyncio.run_coroutine_threadsafe(call.report_progress(id, self._send), call.loop)
         if self._is_successor_gone:
             self.fail_all()

@@ -98,7 +98,8 @@ class UpstreamCall:
 
     def take_text(self) -> str:
         """Returns the answer's text since the previous call."""
-        text, self._text = self._text, ""
+        text = self._text
+        self._text = ""
         return self._reader.take_text() if self._reader else text
 
     def send(

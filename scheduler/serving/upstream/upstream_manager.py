@@ -6,14 +6,16 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
+from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.registry.model_registry import ModelRegistry
+from scheduler.serving.registry.model_replacement import MODEL_CHANGED
 from scheduler.serving.replica_messages import (
     CommandBatch,
     FromUpstream,
@@ -27,8 +29,6 @@ from scheduler.telemetry.event_bus import EventBus
 from scheduler.upstream.address import UpstreamAddress
 
 _FIRST_PROBE_WAIT_S = 1.0
-
-ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
 
 
 class UpstreamConfig(NamedTuple):
@@ -67,7 +67,7 @@ class UpstreamManager:
     """Passes on each upstream's coming, going and health to the dispatcher and the event stream.
 
     An upstream that is down stays in the dispatcher as a draining replica, since its streams may
-    go on. Only the service's thread may call this, but for `states`, `loop`, `health` and the wait.
+    go on. Only the service's thread may call this, but for `states`, `loop` and the wait.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class UpstreamManager:
         self._setup = setup
         self._replicas: dict[str, UpstreamHandle] = {}
         self._followed: tuple[object, object] = (None, None)
-        self._leaving: set[str] = set()  # No served model lists these any more.
+        self._unlisted: set[str] = set()  # These go once their last requests have ended.
         self._is_closing = False
         self._all_probed = threading.Event()
 
@@ -106,15 +106,6 @@ class UpstreamManager:
         if self.states:
             self._all_probed.wait(_FIRST_PROBE_WAIT_S)
 
-    def health(self, local: ServiceHealth | None) -> ServiceHealth:
-        """Returns the server's health, given that of its local replicas if it has any."""
-        states = self.states.values()
-        if local in ("ok", "degraded") or any(state.is_up for state in states):
-            is_whole = local in ("ok", None) and all(state.is_up for state in states)
-            return "ok" if is_whole else "degraded"
-        is_loading = any(state.is_loading or not state.problem for state in states)
-        return "loading" if is_loading else local or "failed"
-
     def follow_models(self) -> None:
         """Starts and stops replicas as the models' upstreams change. Call it before `decide`."""
         if self._is_closing:
@@ -123,8 +114,13 @@ class UpstreamManager:
         if catalog is not self._registry.catalog or settings is not self._dispatcher.settings:
             self._followed = (self._registry.catalog, self._dispatcher.settings)
             self._configure()
-        for name in sorted(self._leaving):
-            self._let_go(name)
+        for name in self.states:
+            instances = self._dispatcher.instances_on(name)
+            if name in self._unlisted and not instances:
+                self._remove(name)
+            for instance in instances:
+                if instance.retired or instance.is_outdated:
+                    self._end_stranded_requests(instance)
 
     def _configure(self) -> None:
         dispatcher = self._dispatcher
@@ -142,7 +138,7 @@ class UpstreamManager:
             else:
                 self._start(name, config)
             self._set_state(name, self.states[name])
-        self._leaving = self._replicas.keys() - {one.name for m in listed for one in m.upstreams}
+        self._unlisted = self._replicas.keys() - {one.name for m in listed for one in m.upstreams}
 
     def _start(self, name: str, config: UpstreamConfig) -> None:
         assert self._setup is not None
@@ -152,26 +148,27 @@ class UpstreamManager:
         self._set_state(name, UpstreamChanged())
         self._dispatcher.add_upstream(name)
 
-    def _let_go(self, name: str) -> None:
-        """Stops the replica of an upstream that is no longer listed, once it has no requests."""
-        dispatcher = self._dispatcher
+    def _remove(self, name: str) -> None:
         now = self._bus.now()
-        instances = dispatcher.instances_on(name)
-        if not instances:
-            self._leaving.remove(name)
-            dispatcher.lose_replica(name, now, crashed=False)
-            self._replicas.pop(name).send(CommandBatch(now, shut_down=True), {})
-            self._publish(name, self.states[name], "drained")
-            self.states = {other: state for other, state in self.states.items() if other != name}
-            self._publish_status()
-        for instance in instances:
-            # A removed model's requests are not left waiting for an upstream that may never return.
-            if instance.retired and all(
-                i.draining for i in dispatcher.instances_of(instance.model)
-            ):
-                for request in list(dispatcher.requests.values()):
-                    if request.model == instance.model and request.id not in dispatcher.running:
-                        dispatcher.end_request(request.id, "rejected", "unlisted", now)
+        self._unlisted.remove(name)
+        self._dispatcher.lose_replica(name, now, crashed=False)
+        self._replicas.pop(name).send(CommandBatch(now, shut_down=True), {})
+        self._publish(name, self.states[name], "drained")
+        self.states = {other: state for other, state in self.states.items() if other != name}
+        self._publish_status()
+
+    def _end_stranded_requests(self, instance: ModelInstance) -> None:
+        """Ends the requests that wait for an upstream which the operator no longer wants back."""
+        dispatcher = self._dispatcher
+        if not all(one.draining for one in dispatcher.instances_of(instance.model)):
+            return
+        for id, request in list(dispatcher.requests.items()):
+            if request.model != instance.model or id in dispatcher.running:
+                continue
+            if instance.retired:
+                dispatcher.end_request(id, "rejected", "unlisted", self._bus.now())
+            elif id <= instance.last_request_id:  # The model has become a local one.
+                dispatcher.end_request(id, "cancelled", MODEL_CHANGED, self._bus.now())
 
     def send(self, name: str, batch: CommandBatch) -> None:
         if name in self._replicas:
@@ -223,7 +220,7 @@ class UpstreamManager:
             f"{name} {one.problem}" for name, one in self.states.items() if one.problem
         )
         if problems or "upstream" in self._bus.request_log.statuses:
-            self._bus.set_status("upstream", not problems, problems or "answering again")
+            self._bus.set_status("upstream", not problems, problems or "no upstream is down")
 
     def close(self) -> None:
         """Tells every replica to report once more and stop. The calls that are running go on."""

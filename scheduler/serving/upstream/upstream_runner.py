@@ -193,7 +193,8 @@ class UpstreamRunner:
         for id in (*stats.returned, *(event.id for event in stats.events)):
             if id not in self.scheduler.requests:
                 self._calls.pop(id, None)
-        texts, self._texts = self._texts, {}
+        texts = self._texts
+        self._texts = {}
         return ReplicaReport([], stats, samples, model, texts=texts)
 
     def take_sample(self, model: str, running_on_replica: int) -> ev.Sample:

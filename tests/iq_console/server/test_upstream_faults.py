@@ -188,7 +188,12 @@ def test_upstreams_come_and_go_beside_a_local_model(stand_ins, start, config, po
     stranded = pool.submit(ask, server)
     until(lambda: phases(server))
     assert http(server, "POST", CHAT, json=body(model="local") | {"max_tokens": 2}).is_success
+    config.write_text(local + entry(new, name="other") + "[models.tiny]\nsource = 'mock'\n")
+    assert "was changed" in stranded.result().text
+    assert http(server, "POST", CHAT, json=body() | {"max_tokens": 2}).is_success
+    stranded = pool.submit(ask, server, model="other")
+    until(lambda: phases(server))
     config.write_text(local)
     assert stranded.result().status_code == 404
     until(lambda: health(server) == {"status": "ok", "source": "mock"})
-    assert totals(server)["completed"] == 3
+    assert totals(server)["completed"] == 4
