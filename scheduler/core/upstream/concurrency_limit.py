@@ -15,10 +15,10 @@ from typing import Literal
 from msgspec import Struct
 
 from scheduler.core.cost_model import CostModel
+from scheduler.core.settings import MAX_UPSTREAM_SLOTS
 from scheduler.core.upstream.concurrency_fitting import SlotsFitter
 from scheduler.core.upstream.step_times import SentRequest, StepTimes
 
-_MOST_SLOTS = 1024
 _FIRST_TRIAL = 5  # This many requests are sent before anything is known.
 # A trial is given up after this many outputs, and four more for each slot.
 _LONGEST_TRIAL = 12
@@ -189,7 +189,7 @@ class ConcurrencyLimit:
             slots, source = self._memory_slots, "memory"
         if self._outside and source != "probing":
             source = "shared"
-        return Limit(min(max(1, slots - self._outside), _MOST_SLOTS), source)
+        return Limit(min(max(1, slots - self._outside), MAX_UPSTREAM_SLOTS), source)
 
     @property
     def _is_settled(self) -> bool:
