@@ -102,8 +102,13 @@ class UpstreamRunner:
         """Has `send` make the call of each request that may start, with the upstream's model."""
         while True:  # Each request that is sent may raise the limit, while that is being found.
             now = self._clock()
-            slots = 0 if is_held else self.limit.limit(now).slots
-            self.scheduler.set_limit(slots, self.told.kv_tokens)
+            limit = self.limit.limit(now)
+            self.scheduler.set_limit(
+                0 if is_held else limit.slots,
+                self.told.kv_tokens,
+                is_probing=limit.source == "probing",
+                is_ollama=self.limit.is_ollama,
+            )
             started = self.scheduler.start_requests(now)
             if not started:
                 return
