@@ -27,6 +27,8 @@ class WorkloadRow:
     arrival_s: float | None = None
     model: str = ""
     model_load_s: float | None = None  # How long its model took to load, in a recording.
+    # If an upstream ran it in a recording: that upstream's limit, or 0 before any was recorded.
+    upstream_slots: int | None = None
 
     # The prompt.
     messages: Sequence[Message] = ()

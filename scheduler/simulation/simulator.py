@@ -458,18 +458,17 @@ class Simulation:
 def _with_simulated_models(settings: Settings) -> Settings:
     """Returns the settings with their models as they are simulated.
 
-    A lone local chat model takes the settings' own sizes. On a server with no local model, each
-    model has at least `settings.replicas` upstreams.
+    A lone local chat model takes the settings' own sizes. With no local model, upstreams that
+    serve every model are added, until some model has `settings.replicas` of them.
     """
     models = settings.models
     if len(models) == 1 and models[0].kind == "generates" and not models[0].upstreams:
         return replace(settings, models=())
     if not all(model.upstreams for model in models):
         return settings
-    with_more = []
-    for model in models:
-        more = [f"more-{n}" for n in range(len(model.upstreams), settings.replicas)]
-        with_more.append(replace(model, upstreams=(*model.upstreams, *more)))
+    most = max((len(model.upstreams) for model in models), default=0)
+    more = [f"upstream-{n + 1}" for n in range(most, settings.replicas)]
+    with_more = (replace(model, upstreams=(*model.upstreams, *more)) for model in models)
     return replace(settings, models=tuple(with_more))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.events import Arrived, RequestRecord
+from scheduler.core.events import Arrived, RequestRecord, Sample
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.simulation.simulator import ExternalEnd, TextBlocks
 from scheduler.telemetry.recordings.sequential_reader import Warn, read_recording
@@ -35,8 +35,11 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
     """Yields a recorded run's requests as a workload: the single ones, then each conversation's."""
     turns = []
     request_log = RequestLog()
-    for record in _records(request_log, path, warn):
+    upstream_slots: dict[str, int] = {}
+    for record in _records(request_log, upstream_slots, path, warn):
         row = _row(record, request_log)
+        if record.arrival.forwarded:
+            row = replace(row, upstream_slots=upstream_slots.get(record.arrival.model, 0))
         end = record.end
         if record.arrival.conversation is None:
             yield row
@@ -46,9 +49,16 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
     yield from _conversation_rows(sorted(turns, key=lambda turn: turn.arrival.id))
 
 
-def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[RequestRecord]:
-    """Yields each recorded request as it ends, and at last those that never ended."""
+def _records(
+    request_log: RequestLog, upstream_slots: dict[str, int], path: Path, warn: Warn
+) -> Iterator[RequestRecord]:
+    """Yields each recorded request as it ends, and at last those that never ended.
+
+    It keeps the latest limit of each model's upstream in `upstream_slots`.
+    """
     for event in read_recording(path, warn):
+        if isinstance(event, Sample) and event.upstream:
+            upstream_slots[event.model] = event.upstream.slots
         request_log.apply(event)
         while request_log.ended:
             yield request_log.ended.pop()

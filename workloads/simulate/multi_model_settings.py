@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median_high
 
 from msgspec.structs import replace
 
@@ -92,11 +94,39 @@ def with_uniform_model_sizes(settings: Settings) -> Settings:
     return replace(settings, models=tuple(models))
 
 
+def with_upstreams(
+    settings: Settings, rows: Sequence[WorkloadRow], as_upstream: bool | None, slots_given: bool
+) -> Settings:
+    """Puts every model on an upstream, or none, or with None those that a recording had on one.
+
+    Unless `slots_given`, such a model has the limit that its upstream had for most requests.
+    """
+    recorded = defaultdict[str, list[int]](list)
+    for row in rows:
+        if row.upstream_slots is not None:
+            recorded[row.model].append(row.upstream_slots)
+    if not settings.models and (as_upstream or (recorded and as_upstream is None)):
+        only_model = replace(settings.single_model, name=rows[0].model or "model")
+        settings = replace(settings, models=(only_model,))
+    models = []
+    for model in settings.models:
+        is_upstream = model.name in recorded if as_upstream is None else as_upstream
+        limits = [slots for slots in recorded.get(model.name, ()) if slots]
+        slots = median_high(limits) if is_upstream and limits and not slots_given else model.slots
+        models.append(replace(model, slots=slots, upstreams=("upstream",) if is_upstream else ()))
+    if models and all(model.upstreams for model in models):
+        first = max(models, key=lambda model: model.kind == "generates")
+        settings = replace(settings, slots=first.slots)
+    return replace(settings, models=tuple(models))
+
+
 def describe_models(settings: Settings) -> str:
     """Says how many models are simulated and how long a swap takes, or "" for a single model."""
     models = settings.models
     if len(models) < 2:
         return ""
+    if on_upstreams := sum(bool(model.upstreams) for model in models):
+        return f"{len(models)} models, {on_upstreams} of them on an upstream"
     shortest = f"{min(model.load_s for model in models):.2g}"
     longest = f"{max(model.load_s for model in models):.2g}"
     swap = shortest if shortest == longest else f"{shortest} to {longest}"

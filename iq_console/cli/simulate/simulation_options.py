@@ -102,6 +102,8 @@ class SimulationSetup:
         models = describe_models(settings)
         if models:
             server = f"{models}, {server}"
+        elif any(model.upstreams for model in settings.models):
+            server = f"an upstream's {server}"
         if settings.replicas > 1:
             server = f"{settings.replicas} replicas routed {settings.placement}, each with {server}"
         return (
@@ -160,6 +162,13 @@ def simulation_setup(
             "baselines that act like a proxy."
         ),
     ] = "soonest",
+    as_upstream: Annotated[
+        bool | None,
+        Option(
+            help="Simulate a server in front of an upstream, which cannot preempt. "
+            "[default: as recorded, or not]"
+        ),
+    ] = None,
     max_loaded: Annotated[
         int | None,
         Option(
@@ -218,7 +227,7 @@ def simulation_setup(
     """Reads the workload, predicts its lengths, and gathers the simulated server's settings."""
     from iq_console.config.config_file import load_config
     from workloads.readers import read_workload
-    from workloads.simulate.multi_model_settings import add_workload_models
+    from workloads.simulate.multi_model_settings import add_workload_models, with_upstreams
     from workloads.simulate.prepare_workload import Scenario
     from workloads.simulate.worker_processes import tune_garbage_collector
     from workloads.traffic.send_schedule import TrafficSpec
@@ -258,11 +267,12 @@ def simulation_setup(
         replicas=replicas,
         placement=placement,
     )
+    settings = add_workload_models(settings, rows, cost_model, recorded, max_loaded, swap)
     return SimulationSetup(
         scenario=scenario,
         traffic=TrafficSpec(pattern=arrivals or "file", requests=requests, think_s=think),
         pattern_given=arrivals is not None,
-        settings=add_workload_models(settings, rows, cost_model, recorded, max_loaded, swap),
+        settings=with_upstreams(settings, rows, as_upstream, slots_given=slots is not None),
         cost=cost_model,
         cost_text=cost_text,
         policies=policy_names,

@@ -343,6 +343,8 @@ class Dispatcher(DispatcherControls):
         if stats.limit != instance.limit:
             self._router.note_queue_changed()
             self._refresher.note_capacity_changed()
+        elif instance.is_upstream and stats.obstacle != instance.obstacle:
+            self._router.note_queue_changed()
         instance.note_stats(stats, advanced)
         self._refresher.note_steps(stats.steps)
         is_multi_tenant = bool(stats.progress) and len(queue.shares.in_flight) > 1

@@ -112,6 +112,11 @@ class ModelInstance:
         return bool(self.settings.upstreams)
 
     @property
+    def is_holding_back(self) -> bool:
+        """Whether an upstream keeps its waiting requests from a slot that others could have."""
+        return self.obstacle in ("reserved", "cache")
+
+    @property
     def running_count(self) -> int:
         return len(self.running)
 

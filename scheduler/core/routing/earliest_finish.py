@@ -143,6 +143,8 @@ class EarliestFinishPlanner:
             return None
 
         backlog = best.backlog
+        if backlog is holder and _is_held_back(placement):
+            return Assignment(request, backlog.instance, False)  # It leaves the slot to the next.
         is_paused = request.state is State.PAUSED
         if holder is not None and is_paused:
             holder.note_paused_planned()
@@ -177,7 +179,7 @@ class EarliestFinishPlanner:
         request = placement.request
         prefills = {
             backlog: self._prefill(request, backlog.instance, placement.instance)
-            for backlog in self._shortlist(request, holder)
+            for backlog in _worth_trying(self._shortlist(request, holder), placement)
         }
         least_prefill_s = min((prefill.seconds for prefill in prefills.values()), default=0.0)
         steps_left = request.steps_left
@@ -187,7 +189,8 @@ class EarliestFinishPlanner:
         for backlog, prefill in prefills.items():
             is_ready_here = backlog is holder and not placement.is_standby
             lacks_memory = is_ready_here and backlog.instance.obstacle == "memory"
-            opening = backlog.earliest_start(request.tokens, must_end=1 if lacks_memory else 0)
+            must_wait = lacks_memory or (is_ready_here and _is_held_back(placement))
+            opening = backlog.earliest_start(request.tokens, must_end=1 if must_wait else 0)
             work_s = prefill.seconds + steps_left * opening.step_s
             preempts = (
                 can_preempt
@@ -248,6 +251,30 @@ class EarliestFinishPlanner:
         send_s += source.kv_bytes(cells) / _LINK_BYTES_PER_S
         send_s += cost.prompt_s(max(0, request.tokens - 1 - cells), cells)
         return _Prefill(min(compute_s, send_s), send_s < compute_s)
+
+
+def _is_held_back(placement: Placement) -> bool:
+    instance = placement.instance
+    return instance is not None and instance.is_holding_back and not placement.is_standby
+
+
+def _worth_trying(
+    backlogs: list[ReplicaLoadForecast], placement: Placement
+) -> list[ReplicaLoadForecast]:
+    """Leaves out the upstreams that take no request for now, unless none takes any.
+
+    A request that an upstream holds back may move only to a less busy one, or two that both hold
+    it back would pass it to and fro.
+    """
+    backlogs = [each for each in backlogs if each.instance.obstacle != "upstream"] or backlogs
+    holder = placement.instance
+    if holder is None or not _is_held_back(placement):
+        return backlogs
+    return [
+        each
+        for each in backlogs
+        if each.instance is holder or each.instance.running_count < holder.running_count
+    ]
 
 
 def _choose(

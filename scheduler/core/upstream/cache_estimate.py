@@ -26,10 +26,11 @@ _HIT_SHARE = 0.5
 # It is held back for up to this many times the recomputing that it would cause, within a limit.
 _HOLD_FACTOR = 16.0
 _MAX_HOLD_S = 60.0
-# An idle conversation counts by its chance of continuing within this time.
+# An idle conversation counts by its chance of continuing within this time, if that is not low.
 _SOON_S = 10.0
-# A shorter prompt's count is mostly its chat template's, and says little about the estimates.
-_MIN_TELLING_TOKENS = 256
+_MIN_CHANCE = 0.2
+# A shorter prompt is no agent's. Its count, mostly its chat template's, also tells little.
+_SHORT_PROMPT_TOKENS = 256
 # The estimate of the cache's size moves by this factor when a hit or a miss contradicts it.
 _SIZE_STEP = 1.2
 # However large the cache is, only this many idle prompts and tokens are remembered.
@@ -62,7 +63,7 @@ class UpstreamCache(KVCacheManager):
 
     def learn(self, request: ReplicaRequest, usage: UpstreamUsage) -> None:
         """Corrects the estimates of sizes by the upstream's counts of a request's prompt."""
-        if not usage.prompt_tokens or request.prompt_tokens < _MIN_TELLING_TOKENS:
+        if not usage.prompt_tokens or request.prompt_tokens < _SHORT_PROMPT_TOKENS:
             return
         ratio = min(4.0, max(0.5, usage.prompt_tokens / request.prompt_tokens))
         self._token_ratio += (ratio - self._token_ratio) / 8
@@ -97,23 +98,23 @@ class UpstreamCache(KVCacheManager):
 
     def hold_s(self, request: ReplicaRequest) -> float:
         """Returns how long a request may be held back to spare the conversations it would evict."""
-        if _cached_share(request) >= _HIT_SHARE:
+        if _cached_share(request) >= _HIT_SHARE or request.prompt_tokens < _SHORT_PROMPT_TOKENS:
             return 0.0
-        eviction = self.eviction
         recompute_s = 0.0
         new_tokens = request.tokens - request.cached_tokens
         for node, start in self._victims(self._kept_tokens - new_tokens, self.max_prompts - 1):
-            if request in node.claims:
-                continue
-            if any(end > start for end in node.claims.values()):
-                chance = 1.0
-            elif node.is_abandoned:
-                chance = 0.0
-            else:
-                idle_s = eviction.now - node.last_used_s
-                chance = min(1.0, _SOON_S * eviction.reuse.hit_density(node.turn_kind, idle_s))
-            recompute_s += chance * eviction.cost.prompt_s(node.end - start, start)
+            start = min(node.end, max(start, node.claims.get(request, 0)))  # Its own hit stays.
+            tokens_s = self.eviction.cost.prompt_s(node.end - start, start)
+            recompute_s += self._reuse_chance(node, start) * tokens_s
         return min(_MAX_HOLD_S, _HOLD_FACTOR * recompute_s)
+
+    def _reuse_chance(self, node: PrefixNode, start: int) -> float:
+        """Returns the chance that a node is soon wanted from `start` on, or 0 if that is low."""
+        if any(end > (start + node.end) / 2 for end in node.claims.values()):
+            return 1.0
+        idle_s = self.eviction.now - node.last_used_s
+        chance = _SOON_S * self.eviction.reuse.hit_density(node.turn_kind, idle_s)
+        return 0.0 if chance < _MIN_CHANCE or node.is_abandoned else min(1.0, chance)
 
     def _victims(self, tokens: float, prompts: int) -> Iterator[tuple[PrefixNode, int]]:
         """Yields the nodes that go if only so much is kept, each with where its loss begins."""

@@ -59,6 +59,7 @@ class UpstreamScheduler(Scheduler):
         self._blocked_until_s = -math.inf
         self._evicted_at_s = -math.inf  # When a request last evicted conversations in use.
         self._reserved_slot = ReservedSlot(self.view)
+        self._reported: tuple[UpstreamLimit, str] | None = None  # The last limit and obstacle.
         self._usages: dict[int, UpstreamUsage] = {}  # For each request that has been sent.
 
     @property
@@ -181,7 +182,12 @@ class UpstreamScheduler(Scheduler):
         stats = super().take_stats()
         stats.free_cells = max(0, self.limit.kv_tokens - self.kv_cache.running_cells)
         stats.limit = self.limit
+        self._reported = (stats.limit, stats.obstacle)
         return stats
+
+    @property
+    def has_updates(self) -> bool:
+        return super().has_updates or self._reported != (self.limit, self._stats.obstacle)
 
     # Choosing who runs.
 
@@ -208,10 +214,10 @@ class UpstreamScheduler(Scheduler):
         self.next_check_s = math.inf
         self.kv_cache.evict()
         self._refresh_cache_hits()
-        if view.held or not self.waiting:
-            return None
         if not self._slots or view.now < self._blocked_until_s:
             self._hold("upstream", self._blocked_until_s - view.now if self._slots else math.inf)
+            return None
+        if view.held or not self.waiting:
             return None
         running = self.running.values()
         used_slots = len(running) + sum(
@@ -240,8 +246,10 @@ class UpstreamScheduler(Scheduler):
     def _cache_hold_s(self, request: ReplicaRequest) -> float:
         """Returns for how much longer a request may be held back to spare others' prefixes."""
         view = self.view
-        # A hold must not make a request time out.
+        # A hold must not make a request time out, or an interactive one miss its target for TTFT.
         latest_s = request.arrival_s + (view.settings.queue_timeout_s or math.inf) / 2
+        if request.account.service_class == "interactive":
+            latest_s = min(latest_s, (request.arrival_s + request.spec.ttft_deadline_s) / 2)
         if request.at_front or view.now >= latest_s:
             return 0.0
         since_s = max(request.arrival_s, self._evicted_at_s)

@@ -173,7 +173,7 @@ class WindowReader:
         header = self._server.header
         match event:
             case ev.Sample():
-                if event.steps:
+                if event.is_busy:
                     model = event.model or header.model.name
                     slim = msgspec.structs.replace(event, cache=None)  # That is most of its memory.
                     self._samples.append((header.started_at + event.t, model, slim))
@@ -335,10 +335,11 @@ class WindowReader:
 
 def _server_state(request_log: RequestLog) -> ServerState:
     assert request_log.header is not None
-    models = tuple(request_log.models.values())
-    return ServerState(
-        request_log.header, request_log.serving_replicas, request_log.controls, models
-    )
+    header = request_log.header
+    replicas = request_log.serving_replicas
+    if request_log.has_only_upstreams:
+        replicas = max([1, *(len(model.upstreams) for model in header.settings.models)])
+    return ServerState(header, replicas, request_log.controls, tuple(request_log.models.values()))
 
 
 def _setup(request: PastRequest) -> tuple[object, ...]:

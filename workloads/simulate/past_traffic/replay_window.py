@@ -88,6 +88,7 @@ def replay_window(window: Window, variant: Variant, max_work: float) -> Replay:
     records: dict[PastRequest, ev.RequestRecord] = {}
     unfinished = set(window.requests)
     loads_at: list[float] = []
+    on_upstreams = {model.name for model in settings.models if model.upstreams}
     batches = 0
     work = 0.0
     changes = [] if variant.fifo else window.controls
@@ -100,7 +101,8 @@ def replay_window(window: Window, variant: Variant, max_work: float) -> Replay:
             batches += new_batches
             per_batch = min(_MAX_WORK_PER_BATCH, 1 + simulation.in_flight / _IN_FLIGHT_PER_WORK)
             work += max(1, new_batches) * per_batch
-            loads = sum(map(_loads_begun, request_log.models.values()))
+            states = request_log.models.values()
+            loads = sum(_loads_begun(each) for each in states if each.model not in on_upstreams)
             loads_at += [now] * (loads - len(loads_at))
             while request_log.ended:
                 record = request_log.ended.pop()

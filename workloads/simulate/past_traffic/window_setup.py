@@ -11,6 +11,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median_high
 from typing import NamedTuple
 
 import msgspec
@@ -57,7 +58,11 @@ def window_models(window: Window) -> dict[str, ModelSettings]:
         model = listed.get(name, header.settings.single_model)
         cost = window.costs.get(name or header.model.name) or model.cost or header.cost
         load_s = loads_s.get(name, model.load_s)
-        models[name] = msgspec.structs.replace(model, name=name, cost=cost, load_s=load_s)
+        limits = [each.upstream.slots for each in window.samples.get(name, ()) if each.upstream]
+        slots = median_high(limits) if limits else model.slots
+        models[name] = msgspec.structs.replace(
+            model, name=name, cost=cost, load_s=load_s, slots=slots
+        )
     return models
 
 
@@ -70,7 +75,7 @@ def has_slot_limit(window: Window) -> bool:
 def _can_lift_slots(model: ModelSettings, settings: Settings) -> bool:
     # Each slot of a recurrent or sliding-window model takes memory, which may not have been free.
     slots_take_memory = settings.pause is not None and settings.pause.checkpoints
-    is_limited = not model.auto_slots and model.slots < MAX_SLOTS
+    is_limited = not (model.auto_slots or model.upstreams) and model.slots < MAX_SLOTS
     return model.kind == "generates" and is_limited and not slots_take_memory
 
 
@@ -114,6 +119,9 @@ class WindowSetup:
             if variant.slots and model.kind == "generates":
                 slots = min(model.slots, variant.slots)
                 model = msgspec.structs.replace(model, slots=slots, auto_slots=False)
+            if variant.replicas and all(each.upstreams for each in self._models):
+                upstreams = model.upstreams[: variant.replicas]
+                model = msgspec.structs.replace(model, upstreams=upstreams)
             models.append(model)
         return msgspec.structs.replace(
             settings.for_model(max(models, key=lambda model: model.kind == "generates")),
@@ -128,14 +136,19 @@ class WindowSetup:
 
         An added replica starts with the most requested model that the others lack, if there is one.
         """
+        local = [model.name for model in self._models if not model.upstreams]
         by_replica: defaultdict[str, list[str]] = defaultdict(list)
+        listed = self.window.server.header.settings.models
+        upstreams = {name for model in (*listed, *self._models) for name in model.upstreams}
         for state in self.window.server.models:
-            by_replica[state.replica] += [state.model] if _is_loaded(state) else []
-        loaded = list(by_replica.values())[:replicas] or [[self._models[0].name]]
+            if state.replica not in upstreams:
+                by_replica[state.replica] += [state.model] if _is_loaded(state) else []
+        loaded = list(by_replica.values())[:replicas] or [local[:1]]
         requested = Counter(request.record.arrival.model for request in self.window.requests)
         while len(loaded) < replicas:
             present = {name for names in loaded for name in names}
-            missing = [name for name, _ in requested.most_common() if name not in present]
+            absent = set(local) - present
+            missing = [name for name, _ in requested.most_common() if name in absent]
             loaded.append(missing[:1] or loaded[0])
         return loaded
 
