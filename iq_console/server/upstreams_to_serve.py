@@ -176,7 +176,7 @@ def _default_key(key_file: Path | None, config: Config) -> str:
 
 
 def _read_key(path: Path) -> str:
-    text = open_text(path.expanduser(), _MAX_KEY_FILE_BYTES).read()
+    text = open_text(path, _MAX_KEY_FILE_BYTES).read()
     if not text.strip():
         raise InferQueueError(f"{path} is empty. Write the upstream's API key in it.")
     return _checked_key(text, str(path))

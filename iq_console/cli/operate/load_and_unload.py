@@ -140,7 +140,7 @@ def _refuse_if_on_upstream(log: RequestLog, name: str) -> None:
     model = _listed_model(log, name)
     if model and model.upstreams:
         raise InferQueueError(
-            f"{model.name} runs on the upstream {list_names(set(model.upstreams))}, which loads and "
+            f"{model.name} runs on the upstream {', '.join(model.upstreams)}, which loads and "
             "unloads its own models. To keep requests from it, run `iq-console hold`."
         )
 

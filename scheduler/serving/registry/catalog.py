@@ -24,6 +24,8 @@ from scheduler.upstream.server_info import UpstreamInfo, UpstreamModel
 
 # How an error message says what each kind of model does.
 _VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
+# A request for an upstream's model has no real tokens, so it suits any upstream's, and no other.
+UPSTREAM_CONTENT_ID = "upstream"
 
 
 class StoreEntry(NamedTuple):
@@ -110,7 +112,7 @@ class ServedModel:
     @property
     def content_id(self) -> str:
         """Identifies the model's vocabulary, weights and projector, in any process or release."""
-        return self.files.content_id
+        return UPSTREAM_CONTENT_ID if self.upstreams else self.files.content_id
 
     def can_serve(self, kind: ModelKind) -> bool:
         """Whether it takes requests of a kind. An upstream decides that for its own models."""

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from scheduler.backends.engine_factory import check_projector, model_files, open_codec
 from scheduler.errors import InferQueueError
-from scheduler.models.file_change_detection import ModelFileWatcher
-from scheduler.serving.registry.catalog import ModelSpec
+from scheduler.serving.registry.catalog import UPSTREAM_CONTENT_ID, ModelSpec
 
 
 class CheckedModel(NamedTuple):
@@ -31,7 +30,7 @@ def check_models(
     checked: dict[str, CheckedModel] = {}
     for spec in model_specs:
         if spec.upstreams:
-            checked[spec.label] = CheckedModel(ModelFileWatcher().content_id)
+            checked[spec.label] = CheckedModel(UPSTREAM_CONTENT_ID)
             continue
         try:
             codec, options = open_codec(
