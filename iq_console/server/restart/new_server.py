@@ -204,8 +204,7 @@ class Predecessor:
         # Each server numbers its own models' versions, and none has the number -1.
         task = replace(request.task, model_version=-1, waited_for_restart=True)
         for model in service.catalog.models:
-            is_same = (model.name, model.content_id) == (task.model, request.content_id)
-            if is_same and bool(model.upstreams) == bool(task.forwarded):
+            if (model.name, model.content_id) == (task.model, request.content_id):
                 task = replace(task, model_version=model.version)
 
         def on_update(_index: int, update: RequestUpdate) -> None:

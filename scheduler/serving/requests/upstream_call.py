@@ -40,6 +40,8 @@ _MAX_REFUSALS = 12
 # A connection that breaks sooner than this was closed as it came, as by a proxy with no server.
 _AT_ONCE_S = 0.25
 _MAX_ERROR_BYTES = 1 << 20
+# llama-server fails every running request with this, if its slots share a KV cache that is full.
+_KV_CACHE_FULL = "Context size has been exceeded."
 _NOT_TOLD = ev.UpstreamUsage(is_output_estimated=True)
 _NOTHING_RAN = ev.UpstreamUsage(prompt_tokens=0, cached_tokens=0)
 
@@ -53,6 +55,7 @@ class CallEnd(Struct, frozen=True):
     called_tool: bool = False
     retry_after_s: float = 0.0  # If this is set, the request has not started, and waits again.
     refusal: str = ""  # This says how the upstream has refused the request for now, if it has.
+    was_kv_cache_full: bool = False
 
 
 class CallProgress(Struct, frozen=True, tag=True):
@@ -214,7 +217,9 @@ class UpstreamCall:
         while len(body) < _MAX_ERROR_BYTES and (data := await response.content.readany()):
             body += data
         self._pass_on(body.replace(address.key.encode(), b"***") if address.key else body, response)
-        return CallEnd("rejected" if status < 500 else "failed", "upstream_error")
+        was_full = f'"message":"{_KV_CACHE_FULL}"'.encode() in body
+        outcome: ev.Outcome = "rejected" if status < 500 else "failed"
+        return CallEnd(outcome, "upstream_error", was_kv_cache_full=was_full)
 
     def _pass_on(self, body: bytes, response: aiohttp.ClientResponse, tokens: int = 0) -> None:
         if self._has_output:
@@ -231,7 +236,8 @@ class UpstreamCall:
         """Returns how the upstream has itself ended the answer, or None if it has not."""
         reader = self._reader
         if reader is not None and reader.error:
-            return CallEnd("failed", "upstream_error")
+            was_full = reader.error == _KV_CACHE_FULL
+            return CallEnd("failed", "upstream_error", was_kv_cache_full=was_full)
         if reader is not None and reader.is_complete:
             return CallEnd("completed", reader.finish_reason, called_tool=reader.called_tool)
         return None

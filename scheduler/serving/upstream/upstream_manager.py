@@ -212,7 +212,7 @@ class UpstreamManager:
             self._bus.publish(
                 ev.ModelStateChanged(t=now, model=one.model, state="loaded", replica=name, loads=1)
                 for one in self._dispatcher.instances_on(name)
-                if (name, one.model) not in self._bus.request_log.models
+                if (one.model, name) not in self._bus.request_log.models
             )
 
     def _publish_status(self) -> None:

@@ -48,6 +48,8 @@ class UpstreamRunner:
         self._untimed: set[int] = set()
         self._load = UpstreamLoad()
         self._is_cost_measured = False
+        # The model as it was told when its slots turned out to share one context's KV cache.
+        self._overflowed: UpstreamModel | None = None
         self._reported_limit = self.scheduler.limit
         # These are for the next report and the next sample.
         self._texts: dict[int, str] = {}
@@ -105,7 +107,7 @@ class UpstreamRunner:
             limit = self.limit.limit(now)
             self.scheduler.set_limit(
                 0 if is_held else limit.slots,
-                self.told.kv_tokens,
+                self.told.context_tokens if self.told == self._overflowed else self.told.kv_tokens,
                 is_probing=limit.source == "probing",
                 is_ollama=self.limit.is_ollama,
             )
@@ -123,7 +125,11 @@ class UpstreamRunner:
         streams = call.task.streams and is_timed
         uncached_tokens = request.prompt_tokens - request.cached_tokens
         answers = self.scheduler.answers.get(id, 1)
-        self.limit.note_sent(id, self._clock(), uncached_tokens, streams, answers)
+        # Ollama and others send nothing while they generate a tool call, which looks like a wait.
+        has_tools = call.task.forwarded is not None and "tools" in call.task.forwarded.fields
+        may_be_silent = has_tools and not self.told.slots and self._load.running is None
+        shows_start = streams and not may_be_silent
+        self.limit.note_sent(id, self._clock(), uncached_tokens, shows_start, answers)
         self.has_run_since_sample = True
 
         def on_change(call: UpstreamCall) -> None:
@@ -161,6 +167,8 @@ class UpstreamRunner:
 
     def _finish(self, id: int, call: UpstreamCall, end: CallEnd, now: float) -> None:
         call.detach()
+        if end.was_kv_cache_full:
+            self._overflowed = self.told
         is_timed = end.outcome == "completed" and id not in self._untimed
         self._untimed.discard(id)
         if end.refusal:
