@@ -11,10 +11,12 @@ from collections.abc import Collection, Mapping
 from scheduler.core.upstream.concurrency_limit import ConcurrencyLimit
 
 # A model that others wait for keeps its turn for this many times the loads that a swap costs,
-_TURN_LOADS = 5.0
+_TURN_LOADS = 2.5
 # within these bounds.
 _SHORTEST_TURN_S = 5.0
 _LONGEST_TURN_S = 60.0
+# A client often sends its next request at once, so a model keeps its turn through a short pause.
+_PAUSE_S = 0.5
 
 
 class ModelTurns:
@@ -23,6 +25,7 @@ class ModelTurns:
     def __init__(self) -> None:
         self._rivals: set[frozenset[str]] = set()
         self._loaded: set[str] = set()
+        self._active_at: dict[str, float] = {}  # When each model last had a request.
         # Each model that has requests but cannot run them yet, and since when. The oldest is first.
         self._wanted_since: dict[str, float] = {}
 
@@ -37,6 +40,8 @@ class ModelTurns:
         self._rivals = {pair for pair in self._rivals if not pair <= loaded}
         self._loaded = loaded
 
+        self._active_at |= dict.fromkeys((*running, *waiting), now)
+        self._active_at = {n: at for n, at in self._active_at.items() if now < at + _PAUSE_S}
         wanted = (set(waiting) - running) | (running - loaded)
         self._wanted_since = {n: at for n, at in self._wanted_since.items() if n in wanted}
         for name in sorted(wanted):
@@ -55,7 +60,7 @@ class ModelTurns:
             )
             turn_s = min(max(_TURN_LOADS * swap_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
             is_due = now - since >= turn_s
-            has_turn = rivals & running or (not is_due and rivals & loaded & set(waiting))
+            has_turn = rivals & running or (not is_due and rivals & loaded & self._active_at.keys())
             if has_turn and name not in running:
                 held.add(name)
             if is_due or not has_turn:

@@ -80,7 +80,8 @@ class ConcurrencyLimit:
         self._answered_with = 0  # How many were in flight for an output since the last poll.
         self._running_with_queue: deque[int] = deque(maxlen=_POLLS_TO_LOWER)
         self._queue_seen_at = -math.inf
-        self._memory_slots = 0
+        self._polled_at = -math.inf
+        self._kv_each = 0.0  # The share of the KV cache that a request takes.
         self._preempted_at = -math.inf
         # These are for one that does not.
         self._fitter = SlotsFitter()
@@ -159,8 +160,10 @@ class ConcurrencyLimit:
         self._answered_with = 0
         if last.running is not None and load.preemptions > last.preemptions:
             self._preempted_at = now
-        if load.running:
-            self._memory_slots = int(load.running * _SAFE_KV_SHARE / max(load.kv_used, 1e-3))
+        # Requests grow as they run, so their largest size counts for about as long as they take.
+        self._kv_each *= 0.5 ** ((now - self._polled_at) / (1 + 2 * self.times.request_s))
+        self._kv_each = max(self._kv_each, load.kv_used / max(1, load.running))
+        self._polled_at = now
         polls = self._running_with_queue
         if not (load.waiting and load.running):
             polls.clear()
@@ -185,8 +188,8 @@ class ConcurrencyLimit:
             slots, source = self._found, "measured"
         if 0 < self._told <= slots:
             slots, source = self._told, "told"
-        if now < self._preempted_at + _MEMORY_LIMIT_S and self._memory_slots < slots:
-            slots, source = self._memory_slots, "memory"
+        if now < self._preempted_at + _MEMORY_LIMIT_S and slots * self._kv_each > _SAFE_KV_SHARE:
+            slots, source = int(_SAFE_KV_SHARE / self._kv_each), "memory"
         if self._outside and source != "probing":
             source = "shared"
         return Limit(min(max(1, slots - self._outside), MAX_UPSTREAM_SLOTS), source)

@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from scheduler.core.cost_model import CostModel, MeasuredSteps, StepWork
+from msgspec.structs import replace
+
+from scheduler.core.cost_model import BATCH_SIZES, CostModel, MeasuredSteps, StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.core.upstream.concurrency_fitting import TimedRequest
 
@@ -19,6 +21,9 @@ _PREFILL_CHUNK_TOKENS = 128
 # and it has taken this much longer than a first token can be expected to.
 _OVERDUE_S = 0.3
 _DECODE_SAMPLE_S = 0.25
+# Each further request in a batch is taken to add at most this share of a step of one. Otherwise a
+# batch size that was timed in a slow moment would never be chosen, and so never be timed again.
+_MOST_ROW_SHARE = 0.8
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -56,7 +61,9 @@ class StepTimes:
     @property
     def cost(self) -> CostModel:
         """The cost model at the upstream's current speed."""
-        return self._fitter.model
+        cost = self._fitter.model
+        most_s = (cost.decode_s[0] * (1 + _MOST_ROW_SHARE * (rows - 1)) for rows in BATCH_SIZES)
+        return replace(cost, decode_s=tuple(map(min, cost.decode_s, most_s)))
 
     def close_period(self) -> tuple[MeasuredSteps, ...]:
         """Returns the steps timed since the last call, and refits the cost model if that is due."""

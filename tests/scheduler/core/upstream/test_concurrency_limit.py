@@ -199,8 +199,11 @@ def test_preemptions_lower_the_limit_for_as_long_as_memory_is_short():
     assert limit.limit(1.0).slots > 20  # Those preemptions were before our time.
     limit.note_load(UpstreamLoad(running=19, waiting=1, kv_used=0.99, preemptions=8), 2.0)
     assert limit.limit(2.0) == Limit(17, "memory")
-    limit.note_load(UpstreamLoad(running=20, waiting=0, kv_used=0.3, preemptions=8), 3.0)
-    assert limit.limit(3.0).slots > 20
+    smaller = UpstreamLoad(running=20, waiting=0, kv_used=0.3, preemptions=8)
+    limit.note_load(smaller, 2.1)
+    assert limit.limit(2.1).slots < 20  # They may only have just started.
+    limit.note_load(smaller, 9.0)
+    assert limit.limit(9.0).slots > 20
 
 
 def test_a_refusal_lowers_the_limit_until_one_more_request_has_run():
@@ -237,6 +240,16 @@ def test_the_cost_model_is_fitted_to_the_times_of_answers(streams):
         assert cost.prefill_base_s + cost.prompt_s(400) == pytest.approx(0.28, rel=0.3)
 
 
+def test_a_batch_that_was_timed_in_a_slow_moment_still_seems_to_pay():
+    upstream = SimulatedUpstream(2, "llama-server", step_s=0.1, noise=0)
+    upstream.burst(4)
+    upstream.step_s = 0.01
+    upstream.burst(1, (1000, 1000))
+    upstream.limit.times.close_period()
+    cost = upstream.limit.times.cost
+    assert cost.batch_s(2) < 2 * cost.batch_s(1)
+
+
 class TwoModels:
     """Two models of one Ollama, and their turns."""
 
@@ -261,6 +274,7 @@ def test_models_that_evict_each_other_take_turns():
     # Ollama loads b only once a is idle, which it would never be.
     assert models.held(6, loaded="a", running="ab", waiting="ab") == "a"
     assert models.held(7, loaded="b", running="b", waiting="ab") == "a"
+    assert models.held(7.2, loaded="b", running="", waiting="a") == "a"
     assert models.held(8, loaded="b", running="", waiting="ab") == "a"
     assert models.held(13, loaded="b", running="b", waiting="ab") == "ab"
     assert models.held(14, loaded="b", running="", waiting="ab") == "b"
