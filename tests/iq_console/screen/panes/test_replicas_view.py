@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_predictor")
 
 @pytest.fixture
 def server(servers, monkeypatch):
-    def serve(options, model_specs, settings, host_memory, **more):
+    def serve(options, model_specs, settings, host_memory, loop, **more):
         return PickledCluster(model_specs[0].engine, settings).serve(options.replicas, **more)
 
     monkeypatch.setattr(parts, "serve_on_cluster", serve)
