@@ -184,7 +184,7 @@ class UpstreamReplica:
         samples = self._take_samples(now)
         for name, runner in self._runners.items():
             is_due = is_progress_due and runner.scheduler.running
-            if is_due or runner.has_updates or name in samples:
+            if is_due or runner.scheduler.has_updates or name in samples:
                 self._send_to_service(runner.take_report(name, samples.get(name, [])))
 
     def _send_call(self, call: UpstreamCall, upstream_model: str) -> None:

@@ -21,6 +21,9 @@ from scheduler.serving.replica_messages import ReplicaReport
 from scheduler.serving.requests.upstream_call import CallEnd, UpstreamCall
 from scheduler.upstream.server_info import UpstreamInfo, UpstreamModel
 
+# An overflow fails every running request, and our counts are estimates, so some is left spare.
+_SHARED_CONTEXT_USE = 0.75
+
 
 class UpstreamRunner:
     """One model on one upstream: its scheduler, its concurrency limit, and its requests' calls."""
@@ -50,7 +53,6 @@ class UpstreamRunner:
         self._is_cost_measured = False
         # The model as it was told when its slots turned out to share one context's KV cache.
         self._overflowed: UpstreamModel | None = None
-        self._reported_limit = self.scheduler.limit
         # These are for the next report and the next sample.
         self._texts: dict[int, str] = {}
         self._generated = 0
@@ -102,12 +104,15 @@ class UpstreamRunner:
 
     def start_requests(self, send: Callable[[UpstreamCall, str], None], is_held: bool) -> None:
         """Has `send` make the call of each request that may start, with the upstream's model."""
+        kv_tokens = self.told.kv_tokens
+        if self.told == self._overflowed:
+            kv_tokens = int(_SHARED_CONTEXT_USE * self.told.context_tokens)
         while True:  # Each request that is sent may raise the limit, while that is being found.
             now = self._clock()
             limit = self.limit.limit(now)
             self.scheduler.set_limit(
                 0 if is_held else limit.slots,
-                self.told.context_tokens if self.told == self._overflowed else self.told.kv_tokens,
+                kv_tokens,
                 is_probing=limit.source == "probing",
                 is_ollama=self.limit.is_ollama,
             )
@@ -195,14 +200,9 @@ class UpstreamRunner:
         )
         return min(max(0, int(steps)) * self.scheduler.answers.get(id, 1), request.spec.max_tokens)
 
-    @property
-    def has_updates(self) -> bool:
-        return self.scheduler.has_updates or self.scheduler.limit != self._reported_limit
-
     def take_report(self, model: str, samples: list[ev.Sample | ev.Log]) -> ReplicaReport:
         """Returns what has happened since the last report, and forgets the requests that left."""
         stats = self.scheduler.take_stats()
-        self._reported_limit = self.scheduler.limit
         for id in (*stats.returned, *(event.id for event in stats.events)):
             if id not in self.scheduler.requests:
                 self._calls.pop(id, None)
