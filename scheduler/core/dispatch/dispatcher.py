@@ -341,9 +341,8 @@ class Dispatcher(DispatcherControls):
                     advanced = True
                 queue.shares.charge(request, progress.work_s)
         if stats.limit != instance.limit:
-            self._router.note_queue_changed()
             self._refresher.note_capacity_changed()
-        elif instance.is_upstream and stats.obstacle != instance.obstacle:
+        if instance.is_upstream and instance.changes_routing(stats):
             self._router.note_queue_changed()
         instance.note_stats(stats, advanced)
         self._refresher.note_steps(stats.steps)

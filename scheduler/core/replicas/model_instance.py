@@ -19,6 +19,8 @@ from scheduler.core.settings import ModelSettings, OffloadSize
 _ASSUMED_OFFLOAD_SIZE = OffloadSize(unit_bytes=128 << 10, cell_bytes=128 << 10)
 # The swap policy judges how fast requests for a model arrive by this many of the latest.
 _ARRIVALS_KEPT = 64
+# With these obstacles, an upstream holds its waiting requests back although they could run.
+_HOLDS = ("reserved", "cache")
 
 
 class LoadedModelInfo(NamedTuple):
@@ -114,7 +116,7 @@ class ModelInstance:
     @property
     def is_holding_back(self) -> bool:
         """Whether an upstream keeps its waiting requests from a slot that others could have."""
-        return self.obstacle in ("reserved", "cache")
+        return self.obstacle in _HOLDS
 
     @property
     def running_count(self) -> int:
@@ -204,6 +206,16 @@ class ModelInstance:
 
     def set_batch_size(self, batch_size: BatchSize) -> None:
         self.batch_size = batch_size
+
+    def changes_routing(self, stats: SchedulerStats) -> bool:
+        """Returns whether an upstream's report opens or closes it to some requests.
+
+        An obstacle that merely goes does not count, since routing can itself make it go.
+        """
+        begins_hold = not self.obstacle and stats.obstacle in _HOLDS
+        is_blocked = stats.obstacle == "upstream"
+        was_blocked = self.obstacle == "upstream"
+        return begins_hold or is_blocked != was_blocked or stats.limit != self.limit
 
     def set_backlog(self, requests: float) -> None:
         self.backlog = requests

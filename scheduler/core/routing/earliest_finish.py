@@ -35,6 +35,8 @@ _LOOKAHEAD = 256
 _MAX_PASSED_OVER = 4
 # A request leaves its replica only for one that is faster by more than this, the time of a revoke.
 _REVOKE_S = 0.05
+# Upstreams that each hold a request back pass it between them at most once in this time.
+_MIN_STAY_S = 0.25
 # A request that could have started for this long, and has not, is not expected to preempt another.
 _PREEMPTION_OVERDUE_S = 1.0
 # In a full cache, a recomputed prompt evicts other prefixes, whose recomputing evicts more. So its
@@ -179,7 +181,7 @@ class EarliestFinishPlanner:
         request = placement.request
         prefills = {
             backlog: self._prefill(request, backlog.instance, placement.instance)
-            for backlog in _worth_trying(self._shortlist(request, holder), placement)
+            for backlog in _worth_trying(self._shortlist(request, holder), placement, view.now)
         }
         least_prefill_s = min((prefill.seconds for prefill in prefills.values()), default=0.0)
         steps_left = request.steps_left
@@ -259,22 +261,14 @@ def _is_held_back(placement: Placement) -> bool:
 
 
 def _worth_trying(
-    backlogs: list[ReplicaLoadForecast], placement: Placement
+    backlogs: list[ReplicaLoadForecast], placement: Placement, now: float
 ) -> list[ReplicaLoadForecast]:
-    """Leaves out the upstreams that take no request for now, unless none takes any.
-
-    A request that an upstream holds back may move only to a less busy one, or two that both hold
-    it back would pass it to and fro.
-    """
+    """Leaves out the upstreams that take no request for now, and any that it is too soon to try."""
     backlogs = [each for each in backlogs if each.instance.obstacle != "upstream"] or backlogs
     holder = placement.instance
-    if holder is None or not _is_held_back(placement):
-        return backlogs
-    return [
-        each
-        for each in backlogs
-        if each.instance is holder or each.instance.running_count < holder.running_count
-    ]
+    if holder is not None and holder.is_upstream and now < placement.sent_s + _MIN_STAY_S:
+        return [each for each in backlogs if each.instance is holder] or backlogs
+    return backlogs
 
 
 def _choose(

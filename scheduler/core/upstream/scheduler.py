@@ -107,7 +107,7 @@ class UpstreamScheduler(Scheduler):
     def _note_sent(self, request: ReplicaRequest) -> None:
         # Only the upstream ends an answer, and it does not report the progress of a prefill.
         request.max_tokens = FOREVER
-        self._advance(request, RequestOutput(max(request.prompt_tokens, request.tokens - 1)))
+        self._advance(request, RequestOutput(request.tokens - 1))
         self._usages[request.id] = UpstreamUsage(is_output_estimated=True)
         self.kv_cache.take_ops()
 
@@ -120,7 +120,10 @@ class UpstreamScheduler(Scheduler):
         new = generated - request.generated
         self._stats.add_steps(-(-new // len(self.running)))
         cells = request.prompt_tokens + generated - 1
+        if request.prefilling:  # All that it advances by would otherwise be charged as prefill.
+            request.computed = cells
         self._advance(request, RequestOutput(cells, new, [_UNKNOWN_TOKEN] * new))
+        self.kv_cache.grow_for_next_token([request])
 
     def finish(
         self,
