@@ -37,7 +37,10 @@ from iq_console.api.dialect_interface import Dialect, Endpoint, PreparedRequest,
 from iq_console.api.dialects import DIALECTS, find_dialect
 from iq_console.api.dialects.ollama.routes import is_ollama_command
 from iq_console.api.errors import ApiError, error_from_exception, release_frames, retry_after_header
-from iq_console.api.forwarding.prepare_request import prepare_for_upstream
+from iq_console.api.forwarding.prepare_request import (
+    is_always_queued_for_upstream,
+    prepare_for_upstream,
+)
 from iq_console.api.http.chunked_json import send_in_chunks
 from iq_console.api.http.json_encoding import json_response
 from iq_console.api.http.request_path import normalize_request, split_path
@@ -213,8 +216,9 @@ class _Api:
         """
         run_handler = partial(self._run_handler, dialect, endpoint, request, caller, key_state)
         count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
+        is_quick = is_always_queued_for_upstream(self._service.catalog, endpoint.path)
         return await key_state.threads.read_and_prepare(
-            request, caller.tenant, memory, run_handler, count_others
+            request, caller.tenant, memory, run_handler, count_others, is_quick
         )
 
     def _run_handler(

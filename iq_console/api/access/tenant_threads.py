@@ -42,6 +42,9 @@ _UPLOAD_TIMEOUT_S = 30.0
 _LARGE_BODY_WAIT_S = 60.0
 # A request waits this long for a model whose first usable files are still being written.
 _MODEL_WAIT_S = 60.0
+# A job's turn on a thread takes several rounds of the event loop, which are long while it carries
+# hundreds of streams. A body of this size that needs no tokenizer is parsed in less time.
+_QUICK_BODY_BYTES = 8 << 10
 # Work that takes less than this is followed by no cooldown, and a wait this short is ignored.
 _NEGLIGIBLE_S = 0.05
 # A thread forgets its callers' usage when it has more entries than this, to bound its memory.
@@ -70,12 +73,13 @@ class TenantThreads:
         memory: QuotaUsage,
         prepare: Callable[[bytearray], Result],
         count_other_busy_tenants: Callable[[], int],
+        is_quick: bool = False,
     ) -> tuple[Result, float, Callable[[], Awaitable[tuple[Result, float]]]]:
         """Reads a request's body, and has `prepare` parse and tokenize it on a tenant's thread.
 
         Returns the result of `prepare(body)`, the seconds that it took, and a function that runs it
         again. `memory` counts this request's bytes against the tenant's memory quota, and still
-        holds the body's size on return.
+        holds the body's size on return. If `prepare` `is_quick`, a short body skips the thread.
         """
         async with AsyncExitStack() as permits:
             body = await self._read_body(request, tenant, memory, permits)
@@ -85,6 +89,8 @@ class TenantThreads:
             run = partial(
                 thread.run, request, tenant, count_other_busy_tenants, partial(prepare, body)
             )
+            if is_quick and len(body) <= _QUICK_BODY_BYTES:
+                return prepare(body), 0.0, run
             deadline_s = time.monotonic() + _MODEL_WAIT_S
             backoff_s = 0.05
             while True:

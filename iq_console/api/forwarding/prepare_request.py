@@ -16,7 +16,7 @@ from iq_console.api.http.json_decoding import MAX_ANSWERS, split_body
 from iq_console.api.prompts.conversation_hints import identify_conversation
 from iq_console.api.submit_and_receive import GenerationRequest
 from scheduler.errors import ModelError
-from scheduler.serving.registry.catalog import ServedModel
+from scheduler.serving.registry.catalog import ModelCatalog, ServedModel
 from scheduler.serving.upstream.forwarded_task import forwarded_task
 from scheduler.task import ForwardedRequest
 from scheduler.upstream.address import UpstreamAddress
@@ -30,6 +30,13 @@ from scheduler.upstream.server_info import UpstreamInfo
 _FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta")
 
 _Upstreams = list[tuple[UpstreamAddress, UpstreamInfo]]
+
+
+def is_always_queued_for_upstream(catalog: ModelCatalog, path: str) -> bool:
+    """Whether preparing a request to the route `path` neither tokenizes nor waits for anything."""
+    route = find_route(path)
+    has_only_upstreams = bool(catalog.models) and not catalog.local_models
+    return has_only_upstreams and route is not None and route.kind is not None
 
 
 def prepare_for_upstream(
