@@ -73,22 +73,24 @@ async def probe(
 ) -> UpstreamInfo:
     """Returns what an upstream tells about itself, or raises `UpstreamError`.
 
-    With `previous`, which is an earlier result, Ollama is asked only about its new models.
+    `previous` is an earlier result. With it, Ollama is asked only about its new models, and a model
+    that llama-server's router has unloaded keeps its sizes.
     """
     status, reply = await fetch(session, address, "/v1/models")
     listing = decode_reply(reply, ModelList) if status == 200 else None
     if listing is None:
         raise status_error(address, status)
     listed = [model for model in listing.data or () if model.id and model.id.isprintable()]
+    known = {m.name: m for m in previous.models if m.context_tokens} if previous else {}
     owner = listed[0].owned_by if listed else None
     if owner == "llamacpp":
-        return await _probe_llama_server(session, address, listed)
+        return await _probe_llama_server(session, address, listed, known)
     if owner == "vllm":
         return await _probe_vllm(session, address, listed)
     if owner == "sglang":
         return await _probe_sglang(session, address, listed)
     # InferQueue has Ollama's routes too, but does not load models or queue requests as Ollama does.
-    if owner != "inferqueue" and (info := await _probe_ollama(session, address, previous)):
+    if owner != "inferqueue" and (info := await _probe_ollama(session, address, known)):
         return info
     # llama-cpp-python's server, whose owner is "me", cuts an answer short when another one waits.
     slots = 1 if owner == "me" else 0
@@ -122,7 +124,10 @@ def _describe_all(
 
 
 async def _probe_llama_server(
-    session: aiohttp.ClientSession, address: UpstreamAddress, listed: list[ListedModel]
+    session: aiohttp.ClientSession,
+    address: UpstreamAddress,
+    listed: list[ListedModel],
+    known: dict[str, UpstreamModel],
 ) -> UpstreamInfo:
     status, reply = await fetch(session, address, "/props")
     # Some versions list their model while it loads, and without a key.
@@ -135,6 +140,9 @@ async def _probe_llama_server(
         if model.router_status in ("loaded", "sleeping"):
             path = "/props" + router_query(model.id)
             props = await fetch_json(session, address, path, _LlamaProps) or server
+        if model.router_status and not props.total_slots and model.id in known:
+            models.append(known[model.id])
+            continue
         context = props.default_generation_settings.n_ctx
         slots = props.total_slots
         # It does not tell whether its slots share one context, so the KV cache may be smaller.
@@ -175,13 +183,12 @@ async def _probe_sglang(
 
 
 async def _probe_ollama(
-    session: aiohttp.ClientSession, address: UpstreamAddress, previous: UpstreamInfo | None
+    session: aiohttp.ClientSession, address: UpstreamAddress, known: dict[str, UpstreamModel]
 ) -> UpstreamInfo | None:
     reply = await fetch_json(session, address, "/api/version", _VersionReply)
     tags = await fetch_json(session, address, "/api/tags", _OllamaTags) if reply else None
     if reply is None or tags is None:
         return None
-    known = {m.name: m for m in previous.models if m.context_tokens} if previous else {}
     models = [
         known.get(tag.name) or await _describe_ollama_model(session, address, tag)
         for tag in tags.models or ()

@@ -78,7 +78,7 @@ async def fetch(
                     cause = f"sends over {_MAX_REPLY_BYTES >> 20} MiB for {path}"
                     raise UpstreamError(address, "unknown", cause, "Check the URL.")
             return response.status, bytes(reply)
-    except (aiohttp.ClientError, TimeoutError) as error:
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise connection_error(address, error) from None
 
 
@@ -105,19 +105,24 @@ def decode_reply(reply: bytes, shape: type[_Reply]) -> _Reply | None:
 def connection_error(address: UpstreamAddress, error: Exception) -> UpstreamError:
     """Returns the error for an exception that aiohttp has raised in calling an upstream."""
     if isinstance(error, TimeoutError):
-        fix = "Check that it is running, and that no firewall is in the way."
+        fix = "Check that it is running, that no firewall is in the way, and whether it uses TLS."
         return UpstreamError(address, "silent", "does not reply", fix)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         fix = "Use the name in its certificate, and set SSL_CERT_FILE to its authority's file."
         return UpstreamError(address, "unknown", "has a certificate that is not trusted", fix)
     if isinstance(error, aiohttp.ClientSSLError):
         return UpstreamError(address, "unknown", "does not speak TLS", "Try http:// in its URL.")
-    if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):
+    if isinstance(error, ValueError):
+        cause = "has a URL or an API key that cannot be sent"
+        return UpstreamError(address, "unknown", cause, "Check them for stray characters.")
+    if isinstance(error, aiohttp.ClientResponseError):
         return UpstreamError(address, "unknown", "does not speak HTTP", "Check the URL.")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return UpstreamError(address, "down", "has an unknown host name", "Check the URL.")
     if isinstance(error, aiohttp.ClientConnectorError):
-        cause = f"cannot be reached ({os.strerror(error.errno or 0).lower()})"
+        # There is no one number if a name's addresses have failed in different ways.
+        reason = f" ({os.strerror(error.errno).lower()})" if error.errno else ""
+        cause = f"cannot be reached{reason}"
         return UpstreamError(address, "down", cause, "Start it, or check the URL.")
     fix = "Check its log, and whether its URL needs https://."
     return UpstreamError(address, "down", "closed the connection", fix)

@@ -13,18 +13,18 @@ from scheduler.upstream.address import UpstreamAddress
 from scheduler.upstream.probe import probe, probe_blocking
 from scheduler.upstream.probe_load import read_load
 from scheduler.upstream.probe_session import UpstreamError, open_session
-from scheduler.upstream.server_info import UpstreamModel
+from scheduler.upstream.server_info import UpstreamInfo, UpstreamModel
 
 KEY = "the-upstreams-key"
 
 
-async def describe(address, busy=()):
+async def describe(address, busy=(), previous=None):
     async with open_session(address) as session:
-        info = await probe(session, address)
+        info = await probe(session, address, previous)
         return info, await read_load(session, address, info, busy)
 
 
-def describe_replies(replies, busy=(), asked=None):
+def describe_replies(replies, busy=(), asked=None, previous=None):
     """Probes a server with these replies by path. A reply is JSON, bytes, or a web response."""
 
     async def handle(request):
@@ -40,7 +40,7 @@ def describe_replies(replies, busy=(), asked=None):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             async with await loop.create_server(web.Server(handle), sock=listener):
-                return await describe(UpstreamAddress(url, KEY), busy)
+                return await describe(UpstreamAddress(url, KEY), busy, previous)
 
     return asyncio.run(run())
 
@@ -126,7 +126,10 @@ def test_no_poll_loads_or_wakes_a_model_of_llama_servers_router():
     ]
     replies = {"/v1/models": {"data": models}, "/slots": [{"is_processing": True}]}
     asked = []
-    _, loads = describe_replies(replies, busy="abc", asked=asked)
+    when_loaded = UpstreamModel(name="b", context_tokens=512, kv_tokens=1024, slots=2)
+    previous = UpstreamInfo(kind="llama-server", models=(when_loaded,))
+    info, loads = describe_replies(replies, "abc", asked, previous)
+    assert info.models[1] == when_loaded
     assert [path for path in asked if "/slots" in path] == ["/slots?model=a&autoload=false"]
     assert not [path for path in asked if "model=b" in path]
     assert [name for name, load in loads.items() if load.is_loaded] == ["a", "d"]
@@ -177,5 +180,7 @@ def test_a_closed_port_and_a_silent_server_are_told_apart(monkeypatch):
         with pytest.raises(UpstreamError, match=r"cannot be reached \(connection refused\)"):
             probe_blocking(address)
         server.listen()
+        with pytest.raises(UpstreamError, match="stray characters"):
+            probe_blocking(UpstreamAddress(address.url, "two\nlines"))
         with pytest.raises(UpstreamError, match="does not reply"):
             probe_blocking(address)
