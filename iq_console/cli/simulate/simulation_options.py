@@ -305,10 +305,9 @@ def _choose_cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
     run = RecordedRun.read(recordings.find(Path(source)), print_message)
     header = run.header
     slots = formatting.slots(header.settings.slots, header.settings.auto_slots)
-    text = (
-        f"fitted to a {header.source.upper()} run of {header.model.name} on "
-        f"{header.model.device} with {slots}"
-    )
+    text = f"fitted to a {header.source.upper()} run of {header.model.name} on "
+    is_upstream = any(m.upstreams and m.name == header.model.name for m in header.settings.models)
+    text += "an upstream" if is_upstream else f"{header.model.device} with {slots}"
     return run.fitted_cost(), text, run.fitted_settings()
 
 

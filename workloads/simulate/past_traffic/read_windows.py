@@ -185,7 +185,9 @@ class WindowReader:
             case ev.HandedOver():
                 self._has_handed_over = True
             case ev.ModelStateChanged():
-                if event.state == "loaded":
+                models = header.settings.models
+                is_upstream = any(event.replica in model.upstreams for model in models)
+                if event.state == "loaded" and not is_upstream:
                     self._loads.append((header.started_at + event.t - event.load_s, event.load_s))
                 self._update_server(request_log, event.t)
             case ev.Controls() | ev.Configured() | ev.ReplicaChanged():

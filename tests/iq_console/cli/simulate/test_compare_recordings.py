@@ -59,3 +59,20 @@ def test_compare_replays_a_recordings_cancels_and_rejections(tmp_path):
         cli("compare", path, "--predictor", "column", "--json").json["policies"].values()
     ):
         assert (summary["completed"], summary["cancelled"], summary["rejected"]) == (2, 1, 1)
+
+
+def test_a_recording_of_upstreams_is_simulated_with_their_limit_unless_told_otherwise():
+    recorded = (FORMATS / "recording-1-upstreams.jsonl", "--policies", "fifo")
+    assert "2 of them on an upstream, up to 2 slots" in cli("compare", *recorded).out
+    assert "on an upstream, 7 slots" in cli("compare", *recorded, "--slots", 7).out
+    assert "upstream" not in cli("compare", *recorded, "--no-as-upstream").out
+
+
+def test_an_upstream_is_simulated_without_preemption(tmp_path):
+    rows = [{"output_tokens": 50, "arrival_s": 0}, {"output_tokens": 5, "arrival_s": 2}]
+    flags = (write_rows(tmp_path / "w.jsonl", rows), *POLICIES, "--json")
+    worst_waits_s = [
+        cli("compare", *flags, *more).json["policies"]["oracle-srpt"]["wait"]["max"]
+        for more in ((), ("--as-upstream",))
+    ]
+    assert worst_waits_s == [5, 48]
