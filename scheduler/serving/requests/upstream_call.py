@@ -258,7 +258,8 @@ class UpstreamCall:
         while self.end is None:
             send(CallProgress(id, self.output_tokens, self.usage, self.take_text(), None))
             with suppress(TimeoutError):
-                await asyncio.wait_for(has_ended.wait(), PROGRESS_INTERVAL_S)
+                async with asyncio.timeout(PROGRESS_INTERVAL_S):
+                    await has_ended.wait()
         send(CallProgress(id, self.output_tokens, self.usage, self.take_text(), self.end))
 
     def apply_progress(self, progress: CallProgress) -> None:

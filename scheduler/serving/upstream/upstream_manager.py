@@ -201,13 +201,9 @@ class UpstreamManager:
         now = self._bus.now()
         info = changed.info
         server = ev.UpstreamServer(info.kind, info.version) if info else ev.UpstreamServer()
-        self._bus.publish(
-            [
-                ev.ReplicaChanged(
-                    t=now, replica=name, state=state, why=changed.problem, upstream=server
-                )
-            ]
-        )
+        why = changed.problem
+        event = ev.ReplicaChanged(t=now, replica=name, state=state, why=why, upstream=server)
+        self._bus.publish([event])
         if state == "serving":  # Readers forget a replica's models when it is lost.
             self._bus.publish(
                 ev.ModelStateChanged(t=now, model=one.model, state="loaded", replica=name, loads=1)

@@ -31,7 +31,7 @@ from scheduler.serving.upstream.upstream_manager import UpstreamConfig
 from scheduler.serving.upstream.upstream_runner import UpstreamRunner
 from scheduler.upstream.probe import probe
 from scheduler.upstream.probe_load import read_load
-from scheduler.upstream.probe_session import UpstreamError, open_session
+from scheduler.upstream.probe_session import UpstreamError, UpstreamFault, open_session
 
 _PROBE_INTERVAL_S = 2.0
 _PROBE_INTERVAL_WHILE_DOWN_S = 0.25
@@ -230,46 +230,48 @@ class UpstreamReplica:
             self._send_to_service(state)
 
     async def _probe(self) -> None:
-        while True:
+        while not self._shutting_down:
             self._probe_wanted.clear()
             try:
                 info = await probe(self._session, self._config.address, self._state.info)
             except UpstreamError as error:
-                self._note_failed_probe(error)
+                self._note_failed_probe(error.fault, error.cause)
+            except Exception as error:  # Nothing that an upstream sends may stop this server.
+                self._note_failed_probe("unknown", f"cannot be read ({type(error).__name__})")
             else:
                 self._quiet_s = 0.0
                 if self._clock() >= self._refused_until_s:
                     self._set_state(UpstreamChanged(info))
             self._probed_s = self._clock()
+            wait_s = _PROBE_INTERVAL_S if self._state.is_up else _PROBE_INTERVAL_WHILE_DOWN_S
             with suppress(TimeoutError):
-                wait_s = _PROBE_INTERVAL_S if self._state.is_up else _PROBE_INTERVAL_WHILE_DOWN_S
-                await asyncio.wait_for(self._probe_wanted.wait(), wait_s)
+                async with asyncio.timeout(wait_s):
+                    await self._probe_wanted.wait()
 
-    def _note_failed_probe(self, error: UpstreamError) -> None:
+    def _note_failed_probe(self, fault: UpstreamFault, cause: str) -> None:
         """Marks the upstream as down, and ends its calls once it has long given no sign of life."""
         info = self._state.info
         runners = self._runners.values()
         now = self._clock()
         is_streaming = any(runner.heard_s > now - _PROBE_INTERVAL_S for runner in runners)
-        if is_streaming or error.fault not in ("silent", "down"):
+        if is_streaming or fault not in ("silent", "down"):
             self._quiet_s = 0.0
         else:
             self._quiet_s += min(now - self._probed_s, _LONGEST_PROBE_S)
-        if self._quiet_s > (
-            _OTHER_HUNG_AFTER_S if info and info.kind == "other" else _HUNG_AFTER_S
-        ):
+        limit_s = _OTHER_HUNG_AFTER_S if info and info.kind == "other" else _HUNG_AFTER_S
+        if self._quiet_s > limit_s:
             for runner in runners:
                 runner.give_up_calls()
-        if error.fault != "silent":
+        if fault != "silent":
             for runner in runners:
                 runner.limit.restart()
-        is_only_busy = is_streaming and error.fault == "silent"
-        problem = "" if is_only_busy else error.cause
-        self._set_state(UpstreamChanged(info, problem, error.fault == "loading"))
+        is_only_busy = is_streaming and fault == "silent"
+        problem = "" if is_only_busy else cause
+        self._set_state(UpstreamChanged(info, problem, fault == "loading"))
 
     async def _poll(self) -> None:
         polled_s = -math.inf
-        while True:
+        while not self._shutting_down:
             await asyncio.sleep(_LOAD_INTERVAL_S)
             info = self._state.info
             is_due = self._has_requests or self._clock() >= polled_s + _PROBE_INTERVAL_S
@@ -277,7 +279,7 @@ class UpstreamReplica:
                 continue
             polled_s = self._clock()
             busy = [one.told.name for one in self._runners.values() if one.scheduler.running]
-            with suppress(UpstreamError):  # A long step delays the reply, so only a probe judges.
+            with suppress(Exception):  # A long step delays the reply, so only a probe judges.
                 loads = await read_load(self._session, self._config.address, info, busy)
                 for runner in self._runners.values():
                     if runner.told.name in loads:

@@ -127,20 +127,20 @@ class UpstreamRunner:
         """Follows a call that has started. One from before a restart tells nothing of its speed."""
         call = self._calls[id]
         request = self.scheduler.running[id]
-        streams = call.task.streams and is_timed
         uncached_tokens = request.prompt_tokens - request.cached_tokens
         answers = self.scheduler.answers.get(id, 1)
         # Ollama and others send nothing while they generate a tool call, which looks like a wait.
         has_tools = call.task.forwarded is not None and "tools" in call.task.forwarded.fields
         may_be_silent = has_tools and not self.told.slots and self._load.running is None
-        shows_start = streams and not may_be_silent
+        shows_start = call.task.streams and is_timed and not may_be_silent
         self.limit.note_sent(id, self._clock(), uncached_tokens, shows_start, answers)
         self.has_run_since_sample = True
 
         def on_change(call: UpstreamCall) -> None:
-            if call.end is None and streams:
+            if call.end is None and call.output_tokens > request.generated:
                 self.heard_s = self._clock()
-                self.limit.note_tokens(id, self.heard_s, call.output_tokens)
+                if shows_start:
+                    self.limit.note_tokens(id, self.heard_s, call.output_tokens)
             if call.end is not None or (call.output_tokens and not request.generated):
                 self._changed.add(id)
                 self._wake()
@@ -195,9 +195,8 @@ class UpstreamRunner:
         request = self.scheduler.running[id]
         cost = self.scheduler.cost
         prefill_s = cost.prompt_s(request.prompt_tokens - request.cached_tokens)
-        steps = (now - request.state_since_s - prefill_s) / cost.batch_s(
-            len(self.scheduler.running)
-        )
+        step_s = max(cost.batch_s(len(self.scheduler.running)), 1e-9)
+        steps = (now - request.state_since_s - prefill_s) / step_s
         return min(max(0, int(steps)) * self.scheduler.answers.get(id, 1), request.spec.max_tokens)
 
     def take_report(self, model: str, samples: list[ev.Sample | ev.Log]) -> ReplicaReport:

@@ -59,8 +59,8 @@ def test_only_a_request_that_cannot_have_started_is_sent_again(
     stand_ins, start_with_models, monkeypatch
 ):
     monkeypatch.setattr(upstream_call, "_MAX_REFUSALS", 2)
-    up = stand_ins("vLLM", key=KEY)
-    server = start_with_models(entry(up) + f"upstream_key = '{KEY}'\n")
+    up = stand_ins("vLLM", key="stand-in")  # Its errors thus repeat its key.
+    server = start_with_models(entry(up) + f"upstream_key = '{up.key}'\n")
     # Each row has the faults, whether it streams, and then the status and the number of sends.
     cases = [
         ((503, 429), False, 200, 3),
@@ -83,6 +83,7 @@ def test_only_a_request_that_cannot_have_started_is_sent_again(
         reply = ask(server, stream=stream)
         assert (reply.status_code, len(up.posts)) == (status, sends), (faults, reply.text)
         assert is_whole(reply) if status == 200 else reply.json()["error"]["message"]
+        assert up.key not in reply.text
     assert ends(server)[-2].usage.prompt_tokens == 0
 
     for fault in ("cut", "end_early", "stream_error"):
@@ -96,7 +97,6 @@ def test_only_a_request_that_cannot_have_started_is_sent_again(
     up.fail_next("disconnect")
     assert is_whole(ask(server))
     assert len(ends(server)) == len(cases) + 4 and health(server)["status"] == "ok"
-    assert KEY not in repr(server.service.bus.subscribe().take())
 
 
 def test_requests_wait_for_an_upstream_that_is_down_and_then_loading(
@@ -197,3 +197,15 @@ def test_upstreams_come_and_go_beside_a_local_model(stand_ins, start, config, po
     assert stranded.result().status_code == 404
     until(lambda: health(server) == {"status": "ok", "source": "mock"})
     assert totals(server)["completed"] == 4
+
+
+def test_requests_wait_until_the_config_has_the_upstreams_new_key(stand_ins, start, config, pool):
+    up = stand_ins("vLLM", key=KEY)
+    config.write_text(entry(up) + "upstream_key = 'an-older-one'\n")
+    server = start(model=None)
+    until(lambda: "refuses the API key" in health(server).get("reason", ""))
+    waiting = pool.submit(ask, server)
+    until(lambda: phases(server))
+    config.write_text(entry(up) + f"upstream_key = '{KEY}'\n")
+    assert is_whole(waiting.result()) and len(up.posts) == 1
+    assert KEY not in repr(server.service.bus.subscribe().take())
