@@ -93,7 +93,8 @@ class BuildProgress:
         extra = _STEPS_PER_GROUP - 1
         groups_done = sum(command.endswith(".cxx") for _, _, command in steps)
         groups = log.count("-- Compiling together")
-        done, total = int(steps[-1][0]), int(steps[-1][1])
+        done = int(steps[-1][0])
+        total = int(steps[-1][1])
         if done == total:
             return "100%, installing"
         share = (done + extra * groups_done) / (total + extra * groups)
