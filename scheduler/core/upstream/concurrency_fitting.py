@@ -26,7 +26,7 @@ _OUTLIER_ERROR = 0.2
 _MOST_ERROR = 1.0
 # Too many slots count a wait as running time, and the relative noise of a time falls with about
 # this power of its length. That matters only among few requests, where a wait is most of the time.
-_AVERAGING = 0.35
+_AVERAGING = 0.55
 # A number of slots is ruled out if its log-likelihood is this far below the best.
 _RULED_OUT = 3.5
 # Each further request in a batch lengthens a step by at most this share of a step of one.
@@ -81,26 +81,23 @@ class SlotsFitter:
         samples = [request for request in self._requests if request.output_at < math.inf]
         if len(samples) < _FEWEST_SAMPLES:
             return None
-        ends_ahead, unplaced = self._ends_ahead(samples)
-        most_sent = 1 + max(map(len, ends_ahead.values()))
-        freed_at = np.full((len(samples), most_sent), -math.inf)
-        for row, sample in zip(freed_at, samples, strict=True):
-            row[: len(ends_ahead[sample])] = ends_ahead[sample][::-1]
-        sent_at, output_at, prompt, steps, in_flight, is_cold = np.array(
-            [_sample_fields(sample) for sample in samples]
-        ).T
-        ones = np.ones(len(samples))
-        averaging = _AVERAGING if most_sent < 10 else 0.0
-        scores = {}
-        for slots in sorted({*_CANDIDATES, likely, most_sent}):
-            if 0 < slots <= most_sent:
-                # A request starts once fewer than `slots` of those ahead of it are left.
-                started_at = np.maximum(sent_at, freed_at[:, slots - 1])
-                slowed = steps * (1 + _MOST_ROW_COST * (np.minimum(in_flight, slots) - 1))
-                # The time to reach the queue, or to load the model, is hidden by a wait.
-                arrives = started_at == sent_at
-                work = np.column_stack([ones, prompt, steps, slowed, arrives, arrives * is_cold])
-                scores[slots] = _misfit(work, output_at - started_at, averaging)
+        ties = self._ties()
+        # A request with no output yet may have been ahead of any sample that it was sent with.
+        unplaced = max(
+            sum(request.ended_at == request.output_at == math.inf for request in tied)
+            for tied in ties
+            if any(request.output_at < math.inf for request in tied)
+        )
+        step_s = min(((r.output_at - r.sent_at) / r.steps for r in samples if r.steps), default=0)
+        scores: dict[int, float] = {}
+        # With one slot, tied requests start in the order of their ends. With many, long ones that
+        # end late have started early. Each number of slots gets the order that suits it.
+        for assumed_step_s in {0, step_s}:
+            ends_ahead = self._ends_ahead(ties, assumed_step_s)
+            for slots, score in _score_slots(samples, ends_ahead, likely).items():
+                scores[slots] = min(score, scores.get(slots, math.inf))
+        scores = dict(sorted(scores.items()))
+        most_sent = max(scores)
         best = min(scores, key=scores.__getitem__)
         plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
         if plausible[-1] + unplaced < most_sent:
@@ -111,32 +108,52 @@ class SlotsFitter:
         is_near = plausible[0] >= _NEARLY_ALL * most_sent and most_sent in plausible
         return SlotsFit(best, most_sent if is_near else plausible[0], None)
 
-    def _ends_ahead(
-        self, samples: list[TimedRequest]
-    ) -> tuple[dict[TimedRequest, list[float]], int]:
-        """Returns the sorted ends of the requests that each sample found ahead of it.
-
-        Requests that were sent together are ordered by when they seem to have started. The second
-        result is how many with no output yet may really have been ahead of a sample.
-        """
-        step_s = min(((r.output_at - r.sent_at) / r.steps for r in samples if r.steps), default=0)
+    def _ties(self) -> list[list[TimedRequest]]:
+        """Returns the requests in order, in groups that may have reached the queue in any order."""
         ties: list[list[TimedRequest]] = []
         for request in self._requests:
             if not ties or request.sent_at > ties[-1][0].sent_at + _TIE_S:
                 ties.append([])
             ties[-1].append(request)
+        return ties
+
+    def _ends_ahead(
+        self, ties: list[list[TimedRequest]], step_s: float
+    ) -> dict[TimedRequest, list[float]]:
+        """Returns the ends of the requests that each one found ahead of it, the latest first."""
         ends = sorted(r.ended_at for r in self._earlier for _ in range(r.answers))
         ends_ahead = {}
-        unplaced = 0
         for tied in ties:
-            silent = sum(request.ended_at == request.output_at == math.inf for request in tied)
             for request in sorted(tied, key=lambda r: r.output_at - r.steps * step_s):
-                if request.output_at < math.inf:
-                    ends_ahead[request] = ends[bisect_right(ends, request.sent_at) :]
-                    unplaced = max(unplaced, silent)
+                ends_ahead[request] = ends[bisect_right(ends, request.sent_at) :][::-1]
                 for _ in range(request.answers):
                     insort(ends, request.ended_at)
-        return ends_ahead, unplaced
+        return ends_ahead
+
+
+def _score_slots(
+    samples: list[TimedRequest], ends_ahead: dict[TimedRequest, list[float]], likely: int
+) -> dict[int, float]:
+    """Returns the misfit of each number of slots, up to that with which no sample has waited."""
+    most_sent = 1 + max(len(ends_ahead[sample]) for sample in samples)
+    freed_at = np.full((len(samples), most_sent), -math.inf)
+    for row, sample in zip(freed_at, samples, strict=True):
+        row[: len(ends_ahead[sample])] = ends_ahead[sample]
+    columns = np.array([_sample_fields(sample) for sample in samples]).T
+    sent_at, output_at, prompt, steps, in_flight, is_cold = columns
+    ones = np.ones(len(samples))
+    averaging = _AVERAGING if most_sent < 10 else 0.0
+    scores = {}
+    for slots in {*_CANDIDATES, likely, most_sent}:
+        if 0 < slots <= most_sent:
+            # A request starts once fewer than `slots` of those ahead of it are left.
+            started_at = np.maximum(sent_at, freed_at[:, slots - 1])
+            slowed = steps * (1 + _MOST_ROW_COST * (np.minimum(in_flight, slots) - 1))
+            # The time to reach the queue, or to load the model, is hidden by a wait.
+            arrives = started_at == sent_at
+            work = np.column_stack([ones, prompt, steps, slowed, arrives, arrives * is_cold])
+            scores[slots] = _misfit(work, output_at - started_at, averaging)
+    return scores
 
 
 def _misfit(work: np.ndarray, seconds: np.ndarray, averaging: float) -> float:

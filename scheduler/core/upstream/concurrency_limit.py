@@ -19,7 +19,10 @@ from scheduler.core.settings import MAX_UPSTREAM_SLOTS
 from scheduler.core.upstream.concurrency_fitting import SlotsFitter
 from scheduler.core.upstream.step_times import SentRequest, StepTimes
 
-_FIRST_TRIAL = 5  # This many requests are sent before anything is known.
+# This many requests are sent before anything is known. Ollama, which has one slot by default,
+# gets the smaller number, and gets only two streams.
+_FIRST_TRIAL = 5
+_FIRST_TRIAL_OF_WHOLE_ANSWERS = 9
 # A trial is given up after this many outputs, and four more for each slot.
 _LONGEST_TRIAL = 12
 # The interval between trials doubles from the first of these to the second. A trial takes the
@@ -207,9 +210,10 @@ class ConcurrencyLimit:
         if self.is_ollama and self._streams and proven < 8:
             # Ollama has few slots, and a stream soon shows that it has one.
             return max(2, proven + 1)
-        if not self.is_ollama and not self._streams and self._load.running is None and proven > 4:
-            # Each round takes a whole answer, so there are fewer rounds.
-            return 2 * slots - 1
+        if not self.is_ollama and not self._streams:
+            # Without a load to read, each round takes a whole answer, so there are fewer rounds.
+            is_slow = self._load.running is None and proven > 8
+            return max(2 * slots - 1 if is_slow else slots, _FIRST_TRIAL_OF_WHOLE_ANSWERS)
         return max(slots, _FIRST_TRIAL)
 
     def _note_running(self, slots: int) -> None:

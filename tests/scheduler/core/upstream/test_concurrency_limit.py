@@ -156,6 +156,20 @@ def test_a_slow_first_token_is_not_taken_for_a_queue(streams):
     assert upstream.history[-1][1].slots > 64
 
 
+def test_requests_that_overtook_each_other_do_not_prove_more_slots():
+    """These are the times and tokens of a real Ollama with one slot, on a busy machine."""
+    sent = (3.89, 4.54, 4.54, 4.54, 4.54, 8.62, 9.1, 9.88, 11.3, 12.18)
+    ended = (8.61, 9.87, 9.09, 12.17, 11.29, 13.06, 14.6, 15.47, 16.37, 17.43)
+    tokens = (15, 16, 20, 32, 33, 17, 18, 19, 21, 22)
+    limit = ConcurrencyLimit(GPU_PRIOR, is_ollama=True)
+    for now, id in sorted((now, id) for times in (sent, ended) for id, now in enumerate(times)):
+        if now == sent[id]:
+            limit.note_sent(id, now, 10, streams=False)
+        else:
+            limit.note_ended(id, now, tokens[id])
+        assert limit.limit(now).slots <= 5
+
+
 def test_a_long_prompt_is_not_taken_for_a_queue():
     upstream = SimulatedUpstream(8, "Ollama", row_s=0)
     upstream.burst(12, (300, 300), (4000, 6000))
