@@ -219,6 +219,7 @@ class UpstreamLimit(NamedTuple):
 
     slots: int
     kv_tokens: int  # This is `NO_KV_CACHE` if the size is not known.
+    is_probing: bool = False  # The real limit is found only if all these slots are filled.
 
 
 class SchedulerStats(Struct):

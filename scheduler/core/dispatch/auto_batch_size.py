@@ -95,6 +95,8 @@ def _batch_size_for(
     instance: ModelInstance, waiting: list[Request], load: float, view: QueueView
 ) -> BatchSize:
     """Chooses the batch size for one model on one replica, which has `load` requests to serve."""
+    if instance.limit and instance.limit.is_probing:
+        return BatchSize(instance.max_slots, "cap")
     requests = _in_running_order(instance, waiting, view)
     by_key: defaultdict[Account, list[Request]] = defaultdict(list)
     if len(view.queue.shares.in_flight) > 1:

@@ -4,4 +4,5 @@
 effect. With one replica for a model, `single_replica_routing.py` picks the few requests to send it.
 With several, `earliest_finish.py` picks a replica for each request, from each one's expected work
 (`replica_backlog.py`) and from where the request's prefix is cached (`prefix_affinity.py`).
+`upstream_candidates.py` first narrows that choice where the replicas are upstreams.
 """

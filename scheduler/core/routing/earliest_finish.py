@@ -22,6 +22,7 @@ from scheduler.core.routing.prefix_affinity import ConversationTracker
 from scheduler.core.routing.replica_backlog import EarliestStart, ReplicaLoadForecast
 from scheduler.core.routing.request_placement import Placement, PlacementTable
 from scheduler.core.routing.single_replica_routing import requests_to_serve_before_swap
+from scheduler.core.routing.upstream_candidates import narrow_upstreams
 
 # A paused request with more KV state than this is recomputed on its new replica, and not sent.
 _MAX_MIGRATED_BYTES = 256 << 20
@@ -35,8 +36,6 @@ _LOOKAHEAD = 256
 _MAX_PASSED_OVER = 4
 # A request leaves its replica only for one that is faster by more than this, the time of a revoke.
 _REVOKE_S = 0.05
-# Upstreams that each hold a request back pass it between them at most once in this time.
-_MIN_STAY_S = 0.25
 # A request that could have started for this long, and has not, is not expected to preempt another.
 _PREEMPTION_OVERDUE_S = 1.0
 # In a full cache, a recomputed prompt evicts other prefixes, whose recomputing evicts more. So its
@@ -179,9 +178,12 @@ class EarliestFinishPlanner:
         """
         view = self._view
         request = placement.request
+        candidates = self._shortlist(request, holder)
+        if candidates and candidates[0].instance.is_upstream:
+            candidates = narrow_upstreams(candidates, placement, self._conversations, view.now)
         prefills = {
             backlog: self._prefill(request, backlog.instance, placement.instance)
-            for backlog in _worth_trying(self._shortlist(request, holder), placement, view.now)
+            for backlog in candidates
         }
         least_prefill_s = min((prefill.seconds for prefill in prefills.values()), default=0.0)
         steps_left = request.steps_left
@@ -258,17 +260,6 @@ class EarliestFinishPlanner:
 def _is_held_back(placement: Placement) -> bool:
     instance = placement.instance
     return instance is not None and instance.is_holding_back and not placement.is_standby
-
-
-def _worth_trying(
-    backlogs: list[ReplicaLoadForecast], placement: Placement, now: float
-) -> list[ReplicaLoadForecast]:
-    """Leaves out the upstreams that take no request for now, and any that it is too soon to try."""
-    backlogs = [each for each in backlogs if each.instance.obstacle != "upstream"] or backlogs
-    holder = placement.instance
-    if holder is not None and holder.is_upstream and now < placement.sent_s + _MIN_STAY_S:
-        return [each for each in backlogs if each.instance is holder] or backlogs
-    return backlogs
 
 
 def _choose(

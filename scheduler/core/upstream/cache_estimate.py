@@ -21,6 +21,9 @@ from scheduler.core.queueing.policy import FOREVER
 from scheduler.core.request import ReplicaRequest
 from scheduler.core.settings import NO_KV_CACHE, Settings
 
+# Space is kept for this quantile of an answer's length. It is low, since an upstream's occasional
+# preemption costs less than the idle space that too long a prediction would leave.
+_GROWTH_QUANTILE = 0.25
 # A turn misses the cache if it finds less than this share of its prompt there.
 _HIT_SHARE = 0.5
 # It is held back for up to this many times the recomputing that it would cause, within a limit.
@@ -84,8 +87,8 @@ class UpstreamCache(KVCacheManager):
         if not running or self.kv_tokens >= NO_KV_CACHE:
             return True
         used = self.capacity - self.cells_left_after(request)
-        own_steps = request.steps_left
-        ends = sorted((each.steps_left, each.tokens) for each in (request, *running))
+        own_steps = _few_steps_left(request)
+        ends = sorted((_few_steps_left(each), each.tokens) for each in (request, *running))
         # Use peaks just as a request ends. What it shares with others is not freed then.
         unshared = used / sum(tokens for _, tokens in ends)
         for ended, (steps, tokens) in enumerate(ends):
@@ -136,6 +139,11 @@ class UpstreamCache(KVCacheManager):
             elif excess_tokens > 0:
                 yield node, max(node.start, node.end - math.ceil(excess_tokens))
             excess_tokens -= node.end - node.start
+
+
+def _few_steps_left(request: ReplicaRequest) -> float:
+    generated = request.generated
+    return request.predicted_length.quantile(_GROWTH_QUANTILE, generated) - generated
 
 
 def _cached_share(request: ReplicaRequest) -> float:

@@ -64,7 +64,7 @@ class UpstreamScheduler(Scheduler):
 
     @property
     def limit(self) -> UpstreamLimit:
-        return UpstreamLimit(self._slots, self.kv_cache.kv_tokens)
+        return UpstreamLimit(self._slots, self.kv_cache.kv_tokens, self._is_probing)
 
     def handle(self, command: Command, now: float, prompt: Prompt | None = None) -> None:
         if isinstance(command, SetBacklog):
@@ -79,7 +79,7 @@ class UpstreamScheduler(Scheduler):
         """Sets how many requests the upstream takes at once, and its KV cache's size if known.
 
         `--slots N` overrides `slots`, unless that is 0, which keeps every request from starting.
-        While the limit `is_probing`, no slot is kept free. Ollama caches one prompt in each slot.
+        While the limit `is_probing`, every slot is filled. Ollama caches one prompt in each slot.
         """
         settings = self.view.settings
         if slots:

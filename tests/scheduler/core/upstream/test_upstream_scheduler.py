@@ -9,7 +9,7 @@ from core_rig import seeds
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.core.cost_model import BATCH_SIZES, GPU_PRIOR, CostModel
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.request import Account, Prompt, State
@@ -213,6 +213,30 @@ def test_upstreams_that_both_lack_memory_do_not_pass_a_request_to_and_fro():
         rig.add(range(100 * n, 100 * n + 40))
         rig.settle(1.0)
     assert [len(each.running) for each in rig.upstreams.values()] == [1, 1]
+
+
+def test_turns_are_balanced_and_stay_put_although_one_upstream_seems_far_faster():
+    rig = LiveRig("ab", limit=4)
+    rig.dispatcher.set_cost("a", "m", GPU_PRIOR.scaled(0.1, 0.1))
+    for turn in range(3):
+        ids = [rig.add(range(5000 * n, 5000 * n + 900 + 50 * turn)) for n in range(4)]
+        rig.settle(1.0)
+        for id in ids:
+            rig.finish(id)
+    replicas = [end.replica for end in rig.ends()]
+    assert sorted(replicas[:4]) == ["a", "a", "b", "b"]
+    assert replicas == replicas[:4] * 3
+
+
+@pytest.mark.parametrize(("is_probing", "fills_all"), [(True, True), (False, False)])
+def test_the_batch_is_not_cut_while_the_limit_is_being_found(is_probing, fills_all):
+    rig = LiveRig()
+    rig.dispatcher.set_cost("a", "m", CostModel(tuple(0.01 * rows for rows in BATCH_SIZES)))
+    rig.first.set_limit(17, is_probing=is_probing)
+    for n in range(20):
+        rig.add(median=10 + 40 * n)
+    rig.settle()
+    assert (len(rig.first.running) == 17) == fills_all
 
 
 @pytest.mark.parametrize("seed", seeds(6))
