@@ -228,9 +228,12 @@ class Service(ServiceActions, ServiceStatus):
 
         A prompt that is too long is also recorded as a rejected request.
         """
-        if task.forwarded is not None:  # The upstream decides what fits.
+        model = self.catalog.model_for(task)
+        if bool(model.upstreams) != bool(task.forwarded) and self.catalog.is_current(task):
+            raise RequestError(f"The model {model.name} cannot take this request.", "model")
+        if task.forwarded is not None or model.upstreams:  # The upstream decides what fits.
             return
-        context_tokens = self.catalog.model_for(task).context_tokens
+        context_tokens = model.context_tokens
         if not task.tokens:
             raise RequestError("The prompt is empty.", param)
         if len(task.tokens) > context_tokens and not task.is_embedding_or_rerank:
@@ -250,7 +253,7 @@ class Service(ServiceActions, ServiceStatus):
             return 1
         context_tokens = self.catalog.model_for(task).context_tokens
         if task.forwarded is not None:  # Its body has the limits, and its prompt is an estimate.
-            return task.max_tokens or context_tokens or _UNKNOWN_LIMIT_TOKENS
+            return task.max_tokens or (context_tokens or _UNKNOWN_LIMIT_TOKENS) * task.answers
         context_left = context_tokens - len(task.tokens)
         limits = [limit for limit in (task.max_tokens, self.max_output_tokens) if limit]
         return max(1, min([context_left, *limits]))
