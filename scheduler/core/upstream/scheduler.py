@@ -10,13 +10,14 @@ replica calls `start_requests` after each command, after each end and at `next_c
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from msgspec.structs import replace
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.events import Outcome, UpstreamUsage
+from scheduler.core.length_distribution import MAX_TOKENS
 from scheduler.core.queueing.policy import FOREVER, Policy
 from scheduler.core.request import Prompt, ReplicaRequest
 from scheduler.core.schedule.scheduler import Scheduler
@@ -92,9 +93,10 @@ class UpstreamScheduler(Scheduler):
     def start_requests(self, now: float) -> list[ReplicaRequest]:
         """Starts the requests that should be sent now, and returns them."""
         self._set_clock(now)
-        started = self._start_allowed()
-        for request in started:
-            self._note_sent(request)
+        started = []
+        for request in self._start_allowed():
+            self._note_sent(request)  # The next one then finds any prefix that they share.
+            started.append(request)
         return started
 
     def start_now(self, id: int, now: float) -> None:
@@ -140,7 +142,7 @@ class UpstreamScheduler(Scheduler):
         if request is None:
             return
         self._set_clock(now)
-        self.note_progress(id, output_tokens, now)
+        self.note_progress(id, min(output_tokens, MAX_TOKENS), now)  # Each token takes memory.
         correction_s = self.view.estimates.token_s * (output_tokens - request.generated)
         if usage.prompt_tokens is not None:
             ratio = usage.prompt_tokens / max(1, request.prompt_tokens)
@@ -195,20 +197,19 @@ class UpstreamScheduler(Scheduler):
     # Choosing who runs.
 
     def _reschedule(self) -> None:
-        self._start_allowed()
+        list(self._start_allowed())
         self._steps_until_reschedule = FOREVER
         self._next_reschedule_s = self.next_check_s
 
-    def _start_allowed(self) -> list[ReplicaRequest]:
-        started = []
+    def _start_allowed(self) -> Iterator[ReplicaRequest]:
+        """Starts each request that may start now, and yields it before choosing the next."""
         while request := self._choose():
             # A turn that ends its hold starts the holds behind it again, to get use of the cache.
             if self._stats.obstacle != "cache" and self.kv_cache.hold_s(request):
                 self._evicted_at_s = self.view.now
             self._start(request)
-            started.append(request)
+            yield request
         self._reserved_slot.note_state(is_kept=self._stats.obstacle == "reserved")
-        return started
 
     def _choose(self) -> ReplicaRequest | None:
         """Returns the next request to start, or records why there is none."""
@@ -223,9 +224,7 @@ class UpstreamScheduler(Scheduler):
         if view.held or not self.waiting:
             return None
         running = self.running.values()
-        used_slots = len(running) + sum(
-            n - 1 for id, n in self.answers.items() if id in self.running
-        )
+        used_slots = sum(self.answers.get(id, 1) for id in self.running)
         if used_slots >= self._slots:
             return None
         for request in islice(self.waiting.newcomers_first(running), _LOOKAHEAD):

@@ -92,6 +92,7 @@ class Window:
     controls: list[tuple[float, ev.Controls]] = field(default_factory=list)  # With their times.
     samples: dict[str, list[ev.Sample]] = field(default_factory=dict)  # By model.
     costs: dict[str, CostModel] = field(default_factory=dict)  # The server's own, by model.
+    upstream_slots: dict[str, int] = field(default_factory=dict)  # The latest limits, by model.
     loads: list[tuple[float, float]] = field(default_factory=list)  # Each one's start and seconds.
 
     @property
@@ -164,6 +165,7 @@ class WindowReader:
         self._controls: deque[tuple[float, ev.Controls]] = deque()
         self._samples: deque[tuple[float, str, ev.Sample]] = deque()
         self._costs: dict[str, CostModel] = {}
+        self._upstream_slots: dict[str, int] = {}
         self._loads: deque[tuple[float, float]] = deque()  # When each began, and how long it took.
 
     def observe(self, event: ev.AnyEvent, request_log: RequestLog) -> None:
@@ -173,6 +175,8 @@ class WindowReader:
         header = self._server.header
         match event:
             case ev.Sample():
+                if event.upstream:
+                    self._upstream_slots[event.model] = event.upstream.slots
                 if event.is_busy:
                     model = event.model or header.model.name
                     slim = msgspec.structs.replace(event, cache=None)  # That is most of its memory.
@@ -317,6 +321,7 @@ class WindowReader:
                 break
             by_model[model].append(sample)
         window.costs = dict(self._costs)
+        window.upstream_slots = dict(self._upstream_slots)
         for model, samples in by_model.items():
             window.samples[model] = samples[:: 1 + len(samples) // _MAX_SAMPLES]
             if cost := samples[len(samples) // 2].cost:

@@ -46,7 +46,9 @@ def window_models(window: Window) -> dict[str, ModelSettings]:
     """Returns the models that a window's requests name or find loaded, with the server's costs."""
     requests = [*window.inherited, *window.requests, *window.later]
     names = dict.fromkeys(request.record.arrival.model for request in requests)
-    names |= dict.fromkeys(state.model for state in window.server.models if _is_loaded(state))
+    on_upstreams = {model.name for model in window.server.header.settings.models if model.upstreams}
+    loaded = (state.model for state in window.server.models if _is_loaded(state))
+    names |= dict.fromkeys(name for name in loaded if name not in on_upstreams)
     # The window's own settings come last. The others list the models that came or went around it.
     servers = (requests[0].server, requests[-1].server, window.server)
     listed = {model.name: model for server in servers for model in server.header.settings.models}
@@ -59,7 +61,7 @@ def window_models(window: Window) -> dict[str, ModelSettings]:
         cost = window.costs.get(name or header.model.name) or model.cost or header.cost
         load_s = loads_s.get(name, model.load_s)
         limits = [each.upstream.slots for each in window.samples.get(name, ()) if each.upstream]
-        slots = median_high(limits) if limits else model.slots
+        slots = median_high(limits) if limits else window.upstream_slots.get(name, model.slots)
         models[name] = msgspec.structs.replace(
             model, name=name, cost=cost, load_s=load_s, slots=slots
         )
