@@ -14,7 +14,7 @@ from scheduler.core import events as ev
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.telemetry.event_json import encode
 from scheduler.telemetry.postgres.connection import Connection, stored_encoding
-from scheduler.telemetry.request_log import RequestLog, estimated_counts
+from scheduler.telemetry.request_log import RequestLog
 from scheduler.telemetry.stats.bottleneck_diagnosis import busy_s
 from scheduler.telemetry.stats.request_summary import ttft_s
 
@@ -149,7 +149,6 @@ class RunWriter:
             record.service_s,
             ttft_s(record),
             record.pauses,
-            list(estimated_counts(arrival, record.end)),
         )
 
     def _storable(self, text: str) -> str:

@@ -76,9 +76,17 @@ def test_importing_twice_adds_nothing_and_the_documented_queries_run(postgres):
         (Path(__file__).parents[4] / "docs/reference/telemetry.md").read_text(),
         re.S,
     )
-    assert len(statements) >= 3
+    assert len(statements) >= 4
+    cli("import", FORMATS / "recording-1-upstreams.jsonl", "--db", url)
     for statement in statements:
-        assert query(url, statement.replace("'1 day'", "'100 years'"))
+        rows = query(url, statement.replace("'1 day'", "'100 years'"))
+        assert rows
+        if "is_estimate" in statement:
+            assert [row[2:] for row in rows[2:]] == [
+                (6, 4, False, True, False),
+                (36, 8, False, False, False),
+                (10, 3, True, True, True),
+            ]
 
 
 def test_a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused(postgres):
@@ -91,17 +99,8 @@ def test_a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused(postgres)
     assert set(
         cli("import", FORMAT_1_RECORDING, "--db", url, "--json").json["new_events"].values()
     ) == {0}
-    query(url, "INSERT INTO iq_migrations SELECT generate_series(3, 99)")
+    query(url, "INSERT INTO iq_migrations SELECT generate_series(2, 99)")
     assert "Upgrade" in cli("import", FORMAT_1_RECORDING, "--db", url).err
-
-
-def test_schema_2_has_an_upstreams_counts_and_says_which_are_estimates(postgres):
-    stored, imported = postgres.new_database(), postgres.new_database()
-    query(stored, (FORMATS / "database-2.sql").read_text())
-    for url in (stored, imported):
-        cli("import", FORMATS / "recording-1-upstreams.jsonl", "--db", url)
-        rows = query(url, "SELECT prompt_tokens, estimated FROM iq_requests ORDER BY request")
-        assert rows[2:] == [(6, ["cached"]), (36, []), (10, ["prompt", "cached", "output"])]
 
 
 def test_hypertables_are_created_if_timescaledbs_functions_exist(postgres):
