@@ -13,6 +13,7 @@ from iq_console.reports.reason_code_text import server_name
 from iq_console.screen.panes.prefix_cache import hit_rate
 from iq_console.screen.panes.replicas import limit_label
 from iq_console.screen.queue_summary_line import summary_line
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.event_sources import ReplaySource
 from iq_console.screen.state.ui_state import UiState
@@ -224,7 +225,7 @@ def gauges_line(dashboard: DashboardState, width: int) -> Text:
         if last_eta:
             backlog = Text(f"backlog {fmt.seconds(sum(last_eta) / 2)}", "yellow")
             items.append(_Item(backlog, drop_order=2))
-    kv_used = dashboard.kv_used
+    kv_used = server_limits.kv_used_fraction(dashboard)
     if kv_used is not None:
         nearly_full = kv_used > _KV_NEARLY_FULL
         items.append(_Item(Text(f"KV {kv_used:.0%}", "red" if nearly_full else "")))

@@ -9,6 +9,7 @@ from collections import Counter
 
 from iq_console.reports import reason_code_text
 from iq_console.reports.formatting import sanitize
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import MODEL_WAIT_REASONS, DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.model_labels import ModelLabels
@@ -76,13 +77,15 @@ def _queue_variants(dashboard: DashboardState) -> list[str]:
 def _slots_phrase(dashboard: DashboardState) -> str:
     """Says how many requests run, what limits the batch size, and whether a model is loading."""
     running = len(dashboard.running())
-    slots = max(running, dashboard.slots)
-    limit = dashboard.batch_limit
+    slots = max(running, server_limits.total_slots(dashboard))
+    limit = server_limits.batch_limit(dashboard)
     if limit is None:
         phrase = f"{running} of {slots} slots busy" if slots else "0 running"
     else:
         phrase = f"{running} running"
-        if dashboard.queue() and (limit != "cap" or running >= dashboard.slots):
+        if dashboard.queue() and (
+            limit != "cap" or running >= server_limits.total_slots(dashboard)
+        ):
             phrase += f", batch limited by {reason_code_text.BATCH_LIMITS[limit]}"
 
     # A load that requests are waiting for is already named as their reason.

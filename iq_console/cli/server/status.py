@@ -210,7 +210,10 @@ def _figures(
     header: RunStarted, dashboard: "DashboardState", tenants: list["TenantUsage"]
 ) -> dict[str, Any]:
     """Returns what `status --json` prints."""
+    from iq_console.screen.state import server_limits
+
     request_log = dashboard.request_log
+    slots = server_limits.total_slots(dashboard) if request_log.upstreams else header.settings.slots
     return {
         "source": header.source,
         "run": header.run,
@@ -222,8 +225,8 @@ def _figures(
         "up_s": dashboard.now,
         "policy": request_log.controls.policy,
         "dial": request_log.controls.dial,
-        "slots": dashboard.slots if request_log.upstreams else header.settings.slots,
-        "batch_limit": dashboard.batch_limit,
+        "slots": slots,
+        "batch_limit": server_limits.batch_limit(dashboard),
         "running": len(dashboard.running()),
         "waiting": len(dashboard.queue()),
         "requests": _requests_in_flight(dashboard),

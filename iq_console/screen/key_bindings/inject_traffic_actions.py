@@ -9,6 +9,7 @@ import msgspec
 from iq_console.screen.dialogs import Form
 from iq_console.screen.key_bindings.action_types import ActionContext
 from iq_console.screen.key_bindings.server_actions import confirm_if_clients_active
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.server import operator_command_types as cmd
 from scheduler.errors import InferQueueError
@@ -101,7 +102,7 @@ def _starting_rate(dashboard: DashboardState) -> float:
     cost = dashboard.cost_model
     if header is None or cost is None:
         return 1.0
-    settings = dashboard.settings_for(dashboard.main_model)
+    settings = server_limits.model_settings(dashboard, dashboard.main_model)
     batch_size = busy_batch_size(settings, cost, _TYPICAL_CONTEXT)
     step_s = cost.decode_step_s(batch_size, _TYPICAL_CONTEXT * batch_size)
     request_s = _TYPICAL_OUTPUT * step_s / batch_size + cost.prompt_s(_TYPICAL_PROMPT)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from iq_console.reports import formatting as fmt
 from iq_console.reports.terminal_plots import Series, plot
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.bars import gauge
@@ -57,7 +58,7 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
     stats = QueueingStats()
     local_batch_size = busy_batch_size(header.settings, cost)
     upstream_slots = {
-        model.name: dashboard.settings_for(model.name).slots
+        model.name: server_limits.model_settings(dashboard, model.name).slots
         for model in dashboard.models()
         if model.settings.upstreams
     }
@@ -84,7 +85,7 @@ def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
         Text(f"counted in the system: {fmt.number(figures.in_system_sampled, 1)}"),
         meter("offered load", load),
         meter("slots in use", figures.slot_utilisation),
-        meter("KV cache now", dashboard.kv_used),
+        meter("KV cache now", server_limits.kv_used_fraction(dashboard)),
         Text.assemble("Headroom: ", (_headroom(load, len(dashboard.queue())), "bold")),
     ]
     return PaneContent(lines, title)
@@ -102,7 +103,7 @@ def _total_offered_load(
     for model in dashboard.models():
         model_records = [r for r in records if (r.arrival.model or main_model) == model.name]
         model_cost = dashboard.cost_models.get(model.name) or model.settings.cost or cost
-        model_settings = dashboard.settings_for(model.name)
+        model_settings = server_limits.model_settings(dashboard, model.name)
         load += offered_load(model_records, model_settings, model_cost, dashboard.now, _WINDOW_S)
     return load
 

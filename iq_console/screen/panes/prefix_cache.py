@@ -8,6 +8,7 @@ from rich.text import Text
 
 from iq_console.reports import formatting as fmt
 from iq_console.reports.reason_code_text import cache_miss_label
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import SortKeys, UiState
 from iq_console.screen.widgets.bars import Symbol, gauge, stacked_bar
@@ -102,7 +103,13 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
         sample = dashboard.last_sample
         in_kv_cache = [(sample.kv_running, _RUNNING), (sample.kv_idle, _IDLE)]
         content.lines = [
-            _token_meter("KV", in_kv_cache, dashboard.kv_tokens, usage.shared_pool, bar_width),
+            _token_meter(
+                "KV",
+                in_kv_cache,
+                server_limits.total_kv_tokens(dashboard),
+                usage.shared_pool,
+                bar_width,
+            ),
             _host_meter(dashboard, header.settings, usage, bar_width),
             _hit_meter(dashboard, bar_width),
         ]
@@ -112,7 +119,7 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
 
 
 def _upstream_meter(dashboard: DashboardState, bar_width: int) -> Text:
-    used = dashboard.kv_used
+    used = server_limits.kv_used_fraction(dashboard)
     if used is None:
         return Text.assemble("KV    ", ("no upstream reports how full its KV cache is", "dim"))
     return Text.assemble("KV    ", gauge(used, bar_width), f" {used:.0%} in the fullest upstream")
@@ -144,7 +151,9 @@ def _host_meter(
             f"{fmt.short_count(usage.host)} tokens",
         )
     if settings.host_tokens is None:
-        limit = max(usage.host, DEFAULT_HOST_LIMIT_FACTOR * dashboard.kv_tokens)
+        limit = max(
+            usage.host, DEFAULT_HOST_LIMIT_FACTOR * server_limits.total_kv_tokens(dashboard)
+        )
     else:
         limit = settings.host_tokens * dashboard.request_log.serving_replicas
     return _token_meter("host", [(usage.host, _ON_HOST)], limit, usage.shared_host, bar_width)

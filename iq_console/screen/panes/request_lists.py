@@ -10,6 +10,7 @@ from rich.text import Text
 
 from iq_console.reports import formatting as fmt
 from iq_console.screen.panes.request_detail import wait_reason_label
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState, predicted_lengths, sender_name
 from iq_console.screen.state.ui_state import SortKeys, UiState
 from iq_console.screen.widgets.bars import PHASE_LEGEND_COLOURS, PHASE_SYMBOLS, gauge
@@ -220,9 +221,9 @@ def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
 def _running_title(dashboard: DashboardState) -> str:
     """Returns a title such as "Running 3/8" and, under `--slots auto`, what limits the batch."""
     running = len(dashboard.running())
-    slots = dashboard.slots
+    slots = server_limits.total_slots(dashboard)
     title = f"Running {running}/{slots}" if slots else "Running 0"
-    limit = dashboard.batch_limit
+    limit = server_limits.batch_limit(dashboard)
     if limit is None:
         return title
     if limit != "cap" or running >= slots:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
-from statistics import fmean
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
@@ -19,7 +18,6 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
 from scheduler.core.request import matches_tenant
-from scheduler.core.settings import BatchLimit, Settings
 from scheduler.telemetry.request_log import RequestLog, is_waiting, waited_s
 
 Value = TypeVar("Value")
@@ -27,7 +25,7 @@ Value = TypeVar("Value")
 # The wait reasons which say that a request's model is not available.
 MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping", "changing", "down")
 # The wait reasons that have nothing to do with a shortage of slots or memory.
-_UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", "upstream", *MODEL_WAIT_REASONS})
+UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", "disk", "upstream", *MODEL_WAIT_REASONS})
 # The Log view leaves these events out, because they are frequent or repeat another event.
 _UNLOGGED_EVENTS = (ev.Ranked, ev.Snapshot, ev.Prefilled, ev.Controls, ev.Configured, ev.ModelFreed)
 
@@ -242,21 +240,6 @@ class DashboardState:
     def local_models(self) -> list[ModelStatus]:
         return [model for model in self.models() if not model.settings.upstreams]
 
-    def settings_for(self, name: str) -> Settings:
-        """Returns the run's settings, with one model's slots and its number of working replicas."""
-        assert self.request_log.header is not None
-        settings = self.request_log.header.settings
-        model = next((one.settings for one in self.models() if one.name == name), None)
-        if model is None:
-            return settings
-        if not model.upstreams:
-            replicas = self.request_log.serving_replicas
-            return replace(
-                settings, slots=model.slots, auto_slots=model.auto_slots, replicas=replicas
-            )
-        limits = [gauges.slots for gauges in self.upstream_readings.of_model(name).values()] or [1]
-        return replace(settings, slots=round(fmean(limits)), auto_slots=False, replicas=len(limits))
-
     @property
     def main_model(self) -> str:
         """The name of the first served model that generates text, or else of the first model."""
@@ -280,75 +263,6 @@ class DashboardState:
             return usages[0] if usages else None
         values_by_field = zip(*map(astuple, usages), strict=True)
         return ev.CacheUsage(*(reduce(add, values) for values in values_by_field))
-
-    @property
-    def kv_tokens(self) -> int:
-        """The size of the KV cache in tokens, summed over all models and replicas."""
-        header = self.request_log.header
-        return self.last_sample.kv_tokens or (header.settings.kv_tokens if header else 1)
-
-    @property
-    def kv_used(self) -> float | None:
-        """The fraction of the KV cache that running requests hold, or None if that is not known.
-
-        On a server with only upstreams, it is the highest that any of them tells.
-        """
-        log = self.request_log
-        if log.has_only_upstreams:
-            return self.upstream_readings.highest_kv_used()
-        return 0.0 if log.all_replicas_down else self.last_sample.kv_running / self.kv_tokens
-
-    def _busy_models(self) -> set[str]:
-        """Returns the names of the models that have requests in flight."""
-        waited_for = {model for _, model, _ in self.waiting_counts()}
-        return waited_for | {record.arrival.model for record in self.running()}
-
-    @property
-    def slots(self) -> int:
-        """The number of requests that the loaded models can run at once.
-
-        If several models are served, an embedding or reranking model counts for the requests that
-        it is running now, and not for its limit. With upstreams, only the models that have
-        requests count, or all if none has.
-        """
-        models = self.local_models()
-        if len(models) == len(self.models()) == 1:
-            return models[0].settings.slots * self.request_log.serving_replicas
-        busy = self._busy_models()
-        if busy and self.request_log.upstreams:
-            models = [model for model in models if model.name in busy]
-        slots = sum(1 for r in self.running() if r.arrival.inputs and not r.arrival.forwarded)
-        slots += sum(
-            model.settings.slots * model.loaded_copies
-            for model in models
-            if model.settings.kind == "generates"
-        )
-        return slots + self.upstream_readings.total_slots(busy)
-
-    @property
-    def batch_limit(self) -> BatchLimit | None:
-        """What limits the batch size under `--slots auto` on most replicas, or None without it.
-
-        The value is "compute", "memory", or "cap" for the configured maximum. Replicas report their
-        limit only once a second, so it is "memory" whenever a queued request is waiting for memory.
-        It is None as well while an upstream's model has requests.
-        """
-        if not any(model.settings.auto_slots for model in self.local_models()):
-            return None
-        forwarded = {model.name for model in self.models() if model.settings.upstreams}
-        if forwarded and forwarded & self._busy_models():
-            return None
-        reasons = {reason for _, _, reason in self.waiting_counts()}
-        if "memory" in reasons:
-            return "memory"
-        latest_sizes = {}
-        for samples in self.recent_samples().values():
-            for sample in reversed(samples):
-                latest_sizes[sample.model, sample.replica] = sample.width
-        limits = Counter(size.limited_by for size in latest_sizes.values() if size)
-        if reasons <= _UNCONTENDED_WAIT_REASONS:
-            del limits["memory"]
-        return limits.most_common(1)[0][0] if limits else "cap"
 
     # Requests
 
@@ -488,7 +402,7 @@ class DashboardState:
             delayed = [
                 (record, reason)
                 for record, reason in self._queue_with_reasons()
-                if reason not in _UNCONTENDED_WAIT_REASONS
+                if reason not in UNCONTENDED_WAIT_REASONS
                 and waited_s(record, self.now) > _NOTABLE_WAIT_S
             ]
             tracker = self._usage_tracker

@@ -14,6 +14,7 @@ import time
 
 from msgspec.structs import replace
 
+from iq_console.screen.state import server_limits
 from iq_console.screen.state.dashboard import DashboardState
 from scheduler.core.events import RequestRecord
 from scheduler.core.request import matches_tenant
@@ -216,6 +217,8 @@ def _measured_settings(dashboard: DashboardState, settings: Settings) -> Setting
         is_main = model.name == dashboard.main_model
         cost = None if is_main else dashboard.cost_models.get(model.name, model.cost)
         load_s = load_times_s[model.name] or model.load_s
-        slots = dashboard.settings_for(model.name).slots  # An upstream's are found as it runs.
+        slots = server_limits.model_settings(
+            dashboard, model.name
+        ).slots  # An upstream's are found as it runs.
         models.append(replace(model, cost=cost, load_s=load_s, slots=slots))
     return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)
