@@ -83,9 +83,7 @@ def _slots_phrase(dashboard: DashboardState) -> str:
         phrase = f"{running} of {slots} slots busy" if slots else "0 running"
     else:
         phrase = f"{running} running"
-        if dashboard.queue() and (
-            limit != "cap" or running >= server_limits.total_slots(dashboard)
-        ):
+        if dashboard.queue() and (limit != "cap" or running == slots):
             phrase += f", batch limited by {reason_code_text.BATCH_LIMITS[limit]}"
 
     # A load that requests are waiting for is already named as their reason.

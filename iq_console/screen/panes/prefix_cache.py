@@ -102,14 +102,9 @@ def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
     else:
         sample = dashboard.last_sample
         in_kv_cache = [(sample.kv_running, _RUNNING), (sample.kv_idle, _IDLE)]
+        kv_tokens = server_limits.total_kv_tokens(dashboard)
         content.lines = [
-            _token_meter(
-                "KV",
-                in_kv_cache,
-                server_limits.total_kv_tokens(dashboard),
-                usage.shared_pool,
-                bar_width,
-            ),
+            _token_meter("KV", in_kv_cache, kv_tokens, usage.shared_pool, bar_width),
             _host_meter(dashboard, header.settings, usage, bar_width),
             _hit_meter(dashboard, bar_width),
         ]

@@ -217,8 +217,7 @@ def _measured_settings(dashboard: DashboardState, settings: Settings) -> Setting
         is_main = model.name == dashboard.main_model
         cost = None if is_main else dashboard.cost_models.get(model.name, model.cost)
         load_s = load_times_s[model.name] or model.load_s
-        slots = server_limits.model_settings(
-            dashboard, model.name
-        ).slots  # An upstream's are found as it runs.
+        # An upstream's slots are found as it runs.
+        slots = server_limits.model_settings(dashboard, model.name).slots
         models.append(replace(model, cost=cost, load_s=load_s, slots=slots))
     return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)

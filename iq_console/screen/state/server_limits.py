@@ -39,11 +39,9 @@ def kv_used_fraction(dashboard: DashboardState) -> float | None:
     log = dashboard.request_log
     if log.has_only_upstreams:
         return dashboard.upstream_readings.highest_kv_used()
-    return (
-        0.0
-        if log.all_replicas_down
-        else dashboard.last_sample.kv_running / total_kv_tokens(dashboard)
-    )
+    if log.all_replicas_down:
+        return 0.0
+    return dashboard.last_sample.kv_running / total_kv_tokens(dashboard)
 
 
 def _busy_models(dashboard: DashboardState) -> set[str]:
