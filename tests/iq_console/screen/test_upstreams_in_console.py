@@ -58,6 +58,7 @@ def test_a_recording_with_upstreams_replays_and_is_reported_without_invented_fig
     assert "1 of 2 upstreams" in header and "KV" not in header and "cached ~" in header
     assert "KV cache now not reported" in screens["capacity"]
     assert "host" not in screens["cache"].replace("KV  host", "")
+    assert screens["replicas"].count("one cache for all tenants") == 1
     assert "● upstream" in screens["models"] and "! down" in screens["models"]
     report = cli("report", RECORDING).out
     assert "2 slots" in report and "KV cache" not in report and "model loads" not in report
