@@ -152,5 +152,7 @@ def _unknown_flag_fix(name: str, options: dict[str, Any]) -> str:
         return "Move it under a [models.NAME] heading, with that model's `source`."
     if name in ("share_cache", "version"):
         return "Move it to the top, above the first heading."
-    closest = closest_setting_name(name, options)
+    # Another server's `api_key` is for its clients, so only a misspelling suggests the upstream's.
+    known = [*options, "upstream_key"] if name.startswith("upstream") else options
+    closest = closest_setting_name(name, known)
     return f"Did you mean `{closest}`?" if closest else "`iq-console serve --help` lists them."

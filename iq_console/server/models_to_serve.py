@@ -80,7 +80,7 @@ def build_model_specs(
             source = source or entry.source
         elif entry.source and not source:
             source = source_relative_to_config(config_file, entry.source)
-        if not addresses and upstreams.means_listed_model(source or name):
+        if not addresses and upstreams.is_upstream_name(source or name, store):
             addresses = upstreams.whole
         elif name and not (source or addresses):
             if not (store or upstreams.whole):
@@ -132,7 +132,7 @@ def _requested_models(
         if source in config.models:  # The flag only moves one of the config's models to the front.
             name = name or source
             source = None
-        elif source and upstreams.means_listed_model(source):
+        elif source and upstreams.is_upstream_name(source, store):
             name = name or source
         elif source and not name:
             name = ollama_store.listed_name(source, store or ollama_store.AUTO)

@@ -14,6 +14,7 @@ from iq_console.server.upstream_watcher import UpstreamWatcher
 from scheduler.backends.interface import EngineOptions
 from scheduler.core.settings import MAX_MODELS
 from scheduler.errors import InferQueueError
+from scheduler.models.sources.pull import check_name
 from scheduler.serving.registry.catalog import ModelSpec, find_upstream_model, normalize_model_name
 from scheduler.text_file_reader import open_text
 from scheduler.upstream.address import UpstreamAddress, parse_upstream_url
@@ -36,10 +37,14 @@ class Upstreams:
     def addresses(self) -> list[UpstreamAddress]:
         return list(dict.fromkeys(sum(self.by_entry.values(), self.whole)))
 
-    def means_listed_model(self, source: str) -> bool:
-        """Whether a model's source names one of `--upstream`'s models, and no file."""
-        is_local = source == "mock" or os.path.isfile(source)  # noqa: PTH113
-        return bool(self.whole) and not is_local and self.watcher.has_ever_listed(source)
+    def is_upstream_name(self, source: str, store: str | None) -> bool:
+        """Whether a model's source means a model of `--upstream`, rather than a local one.
+
+        A name that can mean no local model does so even if no upstream lists it yet.
+        """
+        if not self.whole or source in ("", "mock") or os.path.isfile(source):  # noqa: PTH113
+            return False
+        return self.watcher.has_ever_listed(source) or not (store or _may_be_local(source))
 
     def place(self, spec: ModelSpec, addresses: Sequence[UpstreamAddress]) -> ModelSpec:
         """Gives a model those upstreams that are not known to lack it, or else all of them."""
@@ -96,7 +101,7 @@ class Upstreams:
         return f"The upstream {address.url} is {server}. {cache}"
 
     def problems(self, specs: Sequence[ModelSpec]) -> list[str]:
-        """Says which models are missing from the upstreams' lists, or from those served."""
+        """Says which models the upstreams lack, and which are served twice or not at all."""
         problems = []
         for address in self.addresses:
             info = self.watcher.infos.get(address.url)
@@ -107,13 +112,21 @@ class Upstreams:
             if not info.models:
                 problems.append(f"{address.url} has no models. Give it one, as `ollama pull` does.")
                 continue
+            served_as: dict[UpstreamModel, str] = {}
             for spec in specs:
-                expected = self.by_entry.get(spec.label, spec.upstreams)
-                if address in expected and not self._find(spec, address):
+                if address not in self.by_entry.get(spec.label, spec.upstreams):
+                    continue
+                model = self._find(spec, address)
+                if model is None:
                     names = ", ".join(one.name for one in info.models[:_MAX_NAMES_IN_MESSAGE])
                     problems.append(
-                        f"{address.url} has no model {spec.engine.model or spec.label}. Set "
-                        f"`source` under {model_header(spec.label)} to one of: {names}."
+                        f"{address.url} has no model {spec.engine.model or spec.label}. Give "
+                        f"--model, or `source` under {model_header(spec.label)}, one of: {names}."
+                    )
+                elif served_as.setdefault(model, spec.label) != spec.label:
+                    problems.append(
+                        f"{served_as[model]} and {spec.label} are one model of {address.url}, and "
+                        "each can fill its slots. Keep one, with the other name in its `aliases`."
                     )
         if self.whole and len(specs) >= MAX_MODELS:
             problems.append(
@@ -121,6 +134,15 @@ class Upstreams:
                 "each a [models.NAME] heading in the config."
             )
         return problems
+
+
+def _may_be_local(source: str) -> bool:
+    """Whether a source names a local model, or looks like a mistyped name of one."""
+    try:
+        check_name(source)
+    except InferQueueError:
+        return source.startswith(("ollama:", "/", ".", "~")) or source.lower().endswith(".gguf")
+    return True
 
 
 def find_upstreams(

@@ -11,7 +11,9 @@ _URL = re.compile(
     r"(?:(?P<scheme>https?)://)?"
     r"(?P<host>(?!\d+(?:[:/]|$))[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[[0-9a-f:.]+\])"
     r"(?::(?P<port>\d{1,5}))?"
-    r"(?P<path>(?:/[\w.%+=,-]+)*?)(?:/v1)?/*",
+    r"(?P<path>(?:/[\w.%+=,-]+)*?)"
+    # A URL that is copied from a client or from a `curl` command has more than the server's root.
+    r"(?:/v1(?:/models|/completions|/chat/completions)?|/api/(?:tags|chat|generate))?/*",
     re.ASCII | re.IGNORECASE,
 )
 

@@ -151,7 +151,8 @@ def _list_checks(build: Callable[..., _Flags], context: Context) -> dict[str, Ch
         # The config check reports this error, and the other checks go on with a local model.
         config_problem = str(error)
         specs = []
-        has_upstream = flags.upstream_urls or any(one.upstream for one in config.models.values())
+        urls = [config.server.get("upstream"), *(one.upstream for one in config.models.values())]
+        has_upstream = flags.upstream_urls or any(urls)
         if not (has_upstream or deferred_install.is_deferred("llama.cpp")):
             first_model = flags.models[:1]
             specs = build_model_specs(first_model, flags.engine, Config(), flags.config_file, ())

@@ -56,11 +56,14 @@ def offer_running_ollama(options: ServerOptions, can_ask: bool) -> None:
     if info.kind != "Ollama":
         return
     choices = {"1": ["--upstream", url], "2": ["--ollama-store", "auto"], "3": []}
-    build = " llama.cpp is compiled first." if deferred_install.is_deferred("llama.cpp") else ""
+    build = (
+        "\n     llama.cpp is compiled first." if deferred_install.is_deferred("llama.cpp") else ""
+    )
     for line in (
-        f"Ollama {info.version} is running at {url}. InferQueue can serve its models in two ways:",
+        f"Ollama {info.version} is running at {url}.",
+        "InferQueue can serve its models in two ways:",
         f"  1. In front of it, with --upstream {url}",
-        "     Ollama runs the models, and InferQueue keeps the queue. This starts at once.",
+        "     Ollama runs the models, and InferQueue keeps the queue. It starts at once.",
         "  2. From its store, with --ollama-store auto",
         f"     InferQueue runs the models, and can preempt a request.{build}",
     ):

@@ -70,7 +70,8 @@ def test_estimated_tokens_keep_prefixes_and_are_never_negative():
     ("typed", "url"),
     [
         ("http://gpu:8000/v1/", "http://gpu:8000"),
-        ("127.0.0.1:11434", "http://127.0.0.1:11434"),
+        ("gpu/api/v1/chat/completions", "http://gpu/api"),
+        ("127.0.0.1:11434/api/tags", "http://127.0.0.1:11434"),
         ("HTTPS://[::1]/Team/v1", "https://[::1]/Team"),
         *((bad, None) for bad in ("", "11434", "ftp://gpu", "gpu:70000", "http://a b", "a..b")),
     ],
@@ -127,6 +128,15 @@ def test_flags_and_entries_choose_rename_and_mix_with_a_local_model(stand_ins, o
     assert (chat.settings.slots, chat.settings.auto_slots) == (300, False)
     assert "ignored" in chat.codec.card.notices[0]
     assert any("no model e." in line and "a, b, c, d" in line for line in warnings)
+
+
+def test_a_name_that_is_no_local_models_is_the_upstreams(stand_ins, options_for):
+    upstream = stand_ins("vLLM", models=["a"])
+    options = options_for(upstream.url, models=("Org/typo", "one=a", "two=a", "x=lost.gguf"))
+    warnings = []
+    specs = check_options(options, warnings.append).model_specs
+    assert [bool(spec.upstreams) for spec in specs] == [True, True, True, False]
+    assert "no model Org/typo." in warnings[0] and "one and two are one model" in warnings[1]
 
 
 def test_only_an_upstream_may_have_over_128_slots(options_for):
