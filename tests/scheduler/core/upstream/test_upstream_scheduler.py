@@ -128,7 +128,8 @@ def test_a_request_with_several_answers_takes_as_many_slots():
 def test_fair_shares_are_charged_by_the_upstreams_counts():
     rig = LiveRig()
     small, large = (rig.add(range(n, n + 40), tenant=f"t{n}") for n in (0, 100))
-    rig.add(tenant="t0"), rig.add(tenant="t100")
+    for n in (0, 100):  # Each tenant stays active, with a prompt that shares no prefix.
+        rig.add(range(n + 50, n + 90), tenant=f"t{n}")
     rig.settle()
     rig.first.note_progress(small, 500, rig.now)
     rig.finish(small, 10, ev.UpstreamUsage(prompt_tokens=40))
