@@ -246,6 +246,9 @@ class ModelCatalog:
         # An unavailable model keeps its names, or its requests would go to another model.
         found = next((model for model in self._listed if has_name(model.settings, name)), None)
         if found is None:
+            # Most upstreams do not tell a model's kind, so it is listed as one that generates.
+            untold = [one for one in self.models if one.upstreams and one.codec.kind == "generates"]
+            of_kind = of_kind or untold
             supporting = [model for model in of_kind if supports(model.codec)]
             found = _fallback(wanted, supporting or of_kind, self.unavailable, exact)
         elif isinstance(found, ServedModel) and kind and not found.can_serve(kind):

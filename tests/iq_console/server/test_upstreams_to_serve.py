@@ -93,7 +93,9 @@ def test_upstreams_that_list_one_name_are_its_replicas(stand_ins, options_for):
     b = catalog.find("b", "embeds")  # The upstream decides what its model can do.
     assert (b.context_tokens, b.settings.slots, b.source) == (999, 1024, "real")
     assert b.model_on(options.upstream_watcher.infos[two.url]).name == "B:latest"
-    assert not catalog.local_models
+    assert not catalog.local_models and catalog.find("", "reranks").name == "a"
+    with pytest.raises(InferQueueError, match="no model 'c'"):
+        catalog.find("c", "embeds")
 
 
 def test_flags_and_entries_choose_rename_and_mix_with_a_local_model(stand_ins, options_for):
