@@ -329,9 +329,9 @@ class RateLimitReservation:
         prompt_tokens = sum(len(task.tokens) for task in tasks)
 
         # `admit` has let the first answer in already, so only the others must fit.
-        extra_answers = answers[1:]
+        first_reserved = answers[0].reserved // answers[0].count
         limiter.check_concurrency(sum(task.answers for task in tasks) - 1)
-        limiter.check_tokens(prompt_tokens + sum(answer.reserved for answer in extra_answers))
+        limiter.check_tokens(prompt_tokens + sum(one.reserved for one in answers) - first_reserved)
 
         limiter.charge("tokens", prompt_tokens)
         self._reserve(answers)

@@ -119,7 +119,8 @@ class TokenBudgets:
         sender = tasks[0].caller.tenant
         if not self._has_budgets(sender):
             return
-        needed = sum(map(_expected_tokens, tasks[:-1], output_limits)) + len(tasks[-1].tokens)
+        last_output = _expected_tokens(tasks[-1], output_limits[-1]) - len(tasks[-1].tokens)
+        needed = sum(map(_expected_tokens, tasks, output_limits)) - last_output // tasks[-1].answers
         deadline_s = time.monotonic() + _MAX_WAIT_S
         async with self._sender_locks.setdefault(sender, asyncio.Lock()):
             while use := self._budget_without_room(sender, needed):
@@ -237,17 +238,21 @@ def _overrunning_ids(records: Sequence[ev.RequestRecord]) -> list[int]:
     ids = [record.arrival.id for record in records if record.started_s is None]
     started = [record for record in records if record.started_s is not None]
     started.sort(key=lambda record: record.arrival.id)
-    return ids + [record.arrival.id for record in started[1:] if _expected_output_left(record) < 0]
+    if started and started[0].arrival.answers == 1:  # Only one answer may run to its end.
+        del started[0]
+    return ids + [record.arrival.id for record in started if _expected_output_left(record) < 0]
 
 
 def _expected_tokens(task: Task, output_limit: int) -> int:
-    return len(task.tokens) + _expected_output(output_limit, not task.has_natural_length)
+    is_forced = not task.has_natural_length
+    return len(task.tokens) + _expected_output(output_limit, is_forced, task.answers)
 
 
 def _expected_output_left(record: ev.RequestRecord) -> int:
     """Returns how much more an answer should generate, which is negative if it has run longer."""
-    return _expected_output(record.arrival.max_tokens, record.arrival.forced) - record.generated
+    arrival = record.arrival
+    return _expected_output(arrival.max_tokens, arrival.forced, arrival.answers) - record.generated
 
 
-def _expected_output(output_limit: int, is_forced: bool) -> int:
-    return output_limit if is_forced else min(output_limit, _EXPECTED_OUTPUT_TOKENS)
+def _expected_output(output_limit: int, is_forced: bool, answers: int) -> int:
+    return output_limit if is_forced else min(output_limit, _EXPECTED_OUTPUT_TOKENS * answers)

@@ -76,6 +76,7 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     has_prediction: bool = False  # The client sent the text that it expects the answer to be.
     handover: Handover | None = None  # This is set if the request comes from the previous run.
     forwarded: bool = False  # An upstream runs it, so its tokens are estimates until `Ended.usage`.
+    answers: PositiveCount = 1  # An upstream is given all of a request's answers as one.
 
     @property
     def first_arrival_s(self) -> float:

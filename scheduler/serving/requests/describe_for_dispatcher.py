@@ -43,6 +43,7 @@ def arrival_event(
         forced=not task.has_natural_length,
         streams=task.streams,
         forwarded=task.forwarded is not None,
+        answers=task.answers,
         text=task.prompt_summary.text,
         private=caller.origin == "api",
         request_id=task.request_id,
