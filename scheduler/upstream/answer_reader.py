@@ -29,15 +29,33 @@ _LENGTH_REASONS = ("length", "limit", "max_tokens", "incomplete", "model_context
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _CALL_TYPES = ("tool_use", "function_call", "custom_tool_call")
 
-_decode = msgspec.json.Decoder(Part | list[Part], strict=False).decode
+# Servers in Python write these, as for a log-probability, though JSON has no such values.
+_NOT_JSON = re.compile(r"-?Infinity|NaN|\\ud[89a-f]")
+# A shorter key, such as "ollama", may be an ordinary word of an answer.
+_MIN_UNMISTAKABLE_KEY_CHARS = 12
+
+_decode_strictly = msgspec.json.Decoder(Part | list[Part], strict=False).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return _decode_strictly(data)
+    except ValueError:
+        return _decode_strictly(_NOT_JSON.sub("0", data.decode(errors="replace")))
+
+
+def without_key(data: bytes, key: str, is_error: bool) -> bytes:
+    """Masks an upstream's API key in some of its response."""
+    if len(key) >= (1 if is_error else _MIN_UNMISTAKABLE_KEY_CHARS):
+        return data.replace(key.encode(), b"***")
+    return data
 
 
 class AnswerReader:
     """Follows one response with status 200: server-sent events, lines of JSON, or one JSON value.
 
-    `model` and `request_id` are what the client is to see. `secret` is the upstream's API key,
-    which is removed from any error.
+    `model` and `request_id` are what the client is to see. `secret` is the upstream's API key.
     """
 
     def __init__(
@@ -51,7 +69,7 @@ class AnswerReader:
     ) -> None:
         route = find_route(forwarded.route)
         assert route is not None
-        fields = request_body.normalize_names(forwarded.fields)
+        fields = forwarded.fields
         self.called_tool = False
         self.error = ""  # The message of an error that the upstream has sent in the answer.
         self._route = route
@@ -144,8 +162,7 @@ class AnswerReader:
                     event = self._rewrite(data)
         except (ValueError, RecursionError):
             self._read_unknown(data)
-            return self._without_secret(event)
-        return self._without_secret(event) if self.error else event
+        return without_key(event, self._secret, bool(self.error))
 
     def _pass_object(self, event: bytes, data: bytes, part: Part) -> bytes:
         named = self._read(part)
@@ -271,7 +288,4 @@ class AnswerReader:
         message = error.get("message") if isinstance(error, dict) else error
         if not message or not isinstance(message, str):
             message = "The upstream reported an error."
-        self.error = self._without_secret(message.encode()).decode()
-
-    def _without_secret(self, data: bytes) -> bytes:
-        return data.replace(self._secret.encode(), b"***") if self._secret else data
+        self.error = without_key(message.encode(), self._secret, is_error=True).decode()

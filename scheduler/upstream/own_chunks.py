@@ -25,14 +25,19 @@ def wait_notice_chunk(
     return f": waiting {json.dumps(notice)}\n\n".encode() if notice else b": waiting\n\n"
 
 
-def error_chunk(route: Route, body: Mapping[str, Any], request_id: str) -> bytes:
+def error_chunk(
+    route: Route, body: Mapping[str, Any], request_id: str, has_started: bool = True
+) -> bytes:
     """Returns the chunk that ends a stream with an error, which is `body` in the route's API."""
     if route.api == "ollama":
         return f"{json.dumps(body)}\n".encode()
     if route.api == "anthropic":
         return _event("error", body)
     if route.api == "responses":
-        return _event("response.failed", _response(request_id, "failed", body["error"]))
+        # OpenAI's client would hide the error behind its own, if the response was never created.
+        created = _event("response.created", _response(request_id, "in_progress"))
+        failed = _event("response.failed", _response(request_id, "failed", body["error"]))
+        return failed if has_started else created + failed
     return f"data: {json.dumps(body)}\n\n".encode()
 
 

@@ -1,7 +1,7 @@
 """Edits the few fields of a forwarded request that are InferQueue's to set.
 
 A body is held as the JSON of each top-level field, so all other fields go on byte for byte, and no
-name can appear twice.
+name can appear twice. The API applies `normalize_names` first, and all that follows relies on it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from scheduler.errors import RequestError
+from scheduler.errors import InferQueueError, RequestError
 from scheduler.task import Caller, ForwardedRequest
 from scheduler.upstream.routes import Route, find_route
 from scheduler.upstream.server_info import UpstreamInfo, UpstreamKind
@@ -25,7 +25,7 @@ Fields = Mapping[str, bytes]
 PROMPT_NAMES = (
     *("tools", "system", "instructions", "context", "input_extra", "input_prefix", "input_suffix"),
     *("query", "documents", "texts", "messages", "input", "input_ids", "prompt", "content"),
-    *("suffix", "images"),
+    *("suffix", "images", "template"),
 )
 # With these a client could jump the upstream's queue, take over another's slot or request id, or
 # have the upstream fetch a KV cache from elsewhere. An answer is the same without them.
@@ -120,9 +120,8 @@ def read_limits(route: Route, fields: Fields) -> dict[str, int | None]:
 
 def limit_tokens(route: Route, fields: Fields, max_tokens: int) -> dict[str, bytes]:
     """Returns the fields with a limit of at most `max_tokens`, under every name that is read."""
-    fields = normalize_names(fields)
     if not route.limit_names:
-        return fields
+        return dict(fields)
     # Ollama takes 0 for no limit. On its own routes that is also what the client means.
     for_zero = max_tokens if route.api == "ollama" else 1
     limits = {
@@ -133,7 +132,7 @@ def limit_tokens(route: Route, fields: Fields, max_tokens: int) -> dict[str, byt
     edits = {name: b"%d" % limit for name, limit in limits.items()}
     if route.api == "ollama":
         edits = {"options": encode_object(read_object(fields, "options") | edits)}
-    return fields | edits
+    return {**fields, **edits}
 
 
 def build_body(
@@ -142,9 +141,10 @@ def build_body(
     """Returns the body to send to an upstream, whose own name for the model is `model`."""
     route = find_route(forwarded.route)
     assert route is not None
-    fields = normalize_names(forwarded.fields)
-    for name in (*_REMOVED, *_REFUSED):  # The routes that need no queue have refused nothing.
-        fields.pop(name, None)
+    if kind == "SGLang" and route.api == "ollama":  # It was down when the request was accepted.
+        raise InferQueueError(f"SGLang's {route.path} would ignore a tenant's cache salt.")
+    unsent = (*_REMOVED, *_REFUSED)  # The routes that need no queue have refused nothing.
+    fields = {name: value for name, value in forwarded.fields.items() if name not in unsent}
     fields["model"] = msgspec.json.encode(model)
 
     if adds_usage_chunk(route, fields, kind):

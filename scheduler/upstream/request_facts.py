@@ -14,7 +14,6 @@ from scheduler.errors import RequestError
 from scheduler.upstream.request_body import (
     PROMPT_NAMES,
     Fields,
-    normalize_names,
     read_count,
     read_field,
     read_flag,
@@ -56,7 +55,6 @@ class RequestFacts(Struct, frozen=True, kw_only=True):
 
 def describe(route: Route, fields: Fields, kind: UpstreamKind = "other") -> RequestFacts:
     """Returns a request's facts. Raises RequestError for one that must not be forwarded."""
-    fields = normalize_names(fields)
     reject_unsafe_fields(route, fields)
     is_chat = "messages" in fields or route.api == "responses"
     pieces: list[str] = []
@@ -114,8 +112,12 @@ def count_answers(route: Route, fields: Fields, kind: UpstreamKind = "other") ->
         return inputs, 1
     if route.api in ("ollama", "anthropic") or kind == "Ollama":
         return 1, 1
-    copies = read_count(fields, "n_cmpl") if kind == "llama-server" else None
-    return inputs, inputs * (copies or read_count(fields, "n") or 1)
+    copies = read_count(fields, "n") or 1
+    # llama-server prefers this name, and an upstream of unknown kind may be one.
+    llama_copies = read_count(fields, "n_cmpl")
+    if llama_copies and kind in ("llama-server", "other"):
+        copies = llama_copies if kind == "llama-server" else max(copies, llama_copies)
+    return inputs, inputs * copies
 
 
 def _obeyed_limit(route: Route, fields: Fields, kind: UpstreamKind) -> int | None:

@@ -6,14 +6,14 @@ import httpx
 
 from scheduler.task import Caller, ForwardedRequest
 from scheduler.upstream.answer_reader import AnswerReader
-from scheduler.upstream.request_body import build_body
+from scheduler.upstream.request_body import build_body, normalize_names
 
 CHAT = "/v1/chat/completions"
 _client = httpx.Client(trust_env=False, timeout=60, verify=False)
 
 
 def encoded(body):
-    return {name: json.dumps(value).encode() for name, value in body.items()}
+    return normalize_names({name: json.dumps(value).encode() for name, value in body.items()})
 
 
 def forwarded(path, body):

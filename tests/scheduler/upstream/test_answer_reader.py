@@ -10,6 +10,7 @@ import pytest
 from scheduler.core.events import UpstreamUsage
 from scheduler.errors import InferQueueError
 from scheduler.upstream import answer_reader
+from scheduler.upstream.answer_reader import without_key
 from scheduler.upstream.own_chunks import error_chunk, wait_notice_chunk
 from scheduler.upstream.routes import find_route
 from tests.scheduler.upstream.forwarded_requests import CHAT, forward, reader_for
@@ -151,6 +152,20 @@ def test_an_error_in_a_stream_is_passed_on_without_the_key(path, event):
     assert (reader.error, reader.is_complete) == ("Bad ***", False)
 
 
+@pytest.mark.parametrize(("text", "logprob"), [("a", float("-inf")), ("\ud83d", 0)])
+def test_what_only_python_takes_for_json_is_read_too(text, logprob):
+    usage = {"prompt_tokens": 9, "completion_tokens": 7}
+    event = sse(chunk(text, "stop") | {"usage": usage, "logprob": logprob})
+    reader = reader_for(CHAT, {"stream": True}, "other")
+    assert reader.feed(event) == event.replace(b"theirs-1", b"our-id").replace(b"tiny", b"ours")
+    assert (reader.is_complete, reader.output_tokens) == (True, 7)
+
+
+def test_an_answer_loses_the_key_unless_that_could_be_a_word():
+    assert without_key(b"a sk-0123456789", "sk-0123456789", is_error=False) == b"a ***"
+    assert without_key(b"run ollama", "ollama", is_error=False) == b"run ollama"
+
+
 def test_an_aborted_answer_is_not_complete():
     reader = reader_for(CHAT, {"stream": True}, "SGLang")
     reader.feed(sse(chunk("a", "abort")) + b"data: [DONE]\n\n")
@@ -179,3 +194,12 @@ def test_openais_client_skips_a_notice_and_raises_our_error():
     assert next(chunks).choices[0].delta.content == "a"
     with pytest.raises(openai.APIError, match="It was lost"):
         next(chunks)
+
+
+def test_openais_client_sees_the_error_of_a_response_that_never_started():
+    body = {"error": {"code": "server_error", "message": "It timed out."}}
+    stream = error_chunk(find_route("/v1/responses"), body, "our-id", has_started=False)
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=stream))
+    client = openai.OpenAI(api_key="none", http_client=httpx.Client(transport=transport))
+    with client.responses.stream(model="ours", input="Hi") as events:
+        assert list(events)[-1].response.error.message == "It timed out."

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from scheduler.errors import InferQueueError
 from scheduler.task import Caller, ForwardedRequest
 from scheduler.upstream.request_body import build_body, limit_tokens
 from scheduler.upstream.routes import find_route
@@ -75,6 +76,11 @@ def test_no_salt_reaches_another_tenants_cache(kind):
     ]
     assert len({anas, *(body["cache_salt"] for body in others)}) == 1 + len(others)
     assert all(body.keys() == {"model", "cache_salt"} for body in others)
+
+
+def test_a_route_that_would_ignore_the_salt_is_not_called():
+    with pytest.raises(InferQueueError, match="cache salt"):
+        sent({}, "SGLang", path="/api/chat")
 
 
 def test_there_is_no_salt_for_a_shared_cache_or_a_server_without_one():

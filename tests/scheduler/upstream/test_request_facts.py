@@ -75,6 +75,7 @@ def test_images_and_token_ids_count_as_their_tokens():
         ("/completion", "llama-server", {"prompt": [[1], [2]], "n_cmpl": 2, "n": 1}, (2, 4)),
         (CHAT, "llama-server", {"prompt": ["a", "b"]}, (1, 1)),
         (CHAT, "Ollama", {"n": 4}, (1, 1)),
+        (CHAT, "other", {"n": 2, "n_cmpl": 4}, (1, 4)),
         ("/v1/rerank", "vLLM", {"query": "q", "documents": ["a", "b", "c"]}, (3, 1)),
     ],
 )
