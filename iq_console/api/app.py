@@ -239,7 +239,11 @@ class _Api:
         prepared = endpoint.handler(ctx)
         assert not isinstance(prepared, Awaitable)
         if isinstance(prepared, PreparedRequest):
-            self._service.check_model_files(prepared.generation_request.tasks[0])
+            task = prepared.generation_request.tasks[0]
+            # A handler may choose another model than `prepare_for_upstream` did, if none is named.
+            if self._service.catalog.model_for(task).upstreams:
+                raise RequestError("Name the model that is meant in `model`.", "model")
+            self._service.check_model_files(task)
         return prepared
 
     def _context(

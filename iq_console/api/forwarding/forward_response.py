@@ -33,6 +33,12 @@ def missing_route_error(route: Route, model: str) -> ApiError:
     return ApiError(404, message, "unknown_url")
 
 
+def raise_if_route_is_missing(status: int, body: bytes, route: Route, model: str) -> None:
+    """Replaces an upstream's bare "Not Found". Its own 404 for a model, or its 501, says more."""
+    if status in (404, 405) and b"model" not in body.lower():
+        raise missing_route_error(route, model)
+
+
 class ForwardedFormatter(ResponseFormatter):
     """Passes on the bytes of an upstream's response as they come."""
 
@@ -67,14 +73,17 @@ class ForwardedFormatter(ResponseFormatter):
             if not (self._head or self._result):
                 return None
         head, body = await self._read_to_end()
-        return Response(body, head.status, {"content-type": head.content_type})
+        return Response(body, head.status, media_type=head.content_type or None)
 
     async def stream(self) -> AsyncIterator[bytes]:
+        has_started = False
         try:
             await self._wait_for_head()
             if self._head is None or self._head.status != 200:
-                yield self._late_error(*await self._read_to_end())
+                fields = _error_fields(*await self._read_to_end())
+                yield error_chunk(self._route, fields, self._generation.id, has_started)
                 return
+            has_started = True
             while self._unsent or self._result is None:
                 if not self._unsent:
                     await self._read()
@@ -84,7 +93,8 @@ class ForwardedFormatter(ResponseFormatter):
                     yield chunk
             self._raise_if_failed()
         except ApiError as error:
-            yield self._error_chunk(error)
+            fields = msgspec.json.decode(self._dialect.error_response(error, Headers()).body)
+            yield error_chunk(self._route, fields, self._generation.id, has_started)
 
     def keep_alive_chunk(self, wait_notice: Json) -> bytes:
         if self._head is not None:  # The answer has started, and the rest is the upstream's own.
@@ -113,8 +123,7 @@ class ForwardedFormatter(ResponseFormatter):
         if self._head is None:
             raise ApiError(502, "The upstream sent an empty response.", "upstream_error")
         body = b"".join(self._unsent)
-        if self._head.status in (404, 405, 501) and b"model" not in body.lower():
-            raise missing_route_error(self._route, self._generation.model)
+        raise_if_route_is_missing(self._head.status, body, self._route, self._generation.model)
         return self._head, body
 
     def _raise_if_failed(self) -> None:
@@ -123,16 +132,12 @@ class ForwardedFormatter(ResponseFormatter):
         if result and result.outcome != "completed" and result.reason != "upstream_error":
             raise error_from_result(result, self._generation.model)
 
-    def _late_error(self, head: ForwardedOutput, body: bytes) -> bytes:
-        """Returns an upstream's error response as the last chunk of a stream that has started."""
-        with suppress(ValueError, RecursionError):
-            fields = msgspec.json.decode(body, type=Json)
-            if fields.get("error"):
-                return error_chunk(self._route, fields, self._generation.id)
-        text = body[:_MAX_QUOTED_BYTES].decode(errors="replace")
-        return self._error_chunk(ApiError(head.status, f"The upstream answered: {text}"))
 
-    def _error_chunk(self, error: ApiError) -> bytes:
-        response = self._dialect.error_response(error, Headers())
-        fields = msgspec.json.decode(response.body, type=Json)
-        return error_chunk(self._route, fields, self._generation.id)
+def _error_fields(head: ForwardedOutput, body: bytes) -> Json:
+    """Returns an upstream's error response if it can end a stream, or raises one that quotes it."""
+    with suppress(ValueError, RecursionError):
+        fields = msgspec.json.decode(body, type=Json)
+        if fields.get("error"):
+            return fields
+    text = body[:_MAX_QUOTED_BYTES].decode(errors="replace")
+    raise ApiError(head.status, f"The upstream answered: {text}")

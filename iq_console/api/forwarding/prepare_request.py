@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from functools import partial
 
+import aiohttp
 from msgspec.structs import replace
 from starlette.responses import Response
 
 from iq_console.api.dialect_interface import Dialect, PreparedRequest, RequestContext
 from iq_console.api.errors import ApiError, invalid_value, retry_after_header
-from iq_console.api.forwarding.forward_response import ForwardedFormatter, missing_route_error
+from iq_console.api.forwarding.forward_response import (
+    ForwardedFormatter,
+    missing_route_error,
+    raise_if_route_is_missing,
+)
 from iq_console.api.http.json_decoding import MAX_ANSWERS, split_body
 from iq_console.api.prompts.conversation_hints import identify_conversation
+from iq_console.api.prompts.sampling_params import class_of_tier
 from iq_console.api.submit_and_receive import GenerationRequest
+from scheduler.backends.interface import Codec
 from scheduler.errors import ModelError
 from scheduler.serving.registry.catalog import ModelCatalog, ServedModel
 from scheduler.serving.upstream.forwarded_task import forwarded_task
 from scheduler.task import ForwardedRequest
 from scheduler.upstream.address import UpstreamAddress
-from scheduler.upstream.probe_session import UpstreamError, fetch, open_session, status_error
+from scheduler.upstream.answer_reader import without_key
+from scheduler.upstream.probe_session import connection_error, open_session, status_error
 from scheduler.upstream.request_body import build_body, limit_tokens, normalize_names, read_field
 from scheduler.upstream.request_facts import describe
 from scheduler.upstream.routes import Route, find_route
@@ -28,6 +35,8 @@ from scheduler.upstream.server_info import UpstreamInfo
 
 # Any other header could carry the client's key, or set its priority at the upstream.
 _FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta")
+# A request that needs no queue holds its tenant's thread for up to this long.
+_UNQUEUED_TIMEOUT_S = 20.0
 
 _Upstreams = list[tuple[UpstreamAddress, UpstreamInfo]]
 
@@ -52,9 +61,8 @@ def prepare_for_upstream(
     if model is None or not model.upstreams:
         return None
 
-    infos = ((address, ctx.service.upstream_info(address.name)) for address in model.upstreams)
-    serving = [(address, info) for address, info in infos if info is not None]
-    if any(info.kind in route.lacking for _, info in serving):
+    serving = _serving_upstreams(ctx, model)
+    if _lacks_route(serving, route):
         if route.path == "/api/show":  # Ollama's clients ask this of every model that they list.
             return None
         raise missing_route_error(route, model.name)
@@ -65,15 +73,39 @@ def prepare_for_upstream(
     return PreparedRequest(request, make_formatter)
 
 
+def _serving_upstreams(ctx: RequestContext, model: ServedModel) -> _Upstreams:
+    infos = ((address, ctx.service.upstream_info(address.name)) for address in model.upstreams)
+    return [(address, info) for address, info in infos if info is not None]
+
+
+def _lacks_route(serving: _Upstreams, route: Route) -> bool:
+    return any(info.kind in route.lacking for _, info in serving)
+
+
+def _forwarded_headers(ctx: RequestContext) -> dict[str, str]:
+    sent = ctx.request.headers
+    return {name: sent[name] for name in _FORWARDED_HEADERS if name in sent}
+
+
 def _find_model(ctx: RequestContext, route: Route, fields: dict[str, bytes]) -> ServedModel | None:
     """Returns the model that a request names, or None if the route's own handler is to say."""
     name = read_field(fields, "model")
     if route.path == "/api/show":
         name = name or read_field(fields, "name")
+    catalog = ctx.catalog
+
+    def is_preferred(codec: Codec) -> bool:
+        return codec.kind == (route.kind or "generates") and not any(
+            model.codec is codec and _lacks_route(_serving_upstreams(ctx, model), route)
+            for model in ctx.service.catalog.models
+        )
+
+    # llama-server does not tell that its model embeds or reranks, so no model may have that kind.
+    has_kind = route.kind is None or any(one.codec.kind == route.kind for one in catalog.models)
     try:
-        return ctx.catalog.find(name, route.kind, lambda codec: codec.kind == "generates")
+        return catalog.find(name, route.kind if has_kind else None, is_preferred, not has_kind)
     except ModelError:
-        if ctx.catalog.local_models:
+        if catalog.local_models:
             return None
         raise
 
@@ -85,20 +117,22 @@ def _build_request(
     model: ServedModel,
     serving: _Upstreams,
 ) -> GenerationRequest:
-    if ctx.service.max_output_tokens:
-        fields = limit_tokens(route, fields, ctx.service.max_output_tokens)
     kinds = {info.kind for _, info in serving}
-    facts = describe(route, fields, kinds.pop() if len(kinds) == 1 else "other")
+    kind = kinds.pop() if len(kinds) == 1 else "other"
+    limit = ctx.service.max_output_tokens
+    # vLLM and SGLang end an answer at the context's end, and refuse a limit that would pass it.
+    if limit and not (kind in ("vLLM", "SGLang") and 0 < model.context_tokens <= limit):
+        fields = limit_tokens(route, fields, limit)
+    facts = describe(route, fields, kind)
     if facts.answers > MAX_ANSWERS:
         raise invalid_value("n", f"a request may have {MAX_ANSWERS} answers, over all its prompts")
 
-    sent_headers = ctx.request.headers
-    headers = {name: sent_headers[name] for name in _FORWARDED_HEADERS if name in sent_headers}
-    task = forwarded_task(route, fields, facts, model, ctx.caller, headers)
+    task = forwarded_task(route, fields, facts, model, ctx.caller, _forwarded_headers(ctx))
     if facts.is_chat:
         hints = identify_conversation(facts.messages, read_field(fields, "prompt_cache_key"))
         task = replace(task, conversation=hints)
-    return GenerationRequest([task], route.id_prefix)
+    requested_class = class_of_tier(read_field(fields, "service_tier"))
+    return GenerationRequest([task], route.id_prefix, requested_class=requested_class)
 
 
 def _ask_upstream(
@@ -115,20 +149,27 @@ def _ask_upstream(
     address, info = serving[0]
     request = ForwardedRequest(route=route.path, fields=fields)
     body = build_body(request, info.kind, model.model_on(info).name, ctx.caller, "")
+    headers = _forwarded_headers(ctx) | {"content-type": "application/json"}
+
+    def failure(cause: str) -> ApiError:
+        message = f"The upstream of {model.name} {cause}."
+        return ApiError(502, message, "upstream_error", headers=retry)
 
     async def ask() -> tuple[int, bytes]:
-        async with open_session(address) as session:
-            return await fetch(session, address, route.path, json.loads(body))
+        url = address.url + route.path
+        async with (
+            asyncio.timeout(_UNQUEUED_TIMEOUT_S),
+            open_session(address) as session,
+            session.post(url, data=body, headers=headers, allow_redirects=False) as response,
+        ):
+            return response.status, await response.read()
 
     try:
         status, reply = asyncio.run(ask())
-        if status in (401, 403) or 300 <= status < 400:
-            raise status_error(address, status)
-    except UpstreamError as error:
-        message = f"The upstream of {model.name} {error.cause}."
-        raise ApiError(502, message, "upstream_error", headers=retry) from None
-    if status in (404, 405):
-        raise missing_route_error(route, model.name)
-    if address.key and status != 200:
-        reply = reply.replace(address.key.encode(), b"***")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise failure(connection_error(address, error).cause) from None
+    if status in (401, 403) or 300 <= status < 400:
+        raise failure(status_error(address, status).cause)
+    raise_if_route_is_missing(status, reply, route, model.name)
+    reply = without_key(reply, address.key, is_error=status != 200)
     return Response(reply, status, media_type="application/json")

@@ -87,11 +87,11 @@ def decode_json_object(
 
     JavaScript clients send a lone surrogate when they cut a string in the middle of an emoji.
     """
+    decoder: msgspec.json.Decoder[dict[str, Any]] = msgspec.json.Decoder(shape)
     try:
-        return msgspec.json.decode(data, type=shape)
+        return decoder.decode(data)
     except msgspec.DecodeError:
-        repaired = _LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", data)
-        return msgspec.json.decode(repaired, type=shape)
+        return decoder.decode(_LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", data))
 
 
 def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> Body:

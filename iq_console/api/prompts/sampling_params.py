@@ -328,7 +328,7 @@ class SamplingFields(Struct, kw_only=True):
             parse_options=parse_options,
             compiled=compiled,
             prefill_only=prefill_only,
-            requested_class="batch" if self.service_tier in ("flex", "batch") else "",
+            requested_class=class_of_tier(self.service_tier),
             prompt_param=prompt_param,
             tool_call_id_prefix=tool_call_id_prefix,
         )
@@ -433,6 +433,11 @@ class SamplingFields(Struct, kw_only=True):
             return caller
         salted_scope = f"{caller.cache_scope}\0{hash_client_key(self.cache_salt)}"
         return replace(caller, cache_scope=salted_scope)
+
+
+def class_of_tier(service_tier: object) -> str:
+    """Returns the class that OpenAI's `service_tier` asks for, or "" for the key's own."""
+    return "batch" if service_tier in ("flex", "batch") else ""
 
 
 def check_token_ids(tokens: Sequence[int], codec: Codec, param: str) -> None:

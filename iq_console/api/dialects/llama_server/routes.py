@@ -24,6 +24,7 @@ from iq_console.api.dialects.llama_server.embedding import create_embeddings
 from iq_console.api.dialects.llama_server.errors import error_response
 from iq_console.api.dialects.openai.chat_request import parse_chat_request
 from iq_console.api.errors import invalid_value
+from iq_console.api.forwarding.descriptions import read_llama_server_props
 from iq_console.api.http.body_limits_and_gzip import MAX_BODY_BYTES
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import json_response, pre_encoded
@@ -111,7 +112,7 @@ def _apply_template(ctx: RequestContext) -> Response:
     return json_response({"prompt": replace_image_markers(prompt, MEDIA_MARKER)})
 
 
-def _get_props(ctx: RequestContext) -> Response:
+async def _get_props(ctx: RequestContext) -> Response:
     """Handles GET /props: a model's context size, slots, template and sampling defaults."""
     service = ctx.service
     served_model = _find_any_model(ctx, ctx.request.query_params.get("model", ""))
@@ -122,16 +123,17 @@ def _get_props(ctx: RequestContext) -> Response:
     return json_response(
         {
             "default_generation_settings": {"n_ctx": context, "params": settings},
-            "total_slots": _total_slots(service, served_model),
-            "model_alias": served_model.name,
-            "model_path": card.file,
             "chat_template": card.template,
             "bos_token": card.bos_text,
             "eos_token": card.eos_text,
             "modalities": {"vision": served_model.codec.supports_images, "audio": False},
             "media_marker": MEDIA_MARKER,
-            "build_info": "inferqueue",
             "is_sleeping": False,
+            **await read_llama_server_props(ctx, served_model),
+            "total_slots": _total_slots(service, served_model),
+            "model_alias": served_model.name,
+            "model_path": card.file,
+            "build_info": "inferqueue",
         }
     )
 

@@ -24,7 +24,7 @@ from iq_console.api.dialects.ollama.embedding import embed, legacy_embed
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
 from iq_console.api.dialects.ollama.ndjson_response import error_response
 from iq_console.api.errors import ApiError
-from iq_console.api.forwarding.ollama_listings import read_ollama_entries
+from iq_console.api.forwarding.descriptions import read_ollama_entries
 from iq_console.api.http.json_decoding import decode_body
 from iq_console.api.http.json_encoding import Json, json_response
 from scheduler.backends.interface import ModelCard

@@ -15,6 +15,8 @@ KEYS = {
     "bob": 'models = ["local"]',
     "cy": "concurrency = 2",
     "di": "tokens_per_minute = 6000",
+    "ed": "tokens_per_day = 2000",
+    "flo": "tokens_per_minute = 2000",
 }
 
 
@@ -88,6 +90,22 @@ def test_a_local_model_is_still_answered_here(client, vllm):
     assert not vllm.posts
 
 
+def test_a_local_handler_never_prepares_a_request_for_an_upstreams_model(client, server, vllm):
+    # Such a handler does not read "Model", and so takes the first model, which is vLLM's.
+    assert client.post(CHAT, json={"Model": "local", "messages": user("Hi")}).status_code == 400
+    assert server.service.health == "ok" and not vllm.posts
+
+
+def test_a_request_with_no_model_passes_over_upstreams_that_lack_its_route(client, upstreams):
+    client.post("/completion", json={"prompt": "Hi"})
+    assert upstreams[1].posts[-1].path == "/completion"
+
+
+def test_the_flex_tier_is_the_batch_class(client):
+    reply = client.post(CHAT, json=chat(service_tier="flex"))
+    assert reply.headers["x-inferqueue-class"] == "batch"
+
+
 @pytest.mark.parametrize(
     "body", ['{"model": "far"}', '{"model": "local", "model": "far"}', '{"Model": "far"}']
 )
@@ -114,6 +132,12 @@ def test_a_route_that_needs_no_queue_is_answered_while_the_queue_is_held(client,
         server.service.set_controls(held=False)
     assert len(reply.json()["tokens"]) == 2
     assert client.post("/api/show", json={"model": "far"}).status_code == 200
+
+
+def test_a_body_that_python_cannot_decode_is_tokenized_as_it_came(client, vllm):
+    body = b'{"model":"far","prompt":"a","x":1e999}'
+    client.post("/tokenize", content=body)
+    assert vllm.posts[0].raw == body.replace(b"far", b"tiny")
 
 
 def test_an_upstreams_refusal_of_a_stream_keeps_its_status(client):
@@ -157,6 +181,14 @@ def test_each_of_several_answers_counts_against_a_keys_concurrency(client, vllm)
             vllm.resume()
         assert len(both.result().json()["choices"]) == 2
     assert client.post(CHAT, json=chat(n=2)).status_code == 200
+
+
+@pytest.mark.parametrize("tenant", ["ed", "flo"])
+def test_several_answers_must_fit_a_rate_limit_and_a_budget(client, vllm, tenant):
+    client.headers["authorization"] = f"Bearer iq-{tenant}"
+    client.post(CHAT, json=chat("say 300"))  # A rate limit that is wholly unused admits anything.
+    assert client.post(CHAT, json=chat(n=16, max_tokens=500, ignore_eos=True)).status_code == 429
+    assert len(vllm.posts) == 1
 
 
 def test_the_rate_limit_is_charged_by_the_upstreams_count(client):
