@@ -117,10 +117,8 @@ def _burst(labelled: Sequence[SimulatedRequest], cost: CostModel) -> list[str]:
     best_s = min(figures[_direct, slots][0] for slots in _BURST_SLOTS)
     lines = []
     for slots in _BURST_SLOTS:
-        (ours_s, our_end_s), (direct_s, direct_end_s) = (
-            figures[_ours, slots],
-            figures[_direct, slots],
-        )
+        ours_s, our_end_s = figures[_ours, slots]
+        direct_s, direct_end_s = figures[_direct, slots]
         lines.append(
             f"{slots} slots: mean latency {ours_s / direct_s:.2f} of the upstream's and "
             f"{ours_s / best_s:.2f} of its best; last answer {our_end_s / direct_end_s:.2f}"

@@ -24,6 +24,8 @@ from scheduler.core.settings import NO_KV_CACHE, Settings
 # Space is kept for this quantile of an answer's length. It is low, since an upstream's occasional
 # preemption costs less than the idle space that too long a prediction would leave.
 _GROWTH_QUANTILE = 0.25
+# This one applies where a full cache fails every running request instead.
+_SAFE_GROWTH_QUANTILE = 0.99
 # A turn misses the cache if it finds less than this share of its prompt there.
 _HIT_SHARE = 0.5
 # It is held back for up to this many times the recomputing that it would cause, within a limit.
@@ -54,6 +56,7 @@ class UpstreamCache(KVCacheManager):
         super().__init__(unlimited, cost)
         self.kv_tokens = settings.kv_tokens  # The size that the upstream tells.
         self.max_prompts = FOREVER  # How many prompts it keeps, if it keeps one in each slot.
+        self.overflow_fails = False  # This is so for llama-server, whose slots share no prefix.
         self._token_ratio = 1.0  # The upstream's count of a prompt, over the estimate.
         self._size_ratio = 1.0  # What it keeps, perhaps in host memory too, over `kv_tokens`.
 
@@ -86,11 +89,12 @@ class UpstreamCache(KVCacheManager):
         """Returns whether the KV cache should hold the batch for as long as `request` is in it."""
         if not running or self.kv_tokens >= NO_KV_CACHE:
             return True
-        used = self.capacity - self.cells_left_after(request)
-        own_steps = _few_steps_left(request)
-        ends = sorted((_few_steps_left(each), each.tokens) for each in (request, *running))
+        own_steps = self._steps_left(request)
+        ends = sorted((self._steps_left(each), each.tokens) for each in (request, *running))
+        all_tokens = sum(tokens for _, tokens in ends)
+        used = all_tokens if self.overflow_fails else self.capacity - self.cells_left_after(request)
         # Use peaks just as a request ends. What it shares with others is not freed then.
-        unshared = used / sum(tokens for _, tokens in ends)
+        unshared = used / max(1, all_tokens)
         for ended, (steps, tokens) in enumerate(ends):
             if steps > own_steps:
                 break
@@ -98,6 +102,10 @@ class UpstreamCache(KVCacheManager):
                 return False
             used -= round(tokens * unshared)
         return True
+
+    def _steps_left(self, request: ReplicaRequest) -> float:
+        share = _SAFE_GROWTH_QUANTILE if self.overflow_fails else _GROWTH_QUANTILE
+        return request.predicted_length.quantile(share, request.generated) - request.generated
 
     def hold_s(self, request: ReplicaRequest) -> float:
         """Returns how long a request may be held back to spare the conversations it would evict."""
@@ -139,11 +147,6 @@ class UpstreamCache(KVCacheManager):
             elif excess_tokens > 0:
                 yield node, max(node.start, node.end - math.ceil(excess_tokens))
             excess_tokens -= node.end - node.start
-
-
-def _few_steps_left(request: ReplicaRequest) -> float:
-    generated = request.generated
-    return request.predicted_length.quantile(_GROWTH_QUANTILE, generated) - generated
 
 
 def _cached_share(request: ReplicaRequest) -> float:

@@ -75,12 +75,18 @@ class UpstreamScheduler(Scheduler):
     # The live interface.
 
     def set_limit(
-        self, slots: int, kv_tokens: int = 0, is_probing: bool = False, is_ollama: bool = False
+        self,
+        slots: int,
+        kv_tokens: int = 0,
+        is_probing: bool = False,
+        is_ollama: bool = False,
+        overflow_fails: bool = False,
     ) -> None:
         """Sets how many requests the upstream takes at once, and its KV cache's size if known.
 
         `--slots N` overrides `slots`, unless that is 0, which keeps every request from starting.
         While the limit `is_probing`, every slot is filled. Ollama caches one prompt in each slot.
+        With `overflow_fails`, the upstream fails its requests when its KV cache is full.
         """
         settings = self.view.settings
         if slots:
@@ -88,6 +94,7 @@ class UpstreamScheduler(Scheduler):
         self._slots = slots
         self._is_probing = is_probing and settings.auto_slots
         self.kv_cache.kv_tokens = kv_tokens or NO_KV_CACHE
+        self.kv_cache.overflow_fails = overflow_fails
         self.kv_cache.max_prompts = slots if is_ollama and slots else FOREVER
 
     def start_requests(self, now: float) -> list[ReplicaRequest]:

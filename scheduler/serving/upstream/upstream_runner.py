@@ -105,7 +105,8 @@ class UpstreamRunner:
     def start_requests(self, send: Callable[[UpstreamCall, str], None], is_held: bool) -> None:
         """Has `send` make the call of each request that may start, with the upstream's model."""
         kv_tokens = self.told.kv_tokens
-        if self.told == self._overflowed:
+        has_overflowed = self.told == self._overflowed
+        if has_overflowed:
             kv_tokens = int(_SHARED_CONTEXT_USE * self.told.context_tokens)
         while True:  # Each request that is sent may raise the limit, while that is being found.
             now = self._clock()
@@ -115,6 +116,7 @@ class UpstreamRunner:
                 kv_tokens,
                 is_probing=limit.source == "probing",
                 is_ollama=self.limit.is_ollama,
+                overflow_fails=has_overflowed,
             )
             started = self.scheduler.start_requests(now)
             if not started:

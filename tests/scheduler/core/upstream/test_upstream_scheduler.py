@@ -216,6 +216,18 @@ def test_upstreams_that_both_lack_memory_do_not_pass_a_request_to_and_fro():
     assert [len(each.running) for each in rig.upstreams.values()] == [1, 1]
 
 
+@pytest.mark.parametrize(("overflow_fails", "running"), [(False, 4), (True, 2)])
+def test_space_is_kept_for_the_longest_answers_only_where_an_overflow_fails(
+    overflow_fails, running
+):
+    rig = LiveRig()
+    rig.first.set_limit(4, kv_tokens=2100, overflow_fails=overflow_fails)
+    for _ in range(4):
+        rig.add()
+    rig.settle()
+    assert len(rig.first.running) == running
+
+
 def test_turns_are_balanced_and_stay_put_although_one_upstream_seems_far_faster():
     rig = LiveRig("ab", limit=4)
     rig.dispatcher.set_cost("a", "m", GPU_PRIOR.scaled(0.1, 0.1))
