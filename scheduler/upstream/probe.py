@@ -90,8 +90,9 @@ async def probe(
     if owner == "sglang":
         return await _probe_sglang(session, address, listed)
     # InferQueue has Ollama's routes too, but does not load models or queue requests as Ollama does.
-    if owner != "inferqueue" and (info := await _probe_ollama(session, address, known)):
-        return info
+    ollama = None if owner == "inferqueue" else await _probe_ollama(session, address, known)
+    if ollama:
+        return ollama
     # llama-cpp-python's server, whose owner is "me", cuts an answer short when another one waits.
     slots = 1 if owner == "me" else 0
     return UpstreamInfo(kind="other", models=_describe_all(listed, slots=slots))

@@ -136,7 +136,9 @@ async def _read_llama_server(
     busy: Collection[str],
 ) -> dict[str, UpstreamLoad]:
     loads = dict.fromkeys(names, UpstreamLoad())
-    if len(names) > 1 and (listing := await fetch_json(session, address, "/v1/models", ModelList)):
+    # Only a router has several models, and it lists which of them are loaded.
+    listing = await fetch_json(session, address, "/v1/models", ModelList) if names[1:] else None
+    if listing:
         for model in listing.data or ():
             if model.id in loads and model.router_status not in ("", "loaded"):
                 loads[model.id] = UpstreamLoad(is_loaded=False)

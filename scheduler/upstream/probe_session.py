@@ -42,7 +42,8 @@ class UpstreamError(InferQueueError):
 def open_session(address: UpstreamAddress, keeps_alive: bool = True) -> aiohttp.ClientSession:
     """Returns a session that sends an upstream's key, keeps no cookies and uses no proxy.
 
-    Each call must pass `allow_redirects=False`. Only connecting has a time limit.
+    Each call must pass `allow_redirects=False`. Only connecting has a time limit. Without
+    `keeps_alive`, each call has a new connection, which cannot have gone stale.
     """
     headers = {"Accept-Encoding": "identity", "User-Agent": "inferqueue", "Via": OWN_VIA}
     if address.key:

@@ -26,7 +26,7 @@ _OUTLIER_ERROR = 0.2
 _MOST_ERROR = 1.0
 # Too many slots count a wait as running time, and the relative noise of a time falls with about
 # this power of its length. That matters only among few requests, where a wait is most of the time.
-_AVERAGING = 0.55
+_AVERAGING = 0.45
 # A number of slots is ruled out if its log-likelihood is this far below the best.
 _RULED_OUT = 3.5
 # Each further request in a batch lengthens a step by at most this share of a step of one.
@@ -103,7 +103,7 @@ class SlotsFitter:
         if plausible[-1] + unplaced < most_sent:
             most = plausible[-1] + unplaced
             # A large limit is less exact, and one that is too high costs no throughput.
-            return SlotsFit(best if best < 8 else most, plausible[0], most)
+            return SlotsFit(best + unplaced if best < 8 else most, plausible[0], most)
         # Among many requests, the waits of a few are too short to show.
         is_near = plausible[0] >= _NEARLY_ALL * most_sent and most_sent in plausible
         return SlotsFit(best, most_sent if is_near else plausible[0], None)
@@ -152,11 +152,14 @@ def _score_slots(
             # The time to reach the queue, or to load the model, is hidden by a wait.
             arrives = started_at == sent_at
             work = np.column_stack([ones, prompt, steps, slowed, arrives, arrives * is_cold])
-            scores[slots] = _misfit(work, output_at - started_at, averaging)
+            seconds = output_at - started_at
+            # A time that is implausibly short earns nothing for its shortness.
+            lengths = np.log(np.maximum(seconds, (output_at - sent_at) / most_sent + 1e-6))
+            scores[slots] = _misfit(work, seconds) + averaging * float(lengths.sum())
     return scores
 
 
-def _misfit(work: np.ndarray, seconds: np.ndarray, averaging: float) -> float:
+def _misfit(work: np.ndarray, seconds: np.ndarray) -> float:
     """Returns the negative log-likelihood of times, if they are linear in these amounts of work."""
     is_possible = seconds > 0
     errors = np.full(len(seconds), _MOST_ERROR)
@@ -169,5 +172,4 @@ def _misfit(work: np.ndarray, seconds: np.ndarray, averaging: float) -> float:
             log_errors = np.log(np.maximum(relative @ prices, 1e-9))
             weights = 1 / (1 + (log_errors / _OUTLIER_ERROR) ** 2)
         errors[is_possible] = np.minimum(np.abs(log_errors), _MOST_ERROR)
-    length = np.log(np.where(is_possible, seconds, max(seconds.max(), 1e-6))).mean()
-    return len(seconds) * (math.log(errors.mean() + _LEAST_ERROR) + averaging * float(length))
+    return len(seconds) * math.log(errors.mean() + _LEAST_ERROR)

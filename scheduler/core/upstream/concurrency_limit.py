@@ -88,6 +88,7 @@ class ConcurrencyLimit:
         self._preempted_at = -math.inf
         # These are for one that does not.
         self._fitter = SlotsFitter()
+        self._overlaps: deque[int] = deque(maxlen=16)  # The streams at each of the latest starts.
         self._outputs_since_fit = 0
         self._outputs_in_trial = 0
 
@@ -126,6 +127,7 @@ class ConcurrencyLimit:
         """Records how many tokens a request has streamed so far."""
         if sent := self.times.note_tokens(id, now, generated):
             self._note_running(self.times.streaming)
+            self._overlaps.append(self.times.streaming)
             self._note_output(sent, now)
 
     def note_ended(self, id: int, now: float, output_tokens: int | None) -> None:
@@ -140,10 +142,18 @@ class ConcurrencyLimit:
 
     def note_load(self, load: UpstreamLoad, now: float) -> None:
         """Records what the upstream has just told of its load."""
-        last, self._load = self._load, load
+        last = self._load
+        self._load = load
         # Ollama lists a model as it starts to load it, and under only one of the model's names.
-        if not self.in_flight or (last.is_loaded and not load.is_loaded):
+        was_unloaded = last.is_loaded and not load.is_loaded
+        if was_unloaded or not self.in_flight:
             self.times.is_warm = load.is_loaded
+        if was_unloaded:
+            # This is the only sign of a restart that was too quick for any call to fail.
+            self._fitter = SlotsFitter()
+            self._overlaps.clear()
+            self._retry_at = now
+            self._retry_s = 0.0
         if load.running is None:
             self._outside = self._outside_at_last_poll = 0
             return
@@ -167,6 +177,10 @@ class ConcurrencyLimit:
         self._kv_each *= 0.5 ** ((now - self._polled_at) / (1 + 2 * self.times.request_s))
         self._kv_each = max(self._kv_each, load.kv_used / max(1, load.running))
         self._polled_at = now
+        self._follow_queue(load, now)
+
+    def _follow_queue(self, load: UpstreamLoad, now: float) -> None:
+        """Decides a trial by the upstream's own queue, which also shows when a limit has fallen."""
         polls = self._running_with_queue
         if not (load.waiting and load.running):
             polls.clear()
@@ -180,32 +194,35 @@ class ConcurrencyLimit:
 
     def limit(self, now: float) -> Limit:
         """Returns the limit for our own requests. It may change with any call, and with time."""
-        if self._load.running is None and (overdue := self.times.overdue(now)):
+        overdue = self.times.overdue(now) if self._load.running is None else 0
+        if overdue:
             self._settle(max(1, self.in_flight - overdue), now, is_sure=True)
-        source: LimitSource = "probing"
         if not self._is_settled:
-            slots = self._told or self._next_trial()
+            limit = Limit(self._told or self._next_trial(), "probing")
         elif now >= self._retry_at and self.in_flight + self._outside >= self._found:
-            slots = self._found + 1 + self._found // 16
+            limit = Limit(self._found + 1 + self._found // 16, "probing")
         else:
-            slots, source = self._found, "measured"
-        if 0 < self._told <= slots:
-            slots, source = self._told, "told"
-        if now < self._preempted_at + _MEMORY_LIMIT_S and slots * self._kv_each > _SAFE_KV_SHARE:
-            slots, source = int(_SAFE_KV_SHARE / self._kv_each), "memory"
-        if self._outside and source != "probing":
-            source = "shared"
-        return Limit(min(max(1, slots - self._outside), MAX_UPSTREAM_SLOTS), source)
+            limit = Limit(self._found, "measured")
+        if 0 < self._told <= limit.slots:
+            limit = Limit(self._told, "told")
+        was_preempted = now < self._preempted_at + _MEMORY_LIMIT_S
+        if was_preempted and limit.slots * self._kv_each > _SAFE_KV_SHARE:
+            limit = Limit(int(_SAFE_KV_SHARE / self._kv_each), "memory")
+        slots = min(max(1, limit.slots - self._outside), MAX_UPSTREAM_SLOTS)
+        is_shared = self._outside and limit.source != "probing"
+        return Limit(slots, "shared" if is_shared else limit.source)
 
     @property
     def _is_settled(self) -> bool:
         return self._found >= max(1, self._proven)
 
     def _next_trial(self) -> int:
+        """Returns how many requests to send, while no limit is known."""
         proven = self._proven
         # Limits are mostly powers of two, so one more than that leaves only one request waiting.
         slots = (1 << (proven - 1).bit_length()) + 1
         if self._found:
+            # A limit that has just been passed is probably near, so the steps start small.
             return min(slots, 2 * proven - self._found)
         if self.is_ollama and self._streams and proven < 8:
             # Ollama has few slots, and a stream soon shows that it has one.
@@ -234,7 +251,8 @@ class ConcurrencyLimit:
             least_s, most_s = _RETRY_AFTER_FALL_S if slots < self._most_running else _RETRY_S
         else:
             # A limit that comes from prefill or from memory changes with the traffic.
-            least_s, most_s = 1 + 2 * self.times.request_s, 16 + 8 * self.times.request_s
+            least_s = 1 + 2 * self.times.request_s
+            most_s = 16 + 8 * self.times.request_s
         self._retry_s = min(max(self._retry_s, least_s), most_s)
         self._retry_at = now + self._retry_s
         self._outputs_in_trial = 0
@@ -246,27 +264,31 @@ class ConcurrencyLimit:
         if self._told or self._load.running is not None:
             return
         self._outputs_since_fit += 1
-        self._outputs_in_trial += not sent.has_slot
-        is_trial = not self._is_settled or now >= self._retry_at
-        if sent.streams and (sent.has_slot or not is_trial):
-            return
+        if not sent.has_slot:
+            self._outputs_in_trial += 1
+        is_trial = not sent.has_slot and (not self._is_settled or now >= self._retry_at)
+        overlap = max(self._overlaps) if sent.streams else 0
         if self._outputs_since_fit < (self._proven // 8 if is_trial else max(8, self._proven)):
+            return
+        if not is_trial and overlap >= min(self._proven, self.in_flight + 1):
             return
         self._outputs_since_fit = 0
         fit = self._fitter.fit(self._proven)
         if fit is None:
             return
         # Streams show how many run, unless some are always before their first token.
-        slots = self._proven
+        slots = overlap
         if not sent.streams or self.times.first_token_s * self.in_flight > self.times.request_s:
             # A stream also waits for others' prefill, which looks like a lack of slots.
-            slots = max(fit.best, self._most_running if sent.streams else 1)
+            slots = max(fit.best, overlap)
             if is_trial and fit.fewest > self._proven:
                 self._proven = fit.fewest
                 self._outputs_in_trial = 0
-        has_fallen = fit.most is not None and fit.most < self._proven and not sent.streams
+        has_fallen = fit.most is not None and max(fit.most, overlap) < self._proven
         is_decided = fit.most is not None and fit.fewest <= slots
         is_too_long = self._outputs_in_trial > _LONGEST_TRIAL + 4 * self._proven
-        if has_fallen or (is_trial and not sent.has_slot and (is_decided or is_too_long)):
+        if has_fallen or (is_trial and (is_decided or is_too_long)):
             self._proven = max(self._proven, slots)
-            self._settle(slots, now, is_sure=fit.fewest == fit.most and not sent.streams)
+            # A fit can be misled by noise, so it is trusted only once a later trial agrees.
+            is_sure = fit.fewest == fit.most == self._found and not sent.streams
+            self._settle(slots, now, is_sure)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.core.cost_model import GPU_PRIOR, StepWork
+from scheduler.core.settings import MAX_UPSTREAM_SLOTS
 from scheduler.core.upstream.concurrency_between_models import ModelTurns
 from scheduler.core.upstream.concurrency_limit import ConcurrencyLimit, Limit, UpstreamLoad
 
@@ -187,6 +188,17 @@ def test_the_limit_follows_a_change_that_was_not_announced(kind, streams):
         assert settled[-1] == upstream.slots
 
 
+def test_a_quick_restart_of_ollama_is_followed_within_a_burst_of_short_answers():
+    upstream = SimulatedUpstream(
+        3, "Ollama", step_s=4e-3, row_s=2e-4, prefill_s=1e-5, latency_s=0.01
+    )
+    for upstream.slots in (3, 1, 6):
+        upstream.limit.note_load(UpstreamLoad(is_loaded=False), upstream.now)
+        upstream.load_s = upstream.now + 0.3
+        upstream.burst(40, (40, 60))
+        assert upstream.share_of_time(lambda limit: limit.slots == upstream.slots) > 0.4
+
+
 @pytest.mark.parametrize("kind", ["llama-server", "SGLang", "vLLM"])
 def test_other_callers_slots_are_left_to_them_until_they_go(kind):
     upstream = SimulatedUpstream(4, kind)
@@ -262,6 +274,40 @@ def test_a_batch_that_was_timed_in_a_slow_moment_still_seems_to_pay():
     upstream.limit.times.close_period()
     cost = upstream.limit.times.cost
     assert cost.batch_s(2) < 2 * cost.batch_s(1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_events_leaves_a_usable_limit_and_cost_model(seed):
+    chance = random.Random(seed)
+    limit = ConcurrencyLimit(GPU_PRIOR, is_ollama=seed % 2 == 0)
+    now = 0.0
+    generated = {}
+    for new_id in range(400):
+        now += chance.choice((0, 0, 1e-9, 0.01, 0.3, 20))
+        id = chance.choice([*generated, new_id, new_id])
+        count = chance.choice((0, 1, 1, 7, 300, 10**6))
+        event = chance.random()
+        if id not in generated:
+            limit.note_sent(id, now, count, chance.random() < 0.5, chance.choice((1, 1, 3)))
+            generated[id] = 0
+        elif event < 0.5:
+            generated[id] += count
+            limit.note_tokens(id, now, generated[id])
+        elif event < 0.8:
+            limit.note_ended(id, now, chance.choice((None, generated.pop(id), count)))
+        elif event < 0.82:
+            limit.note_refused(id, now)
+            del generated[id]
+        elif event < 0.83:
+            limit.set_told(chance.choice((0, 0, 4)))
+        elif seed % 3 == 0:
+            running, waiting = (chance.choice((None, 0, 2, 5000)) for _ in range(2))
+            load = UpstreamLoad(running=running, waiting=waiting, kv_used=event, preemptions=count)
+            limit.note_load(load, now)
+        else:
+            limit.times.close_period()
+        assert 1 <= limit.limit(now).slots <= MAX_UPSTREAM_SLOTS
+        assert 0 < limit.times.cost.step_s(StepWork(4, 100, 100)) < math.inf
 
 
 class TwoModels:
