@@ -32,8 +32,6 @@ class CheckedInputs(NamedTuple):
 def check_options(options: ServerOptions, warn: Callable[[str], None]) -> CheckedInputs:
     """Raises an `InferQueueError` for options that cannot work, and warns of doubtful ones."""
     find_policy(options.settings.policy)
-    if options.cluster:
-        options.cluster.check()
     options.upstream_watcher.ask(options.upstreams.addresses)
     model_specs = _list_models(options, warn)
     choices_file = ChoicesFile(options.state_dir)
@@ -73,12 +71,15 @@ def _list_models(options: ServerOptions, warn: Callable[[str], None]) -> list[Mo
         return []
     model_specs = options.model_specs
     problems = upstreams.problems(model_specs)
-    if not model_specs:
+    if all(spec.is_missing for spec in model_specs):
         raise InferQueueError(" ".join(problems))
     engine = options.engine
-    is_all_upstream = all(spec.upstreams for spec in model_specs)
-    if is_all_upstream and (engine.mmproj or engine.draft or engine.chat_template):
-        problems.append("--mmproj, --draft and --chat-template apply only to a local model.")
+    if all(spec.upstreams for spec in model_specs):
+        if engine.mmproj or engine.draft or engine.chat_template or options.cluster:
+            flags = "--mmproj, --draft, --chat-template, --ray and --replicas"
+            problems.append(f"{flags} apply only to a local model.")
+    elif options.cluster:
+        options.cluster.check()
     for problem in problems:
         warn(f"Warning: {problem}")
     return model_specs

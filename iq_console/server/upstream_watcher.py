@@ -28,12 +28,12 @@ class UpstreamWatcher:
     def __init__(self) -> None:
         self.infos: dict[str, UpstreamInfo] = {}  # By URL, as are the errors.
         self.errors: dict[str, UpstreamError] = {}  # Why the last attempt failed, if it did.
-        self._names_seen: set[str] = set()
+        self._names_seen: set[tuple[str, str]] = set()  # Each has its upstream's URL.
         self._threads: dict[UpstreamAddress, threading.Thread] = {}
         self._asked_s = time.monotonic()
 
-    def has_ever_listed(self, name: str) -> bool:
-        return normalize_model_name(name) in self._names_seen
+    def has_ever_listed(self, address: UpstreamAddress, name: str) -> bool:
+        return (address.url, normalize_model_name(name)) in self._names_seen
 
     def ask(self, addresses: Collection[UpstreamAddress]) -> None:
         """Asks these upstreams side by side, and returns once each has answered or failed."""
@@ -62,7 +62,7 @@ class UpstreamWatcher:
         except UpstreamError as error:
             self.errors[address.url] = error
             return
-        self._names_seen.update(normalize_model_name(model.name) for model in info.models)
+        self._names_seen.update((address.url, normalize_model_name(m.name)) for m in info.models)
         self.infos[address.url] = info
         self.errors.pop(address.url, None)
 

@@ -44,18 +44,29 @@ class Upstreams:
         """
         if not self.whole or source in ("", "mock") or os.path.isfile(source):  # noqa: PTH113
             return False
-        return self.watcher.has_ever_listed(source) or not (store or _may_be_local(source))
+        is_listed = any(self.watcher.has_ever_listed(one, source) for one in self.whole)
+        return is_listed or not (store or _may_be_local(source))
 
     def place(self, spec: ModelSpec, addresses: Sequence[UpstreamAddress]) -> ModelSpec:
-        """Gives a model those upstreams that are not known to lack it, or else all of them."""
+        """Gives a model those of the `addresses` that may have it, or marks it as missing."""
+        infos = self.watcher.infos
         told = {address: self._find(spec, address) for address in addresses}
-        usable = [one for one in addresses if told[one] or one.url not in self.watcher.infos]
-        first_told = next(filter(None, told.values()), None)
-        return replace(spec, upstreams=tuple(usable or addresses), upstream_model=first_told)
+        usable = [one for one in addresses if told[one] or one.url not in infos]
+        # A server of an unknown kind, such as a proxy, may not list all its models.
+        usable = usable or [one for one in addresses if infos[one.url].kind == "other"]
+        return replace(
+            spec,
+            upstreams=tuple(usable or addresses),
+            upstream_model=next(filter(None, told.values()), None),
+            is_missing=bool(addresses and not usable),
+        )
 
     def _find(self, spec: ModelSpec, address: UpstreamAddress) -> UpstreamModel | None:
         info = self.watcher.infos.get(address.url)
-        return find_upstream_model(info, spec.label, spec.engine.model) if info else None
+        source = spec.engine.model
+        if not source and self.watcher.has_ever_listed(address, spec.label):
+            source = spec.label  # If it has been removed, the only other model must not stand in.
+        return find_upstream_model(info, spec.label, source) if info else None
 
     def add_listed_models(
         self, named: Sequence[ModelSpec], engine: EngineOptions

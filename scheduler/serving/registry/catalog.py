@@ -51,6 +51,8 @@ class ModelSpec:
     # The servers that run the model, if this one does not. `engine.model` is their name for it.
     upstreams: tuple[UpstreamAddress, ...] = ()
     upstream_model: UpstreamModel | None = None  # What they have told of it, if any has answered.
+    # Its upstreams all lack it. It is not served, since some would answer with another model.
+    is_missing: bool = False
 
     @property
     def is_mock(self) -> bool:
@@ -121,7 +123,7 @@ class ServedModel:
     def model_on(self, info: UpstreamInfo) -> UpstreamModel:
         """Returns this model as one of its upstreams names and describes it.
 
-        If the upstream does not list it, the upstream's own error will tell the client so.
+        A server of an unknown kind may have a model that it does not list.
         """
         found = find_upstream_model(info, self.name, self.origin.requested.model)
         return found or UpstreamModel(name=self.options.model or "", kind=self.settings.kind)

@@ -32,15 +32,16 @@ class UpstreamModels:
         """Returns the `local` models' catalog with the upstreams' models, in the listed order."""
         # A local model may have got its name only from its file, and then wins too.
         wanted = [spec for spec in model_specs if spec.upstreams and not local.lists(spec.label)]
-        served = {spec: self._served_model(spec) for spec in wanted}
+        served = {spec: self._served_model(spec) for spec in wanted if not spec.is_missing}
         self._versions = {model.name: model.version for model in served.values()}
         models = list(local.models)
         names = list(local.names)
-        for position, spec in enumerate(model_specs):
+        for position, spec in enumerate(one for one in model_specs if not one.is_missing):
             if spec in served:
                 models.insert(position, served[spec])
                 names.insert(position, spec.label)
-        exact = all(spec.needs_exact_name for spec in model_specs)
+        # No other model may answer for one that is missing.
+        exact = all(spec.needs_exact_name for spec in model_specs) or len(served) < len(wanted)
         return replace(local, models=tuple(models), names=names, needs_exact_names=exact)
 
     def _served_model(self, spec: ModelSpec) -> ServedModel:

@@ -121,7 +121,6 @@ def test_flags_and_entries_choose_rename_and_mix_with_a_local_model(stand_ins, o
         "a": [],
         "bee": [many.url],
         "chat": [single.url, down],
-        "typo": [many.url],
         "d": [many.url],
     }
     assert catalog.find().name == "c" and catalog.find("dee").name == "d"
@@ -132,13 +131,30 @@ def test_flags_and_entries_choose_rename_and_mix_with_a_local_model(stand_ins, o
     assert any("no model e." in line and "a, b, c, d" in line for line in warnings)
 
 
-def test_a_name_that_is_no_local_models_is_the_upstreams(stand_ins, options_for):
-    upstream = stand_ins("vLLM", models=["a"])
+def test_an_unknown_name_is_the_upstreams_and_no_other_model_answers_for_it(stand_ins, options_for):
+    upstream = stand_ins("SGLang", models=["a"])  # It would answer for any name.
     options = options_for(upstream.url, models=("Org/typo", "one=a", "two=a", "x=lost.gguf"))
     warnings = []
     specs = check_options(options, warnings.append).model_specs
     assert [bool(spec.upstreams) for spec in specs] == [True, True, True, False]
     assert "no model Org/typo." in warnings[0] and "one and two are one model" in warnings[1]
+    with pytest.raises(InferQueueError, match="no model 'b'"):
+        catalog_of(options_for(upstream.url, models=("b",))).find("b")
+    only_entry = f'[models.b]\nupstream = "{upstream.url}"\nsource = "b"'
+    with pytest.raises(InferQueueError, match="one of: a"):
+        catalog_of(options_for(config=only_entry))
+    proxy = stand_ins("other")
+    catalog = catalog_of(options_for(upstream.url, proxy.url, models=("b",)))
+    assert urls_by_model(catalog)["b"] == [proxy.url]
+
+
+def test_a_removed_model_is_not_replaced_by_the_upstreams_only_other(stand_ins, options_for):
+    upstream = stand_ins("vLLM", models=["a", "b"])
+    options = options_for(config=f'[models.a]\nupstream = "{upstream.url}"')
+    assert catalog_of(options).has_model("a")
+    upstream.models = ["b"]
+    with pytest.raises(InferQueueError, match="no model a"):
+        catalog_of(options)
 
 
 def test_only_an_upstream_may_have_over_128_slots(options_for):
