@@ -6,8 +6,7 @@ and returns the types of `server_info.py`. `probe_load.py` asks how busy it is. 
 
 `routes.py` lists all that a client may have called. `request_facts.py` reads a request for the
 queue, and `request_body.py` edits the few fields that are ours. `answer_reader.py` passes the
-answer on, while it decodes `answer_parts.py` and counts with `token_counts.py`. `own_chunks.py` has
-the notices and errors that we add to a stream.
+answer on, while it decodes `answer_parts.py` and counts with `token_counts.py`.
 
 `scheduler/core/upstream` decides when a request starts, and `scheduler/serving/upstream` sends it.
 """

@@ -12,10 +12,10 @@ from starlette.responses import Response
 
 from iq_console.api.dialect_interface import Dialect, ResponseFormatter, is_codex
 from iq_console.api.errors import ApiError, error_from_result
+from iq_console.api.forwarding.own_chunks import error_chunk, wait_notice_chunk
 from iq_console.api.http.json_encoding import EVENT_STREAM, Json
 from iq_console.api.submit_and_receive import Generation
 from scheduler.serving.requests.request_state import ForwardedOutput, RequestResult
-from scheduler.upstream.own_chunks import error_chunk, wait_notice_chunk
 from scheduler.upstream.routes import Route
 
 # Once a stream has started, an error can no longer have its own status. So a stream starts early

@@ -3,16 +3,12 @@
 import json
 import re
 
-import httpx
-import openai
 import pytest
 
 from scheduler.core.events import UpstreamUsage
 from scheduler.errors import InferQueueError
 from scheduler.upstream import answer_reader
 from scheduler.upstream.answer_reader import without_key
-from scheduler.upstream.own_chunks import error_chunk, wait_notice_chunk
-from scheduler.upstream.routes import find_route
 from tests.scheduler.upstream.forwarded_requests import CHAT, forward, reader_for
 
 MESSAGES = [{"role": "user", "content": "say 20"}]
@@ -182,24 +178,3 @@ def test_an_endless_event_is_an_error(monkeypatch):
     monkeypatch.setattr(answer_reader, "MAX_HELD_MIB", 1)
     with pytest.raises(InferQueueError, match="over 1 MiB"):
         reader_for(CHAT, {}, "other").feed(b"data: " + b"a" * 2**20)
-
-
-def test_openais_client_skips_a_notice_and_raises_our_error():
-    route = find_route(CHAT)
-    stream = wait_notice_chunk(route, {"position": 2}, "ours", "our-id") + sse(chunk("a"))
-    stream += error_chunk(route, {"error": {"message": "It was lost."}}, "our-id")
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=stream))
-    client = openai.OpenAI(api_key="none", http_client=httpx.Client(transport=transport))
-    chunks = client.chat.completions.create(model="ours", messages=MESSAGES, stream=True)
-    assert next(chunks).choices[0].delta.content == "a"
-    with pytest.raises(openai.APIError, match="It was lost"):
-        next(chunks)
-
-
-def test_openais_client_sees_the_error_of_a_response_that_never_started():
-    body = {"error": {"code": "server_error", "message": "It timed out."}}
-    stream = error_chunk(find_route("/v1/responses"), body, "our-id", has_started=False)
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=stream))
-    client = openai.OpenAI(api_key="none", http_client=httpx.Client(transport=transport))
-    with client.responses.stream(model="ours", input="Hi") as events:
-        assert list(events)[-1].response.error.message == "It timed out."
