@@ -113,6 +113,7 @@ class CostFitter:
             if self._unusual_s > _NEW_NORMAL_AFTER_S:
                 self._history.clear()
                 self._fitted_s = 0.0
+                self._unfitted_s = 0.0
             return period
         self._unusual_s = 0.0
         self._history.extend(period)

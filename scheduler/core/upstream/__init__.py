@@ -2,6 +2,9 @@
 
 `scheduler.py` chooses the requests to send. It asks `reserved_slot.py` whether to keep the last
 slot free, and `cache_estimate.py` whether a request fits the upstream's KV cache and what it would
-evict. Its limit comes from `concurrency_limit.py` and the other `concurrency_` modules, and its
-cost model from `step_times.py`.
+evict.
+
+`concurrency_limit.py` finds how many requests an upstream runs at once. It reads `step_times.py`,
+which times the requests and fits the cost model, and `concurrency_fitting.py`, for answers that do
+not stream. `concurrency_between_models.py` gives turns to models that evict each other.
 """
