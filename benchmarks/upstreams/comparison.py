@@ -41,6 +41,7 @@ class Comparison:
     rounds: int
     results: Path
     slots: int  # The upstream has this many slots when InferQueue is in front of it.
+    long_tokens: int  # This is the length of a long answer.
     llama_server: str | None
     flags: Sequence[str]  # These are further flags for InferQueue.
 
@@ -52,7 +53,8 @@ class Comparison:
     @property
     def _key(self) -> str:
         program = self.llama_server if self.upstream == "llama-server" else None
-        return " ".join([self.target, program or self.upstream, f"{self.slots} slots", *self.flags])
+        sizes = f"{self.slots} slots, {self.long_tokens} tokens"
+        return " ".join([self.target, program or self.upstream, sizes, *self.flags])
 
     def _read(self) -> dict[str, list[Figures]]:
         return json.loads(self.results.read_text()) if self.results.exists() else {}

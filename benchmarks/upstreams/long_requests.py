@@ -28,7 +28,6 @@ from workloads.traffic.send_schedule import TrafficSpec
 from workloads.workload_row import WorkloadRow
 
 _REQUESTS = 16
-_TOKENS = 150
 _TENANTS = ("heavy", "newcomer")
 _NEWCOMER = chat_row("What is the capital of France? Answer in one word.", 8)
 # In each round the newcomer comes at another of these times after the long requests.
@@ -42,8 +41,8 @@ def _long_rows(seed: int) -> list[WorkloadRow]:
     return built_in_prompts.draw(_REQUESTS, "long", random.Random(seed))
 
 
-def _long_target(url: str, key: str | None) -> BenchTarget:
-    return BenchTarget(url, key, max_tokens=_TOKENS, ignore_eos=True)
+def _long_target(comparison: Comparison, url: str, key: str | None = None) -> BenchTarget:
+    return BenchTarget(url, key, max_tokens=comparison.long_tokens, ignore_eos=True)
 
 
 def _numbered(rows: list[WorkloadRow], number: int) -> list[WorkloadRow]:
@@ -56,7 +55,10 @@ def measure_throughput(comparison: Comparison) -> None:
         comparison.run_upstream() as url,
         comparison.run_inferqueue(url, tenants=_TENANTS) as (server, keys),
     ):
-        targets = {DIRECT: _long_target(url, None), THROUGH: _long_target(server.url, keys[0])}
+        targets = {
+            DIRECT: _long_target(comparison, url),
+            THROUGH: _long_target(comparison, server.url, keys[0]),
+        }
         for number in comparison.remaining():
             figures: Figures = {}
             for place, side in enumerate(in_turn(SIDES, number)):
@@ -74,7 +76,8 @@ def report_throughput(comparison: Comparison) -> None:
     cores = statistics.fmean(comparison.column(f"{THROUGH} cores"))
     print(
         f"  {statistics.fmean(direct):.0f} tokens/s direct and {statistics.fmean(through):.0f} "
-        f"through, on {comparison.slots} slots. InferQueue used {cores:.1%} of a core."
+        f"through, on {comparison.slots} slots, for answers of {comparison.long_tokens} tokens. "
+        f"InferQueue used {cores:.1%} of a core."
     )
     print(f"  Through over direct: {format_ratio(through, direct)}")
     ratio = statistics.geometric_mean(through) / statistics.geometric_mean(direct)
@@ -103,8 +106,11 @@ def measure_newcomer(comparison: Comparison) -> None:
             # Each round has a fresh InferQueue, which has seen no newcomer and no long request.
             with comparison.run_inferqueue(url, tenants=_TENANTS) as (server, keys):
                 targets = {
-                    DIRECT: (_long_target(url, None), BenchTarget(url)),
-                    THROUGH: (_long_target(server.url, keys[0]), BenchTarget(server.url, keys[1])),
+                    DIRECT: (_long_target(comparison, url), BenchTarget(url)),
+                    THROUGH: (
+                        _long_target(comparison, server.url, keys[0]),
+                        BenchTarget(server.url, keys[1]),
+                    ),
                 }
                 for place, side in enumerate(in_turn(SIDES, number)):
                     rows = _numbered(_long_rows(number), 2 * number + place)
@@ -115,6 +121,7 @@ def measure_newcomer(comparison: Comparison) -> None:
 
 
 def report_newcomer(comparison: Comparison) -> None:
+    print(f"  Behind answers of {comparison.long_tokens} tokens, on {comparison.slots} slots:")
     for number, figures in enumerate(comparison.saved()):
         print(
             f"  Coming after {_ARRIVALS_S[number % len(_ARRIVALS_S)]} s, its first token took "

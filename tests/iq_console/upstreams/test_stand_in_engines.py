@@ -48,3 +48,30 @@ def test_a_backlog_waits_here_and_a_newcomer_goes_before_it(stand_ins, keyed):
     assert [reply.result().status_code for reply in replies] == [200] * 9
     assert any(b"newcomer" in request.raw for request in upstream.posts[:4])
     assert upstream.engine.peak_waiting == 0
+
+
+def test_each_turn_goes_to_the_upstream_that_has_its_conversation(stand_ins, keyed):
+    upstreams = [stand_ins("SGLang", prefill_s_per_token=0.0001) for _ in range(2)]
+    server, key = keyed([("ann",)], entry(*upstreams), model=None)
+    client = client_of(server, key)
+
+    def converse(number):
+        messages = user(f"{number} {DOCUMENT}")
+        for _ in range(3):
+            answer = client.chat.completions.create(model="tiny", messages=messages)
+            messages += [{"role": "assistant", "content": answer.choices[0].message.content}]
+            messages += user("Go on.")
+
+    for upstream in upstreams:
+        upstream.pause()
+    with ThreadPoolExecutor() as pool:
+        conversations = pool.map(converse, range(4))
+        until(lambda: sum(len(upstream.posts) for upstream in upstreams) == 4)
+        for upstream in upstreams:
+            upstream.resume()
+        list(conversations)
+    first, second = (
+        {request.body["messages"][0]["content"][0] for request in upstream.posts}
+        for upstream in upstreams
+    )
+    assert first and second and not first & second
