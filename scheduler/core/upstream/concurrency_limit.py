@@ -29,6 +29,7 @@ _LONGEST_TRIAL = 12
 # slot that is kept for a short request, so it is rare unless more requests have run before.
 _RETRY_S = (32.0, 256.0)
 _RETRY_AFTER_FALL_S = (4.0, 64.0)
+_OVERTAKE_S = 0.04  # Streams count as running at once when they have overlapped for this long.
 # A limit falls once this many polls in a row have shown a queue.
 _POLLS_TO_LOWER = 6
 # After a preemption, the KV cache is kept below this share for this long.
@@ -89,6 +90,7 @@ class ConcurrencyLimit:
         # These are for one that does not.
         self._fitter = SlotsFitter()
         self._overlaps: deque[int] = deque(maxlen=16)  # The streams at each of the latest starts.
+        self._overlap_counts_at = math.inf
         self._outputs_since_fit = 0
         self._outputs_in_trial = 0
 
@@ -125,9 +127,17 @@ class ConcurrencyLimit:
 
     def note_tokens(self, id: int, now: float, generated: int) -> None:
         """Records how many tokens a request has streamed so far."""
-        if sent := self.times.note_tokens(id, now, generated):
+        sent = self.times.note_tokens(id, now, generated)
+        if sent:
+            # A stream's first token can overtake the end of the one whose slot it has taken, and
+            # one request too many matters among few.
+            may_overtake = (self.is_ollama or self._found) and self.times.streaming < 10
+            self._overlap_counts_at = now + _OVERTAKE_S if may_overtake else now
+        if now >= self._overlap_counts_at:
+            self._overlap_counts_at = math.inf
             self._note_running(self.times.streaming)
             self._overlaps.append(self.times.streaming)
+        if sent:
             self._note_output(sent, now)
 
     def note_ended(self, id: int, now: float, output_tokens: int | None) -> None:
@@ -267,7 +277,7 @@ class ConcurrencyLimit:
         if not sent.has_slot:
             self._outputs_in_trial += 1
         is_trial = not sent.has_slot and (not self._is_settled or now >= self._retry_at)
-        overlap = max(self._overlaps) if sent.streams else 0
+        overlap = max(self._overlaps, default=1) if sent.streams else 0
         if self._outputs_since_fit < (self._proven // 8 if is_trial else max(8, self._proven)):
             return
         if not is_trial and overlap >= min(self._proven, self.in_flight + 1):

@@ -243,14 +243,28 @@ def test_a_refusal_lowers_the_limit_until_one_more_request_has_run():
     limit.note_sent(2, 5.0, 10, streams=True)
     for id in range(3):
         limit.note_tokens(id, 5.1, 1)
-    assert limit.limit(5.1) == Limit(8, "told")
+    limit.note_tokens(2, 5.2, 2)
+    assert limit.limit(5.2) == Limit(8, "told")
 
 
 def test_a_client_cannot_raise_ollamas_limit_by_asking_for_many_answers():
     limit = ConcurrencyLimit(GPU_PRIOR, is_ollama=True)
     limit.note_sent(0, 0.0, 10, streams=True, answers=100)
     limit.note_tokens(0, 0.1, 1)
-    assert limit.limit(0.1).slots == 2
+    limit.note_tokens(0, 0.2, 2)
+    assert limit.limit(0.2).slots == 2
+
+
+def test_a_first_token_that_overtakes_an_end_does_not_prove_a_slot():
+    limit = ConcurrencyLimit(GPU_PRIOR, is_ollama=True)
+    for id in range(2):
+        limit.note_sent(id, 0.0, 10, streams=True)
+    limit.note_tokens(0, 0.1, 1)
+    limit.note_tokens(0, 0.2, 2)
+    limit.note_tokens(1, 0.21, 1)
+    limit.note_ended(0, 0.22, 2)
+    limit.note_tokens(1, 0.3, 2)
+    assert limit.limit(0.3).slots == 2
 
 
 @pytest.mark.parametrize("streams", [True, False])
