@@ -32,6 +32,8 @@ _RETRY_AFTER_FALL_S = (4.0, 64.0)
 _OVERTAKE_S = 0.04  # Streams count as running at once when they have overlapped for this long.
 # A limit falls once this many polls in a row have shown a queue.
 _POLLS_TO_LOWER = 6
+_LATE_STREAMS_TO_LOWER = 4
+_FEW_SLOTS = 10  # Below this, the streams that overlap are an exact count of the slots.
 # After a preemption, the KV cache is kept below this share for this long.
 _SAFE_KV_SHARE = 0.9
 _MEMORY_LIMIT_S = 60.0
@@ -91,6 +93,7 @@ class ConcurrencyLimit:
         self._fitter = SlotsFitter()
         self._overlaps: deque[int] = deque(maxlen=16)  # The streams at each of the latest starts.
         self._overlap_counts_at = math.inf
+        self._late_streams = 0  # This counts those in a row whose first token was late.
         self._outputs_since_fit = 0
         self._outputs_in_trial = 0
 
@@ -131,7 +134,7 @@ class ConcurrencyLimit:
         if sent:
             # A stream's first token can overtake the end of the one whose slot it has taken, and
             # one request too many matters among few.
-            may_overtake = (self.is_ollama or self._found) and self.times.streaming < 10
+            may_overtake = (self.is_ollama or self._found) and self.times.streaming < _FEW_SLOTS
             self._overlap_counts_at = now + _OVERTAKE_S if may_overtake else now
         if now >= self._overlap_counts_at:
             self._overlap_counts_at = math.inf
@@ -267,12 +270,24 @@ class ConcurrencyLimit:
         self._retry_at = now + self._retry_s
         self._outputs_in_trial = 0
 
+    def _follow_late_streams(self, sent: SentRequest, now: float) -> None:
+        """Lowers the limit if streams wait again and again, each too briefly to be overdue."""
+        usual_s = self.times.first_token_s + self.times.cost.prompt_s(sent.prompt_tokens)
+        self._late_streams = self._late_streams + 1 if now > sent.sent_at + 2 * usual_s else 0
+        overlap = max(list(self._overlaps)[-_LATE_STREAMS_TO_LOWER:], default=self._found)
+        runs_fewer = overlap < min(self._found, self.in_flight) and self._found < _FEW_SLOTS
+        if runs_fewer and self._late_streams > _LATE_STREAMS_TO_LOWER:
+            self._fitter = SlotsFitter()  # Its times are from before the change.
+            self._settle(overlap, now, is_sure=False)
+
     def _note_output(self, sent: SentRequest, now: float) -> None:
         """Decides a trial by the times of the outputs, which also show when a limit has fallen."""
         if sent.sent_at > self._queue_seen_at:
             self._answered_with = int(sent.in_flight + 0.25)
         if self._told or self._load.running is not None:
             return
+        if sent.streams and self._is_settled:
+            self._follow_late_streams(sent, now)
         self._outputs_since_fit += 1
         if not sent.has_slot:
             self._outputs_in_trial += 1

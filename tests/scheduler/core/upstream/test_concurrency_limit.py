@@ -188,14 +188,16 @@ def test_the_limit_follows_a_change_that_was_not_announced(kind, streams):
         assert settled[-1] == upstream.slots
 
 
-def test_a_quick_restart_of_ollama_is_followed_within_a_burst_of_short_answers():
+@pytest.mark.parametrize("is_unload_seen", [True, False])
+def test_a_quick_restart_of_ollama_is_followed_within_a_burst_of_short_answers(is_unload_seen):
     upstream = SimulatedUpstream(
         3, "Ollama", step_s=4e-3, row_s=2e-4, prefill_s=1e-5, latency_s=0.01
     )
     for upstream.slots in (3, 1, 6):
-        upstream.limit.note_load(UpstreamLoad(is_loaded=False), upstream.now)
-        upstream.load_s = upstream.now + 0.3
-        upstream.burst(40, (40, 60))
+        if is_unload_seen:
+            upstream.limit.note_load(UpstreamLoad(is_loaded=False), upstream.now)
+            upstream.load_s = upstream.now + 0.3
+        upstream.burst(40 if is_unload_seen or upstream.slots < 6 else 300, (40, 60))
         assert upstream.share_of_time(lambda limit: limit.slots == upstream.slots) > 0.4
 
 
