@@ -43,7 +43,10 @@ class ReservedSlot:
         self._last_id = -1
         self._now = 0.0
         self._is_kept = False
-        self._kept_s = 0.0  # For how long the slot has been kept since the queue was last empty.
+        # For how many steps the slot has been kept since the queue was last empty. Seconds would
+        # run out too soon on an upstream that is slower than its cost model says so far.
+        self._kept_steps = 0
+        self._generated: dict[int, int] = {}  # While it is kept, each answer's length at `_now`.
         self._is_first = True  # In that time, it has not yet been kept and then filled.
 
     def note_arrival(self, request: ReplicaRequest, slots: int) -> None:
@@ -65,10 +68,15 @@ class ReservedSlot:
         elapsed_s = max(0.0, self._view.now - self._now)
         self._now = self._view.now
         self._arrivals *= math.exp(-elapsed_s / _ARRIVALS_DECAY_S)
-        if self._is_kept:
-            self._kept_s += elapsed_s
-        elif not self._view.running or not self._view.queue:
-            self._kept_s = 0.0
+        running = self._view.running
+        before = self._generated
+        if running and (is_kept or self._is_kept):
+            step_s = self._step_s(len(running))
+            after = {id: each.likely_generated(self._now, step_s) for id, each in running.items()}
+            self._kept_steps += max([0, *(after[id] - before[id] for id in before if id in after)])
+            self._generated = after if is_kept else {}
+        elif not running or not self._view.queue:
+            self._kept_steps = 0
             self._is_first = True
         if self._is_kept and not is_kept:
             self._is_first = False
@@ -94,13 +102,14 @@ class ReservedSlot:
         loss = max(fixed_share / slots, 1 / (1 + queued))
         hold_s = wait_s - loss * _ARRIVALS_DECAY_S / max(self._arrivals, 1e-9)
         if self.backlog:
+            kept_s = self._kept_steps * step_s
             # If the running answers are as long as feared, those behind them probably are too.
-            round_s = max(service_s, wait_s + self._kept_s * self._is_first)
+            round_s = max(service_s, wait_s + kept_s * self._is_first)
             backlog_s = wait_s + round_s * (queued - 1) / slots
             is_long = service_s > _LONG_S and request.steps_left > _LONG_TOKENS
             is_flood = self._is_first and queued >= slots and is_long
             max_loss = _MAX_FIRST_LOSS if is_flood else _MAX_LOSS * min(1.0, queued / slots)
-            affordable_s = max_loss * backlog_s / fixed_share - self._kept_s
+            affordable_s = max_loss * backlog_s / fixed_share - kept_s
             hold_s = max(hold_s, min(wait_s - _WAIT_SHARE * backlog_s, affordable_s))
         return hold_s
 

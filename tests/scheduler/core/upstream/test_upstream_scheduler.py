@@ -228,6 +228,21 @@ def test_space_is_kept_for_the_longest_answers_only_where_an_overflow_fails(
     assert len(rig.first.running) == running
 
 
+def test_a_slot_is_kept_for_so_many_steps_however_slow_they_turn_out():
+    rig = LiveRig(limit=4)
+    keys = (ev.KeyLimits("local"), ev.KeyLimits("idle"))
+    rig.dispatcher.configure(ev.Configured(t=0.0, settings=rig.settings, grants=keys))
+    for _ in range(16):
+        rig.add()
+    rig.settle()
+    rig.settle(60.0)
+    assert (len(rig.first.running), rig.positions()[0].reason) == (3, "reserved")
+    for id in list(rig.first.running):
+        rig.first.note_progress(id, 900, rig.now)
+    rig.settle()
+    assert len(rig.first.running) == 4
+
+
 def test_turns_are_balanced_and_stay_put_although_one_upstream_seems_far_faster():
     rig = LiveRig("ab", limit=4)
     rig.dispatcher.set_cost("a", "m", GPU_PRIOR.scaled(0.1, 0.1))
