@@ -11,9 +11,10 @@ import statistics
 from contextlib import ExitStack
 
 from benchmarks.harness.measuring import format_ratio
-from benchmarks.upstreams.comparison import THROUGH, Comparison, Figures, in_turn, send, verdict
+from benchmarks.upstreams.comparison import THROUGH, Comparison, Figures, in_turn, verdict
 from workloads.traffic import built_in_prompts
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget
+from workloads.traffic.send_schedule import TrafficSpec
 
 _REQUESTS = 40
 _MAX_TOKENS = 512
@@ -38,7 +39,7 @@ def _burst(comparison: Comparison, side: str, slots: int, seed: int) -> BenchRes
         if side == THROUGH:
             server, _ = stack.enter_context(comparison.run_inferqueue(url))
             url = server.url
-        return send(BenchTarget(url, max_tokens=_MAX_TOKENS), rows, seed)
+        return BenchTarget(url, max_tokens=_MAX_TOKENS).run(rows, TrafficSpec(), seed)
 
 
 def measure(comparison: Comparison) -> None:
@@ -46,7 +47,10 @@ def measure(comparison: Comparison) -> None:
         figures: Figures = {}
         for side, slots in in_turn(list(_sides(comparison).items()), seed):
             result = _burst(comparison, side, slots, seed)
-            figures[side] = result.latency.mean or 0.0
+            if result.latency.mean is None:
+                raise RuntimeError(f"No request completed: {side}, {comparison.upstream}.")
+            figures[side] = result.latency.mean
+            figures[f"{side} lost"] = result.offered - result.completed
             figures[f"{side} last"] = result.last_answer_s
             figures[f"{side} tokens"] = result.tokens
         comparison.save(figures)
@@ -61,9 +65,12 @@ def report(comparison: Comparison) -> None:
         name = f"{side} at {comparison.slots}" if side == THROUGH else side
         print(
             f"  {name} slots: mean latency {latency_s[side]:.1f} s, "
-            f"{tokens:.0f} tokens in {last_s:.1f} s"
+            f"{tokens:.0f} tokens in {last_s:.1f} s, "
+            f"{sum(comparison.column(f'{side} lost')):.0f} requests not completed"
         )
     best = min(sides.keys() - {THROUGH}, key=latency_s.__getitem__)
     ratio = format_ratio(comparison.column(THROUGH), comparison.column(best))
     print(f"  Through over the best, {best} slots: {ratio}")
-    print(verdict(latency_s[THROUGH] / latency_s[best] <= _TARGET, f"at most {_TARGET}"))
+    is_whole = not any(comparison.column(f"{THROUGH} lost"))
+    is_met = is_whole and latency_s[THROUGH] / latency_s[best] <= _TARGET
+    print(verdict(is_met, f"at most {_TARGET}, with every request completed"))

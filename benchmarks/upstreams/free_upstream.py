@@ -89,9 +89,11 @@ async def _serve(listener: socket.socket) -> None:
 
 def _plain_reply(head: bytes) -> bytes:
     if head.startswith(b"GET /v1/models "):
-        status, body = "200 OK", json.dumps({"object": "list", "data": [{"id": MODEL}]})
+        status = "200 OK"
+        body = json.dumps({"object": "list", "data": [{"id": MODEL}]})
     else:
-        status, body = "404 Not Found", "{}"
+        status = "404 Not Found"
+        body = "{}"
     headers = f"content-type: application/json\r\ncontent-length: {len(body)}"
     return f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}".encode()
 

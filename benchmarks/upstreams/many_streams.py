@@ -85,7 +85,8 @@ def _figures(clients: list[_Client], began_s: float) -> Figures:
     if any(len(tokens) != _TOKENS for tokens in streams):
         raise RuntimeError(f"Only {sum(map(len, streams))} of {_STREAMS * _TOKENS} tokens came.")
     sent_s, arrived_s = np.moveaxis(np.array(streams), 2, 0)
-    starts_s, ends_s = arrived_s[:, 0], arrived_s[:, -1]
+    starts_s = arrived_s[:, 0]
+    ends_s = arrived_s[:, -1]
     delays_ms = 1000 * (arrived_s - sent_s)
     return {
         "at once": max(int(((starts_s <= at_s) & (at_s < ends_s)).sum()) for at_s in starts_s),
@@ -112,7 +113,8 @@ def measure(comparison: Comparison) -> None:
         for number in comparison.remaining():
             figures: Figures = {}
             for side in in_turn(SIDES, number):
-                began_s, before_s = time.monotonic(), cpu_s_with_children(server.parent_pid)
+                began_s = time.monotonic()
+                before_s = cpu_s_with_children(server.parent_pid)
                 clients = asyncio.run(_all_streams(urls[side], number * _STREAMS))
                 used_s = cpu_s_with_children(server.parent_pid) - before_s
                 load = {"cores": used_s / (time.monotonic() - began_s)}

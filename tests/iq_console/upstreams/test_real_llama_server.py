@@ -122,10 +122,8 @@ def test_each_client_library_gets_an_answer_that_is_counted_by_its_usage(front, 
 
 def test_the_upstreams_refusal_reaches_the_client_unchanged(front, direct):
     too_long = ASK | {"messages": user("x" * CONTEXT_TOKENS), "stream": True}
-    through, expected = (
-        front.http("ann").post(CHAT, json=too_long),
-        direct.post(CHAT, json=too_long),
-    )
+    through = front.http("ann").post(CHAT, json=too_long)
+    expected = direct.post(CHAT, json=too_long)
     assert (through.status_code, through.json()) == (400, expected.json())
     lacking = front.http("ann").post("/api/chat", json=ASK)
     assert lacking.status_code in (404, 501) and "/v1/chat/completions" in lacking.text

@@ -35,7 +35,8 @@ def names_at(client):
 
 
 def test_answers_are_ollamas_own_and_are_counted_by_its_counts(front, ollama_server):
-    direct, through = ollama.Client(ollama_server.url, trust_env=False), client_of(front, "counted")
+    direct = ollama.Client(ollama_server.url, trust_env=False)
+    through = client_of(front, "counted")
     expected = direct.chat(**ASK)
     assert len(expected.message.content) == 12
     assert through.chat(**ASK).message == expected.message

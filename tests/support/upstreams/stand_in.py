@@ -219,7 +219,8 @@ class StandIn:
             fault = "crash"
         if fault:
             received.outcome = "fault"
-        if (reply := await self._fail_at_once(request, fault)) is not None:
+        reply = await self._fail_at_once(request, fault)
+        if reply is not None:
             return reply
         if self.embeds:
             return web.json_response(await self._pool(request.path, body))
@@ -273,8 +274,9 @@ class StandIn:
         stream = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
 
         async def send(events):
-            for event in events if body.get("stream") else ():
-                await stream.write(answer.encode(event))
+            if body.get("stream"):
+                for event in events:
+                    await stream.write(answer.encode(event))
 
         try:
             if body.get("stream"):
@@ -301,7 +303,7 @@ class StandIn:
     async def _pool(self, path, body):
         """Embeds or reranks. Each input takes a slot for one step."""
         inputs = body.get("documents") or body.get("input") or []
-        texts = [_words(one) for one in (inputs if isinstance(inputs, list) else [inputs])]
+        texts = list(map(_words, inputs)) if isinstance(inputs, list) else [_words(inputs)]
         sequences = self._sequences({"max_tokens": 1}, texts)
         try:
             async for _ in self._tokens(sequences):
