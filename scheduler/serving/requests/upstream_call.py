@@ -1,19 +1,19 @@
 """Sends one request to an upstream, and passes the answer to its client as it arrives.
 
-A request is sent again only if the upstream cannot have started its answer:
+A request is sent again only if the upstream has not started it, whether it streams or not:
 
     what happened                                    what follows
     the connection could not be made                 it waits in the queue again
     the upstream answered 429 or 503                 the same, up to `_MAX_REFUSALS` times
-    the connection broke before a stream's output    the same, once, since it may be the cause
-    it broke at once, without streaming              the same, once
-    it broke later                                   the request fails
+    the upstream died before it read the request     the same, once
+    a proxy with no server closed it, or sent 502    the same, once
+    the connection broke in any other way            the request fails
 """
 
 from __future__ import annotations
 
 import asyncio
-import time
+import errno
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -37,8 +37,8 @@ _LONGEST_PAUSE_S = 5.0
 _LONGEST_RETRY_AFTER_S = 30.0
 # An upstream that seems healthy may refuse one request for ever, which would hold up the others.
 _MAX_REFUSALS = 12
-# A connection that breaks sooner than this was closed as it came, as by a proxy with no server.
-_AT_ONCE_S = 0.25
+# A proxy whose server is gone closes a connection, or answers 502, sooner than this.
+_AT_ONCE_S = 0.1
 _MAX_ERROR_BYTES = 1 << 20
 # llama-server fails every running request with this, if its slots share a KV cache that is full.
 _KV_CACHE_FULL = "Context size has been exceeded."
@@ -90,10 +90,9 @@ class UpstreamCall:
         self._text = ""
         self._reader: AnswerReader | None = None
         self._sending: asyncio.Task[None] | None = None
-        self._sent_s = 0.0
-        self._has_output = bool(running_on)  # The previous server may pass some on at any time.
+        self._has_output = False
         self._refusals = 0
-        self._breaks = 0
+        self._was_dropped = False
 
     @property
     def usage(self) -> ev.UpstreamUsage:
@@ -116,8 +115,6 @@ class UpstreamCall:
         self.running_on = address.name
         self.end = self._reader = None
         self._usage = _NOT_TOLD
-        self._has_output = False
-        self._sent_s = time.monotonic()
         self._sending = asyncio.create_task(self._try(session, address, kind, upstream_model))
         return self._sending
 
@@ -128,7 +125,7 @@ class UpstreamCall:
 
     def give_up(self) -> None:
         """Ends a try on an upstream that hangs, as if its connection had broken."""
-        self._end(self._end_of_answer() or self._broken("stopped replying"))
+        self._end(self._end_of_answer() or _lost("stopped replying"))
 
     def detach(self) -> None:
         """Takes the request off its upstream, once the end of its try has been dealt with."""
@@ -154,6 +151,8 @@ class UpstreamCall:
     ) -> None:
         task = self.task
         assert task.forwarded is not None
+        response = None
+        sent_s = self.loop.time()
         try:
             async with session.post(
                 address.url + task.forwarded.route,
@@ -163,12 +162,17 @@ class UpstreamCall:
             ) as response:
                 if response.status == 200:
                     end = await self._pass_answer(response, kind, address.key)
+                elif response.status == 502:
+                    end = self._dropped("answered HTTP 502", self.loop.time() - sent_s < _AT_ONCE_S)
                 else:
                     end = await self._pass_error(response, address)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             end = CallEnd("failed", "upstream_lost", retry_after_s=_FIRST_PAUSE_S)
-        except aiohttp.ClientError:
-            end = self._end_of_answer() or self._broken("closed the connection")
+        except aiohttp.ClientError as error:
+            is_unread = response is None and await _is_unread(
+                session, address, error, self.loop.time() - sent_s
+            )
+            end = self._end_of_answer() or self._dropped("closed the connection", is_unread)
         except Exception as error:  # Whatever went wrong, the client may not be left waiting.
             # Only our own errors are sure to quote neither a prompt nor the upstream's key.
             cause = str(error) if isinstance(error, InferQueueError) else type(error).__name__
@@ -190,7 +194,7 @@ class UpstreamCall:
         rest = reader.finish()
         end = self._end_of_answer()
         if end is None:
-            return self._broken("ended its response")
+            return _lost("ended its response")
         if rest:
             self._pass_on(rest, response, reader.output_tokens)
         return end
@@ -207,8 +211,6 @@ class UpstreamCall:
             self._refusals += 1
             refusal = status_error(address, status).cause
             return CallEnd("failed", "upstream_error", retry_after_s=pause_s, refusal=refusal)
-        if status == 502:  # A proxy says so when its own connection has failed.
-            return self._broken("answered HTTP 502")
         self._usage = _NOTHING_RAN
         if status < 400 or status in (401, 403):
             error = f"The upstream answered HTTP {status}. The operator must check its URL and key."
@@ -242,12 +244,11 @@ class UpstreamCall:
             return CallEnd("completed", reader.finish_reason, called_tool=reader.called_tool)
         return None
 
-    def _broken(self, cause: str) -> CallEnd:
-        self._breaks += 1
-        is_silent_work = not self.task.streams and time.monotonic() - self._sent_s > _AT_ONCE_S
-        may_retry = not (self._has_output or is_silent_work or self._breaks > 1)
-        error = f"The upstream {cause} before the answer was complete."
-        return CallEnd("failed", "upstream_lost", error, retry_after_s=_FIRST_PAUSE_S * may_retry)
+    def _dropped(self, cause: str, is_unread: bool) -> CallEnd:
+        if self._was_dropped or not is_unread:
+            return _lost(cause)
+        self._was_dropped = True
+        return CallEnd("failed", "upstream_lost", retry_after_s=_FIRST_PAUSE_S)
 
     # After a restart, the old server goes on with the call, and the new one accounts for it.
 
@@ -270,6 +271,30 @@ class UpstreamCall:
             self._text += progress.text
             self.end = progress.end
             self.on_change(self)
+
+
+def _lost(cause: str) -> CallEnd:
+    error = f"The upstream {cause} before the answer was complete."
+    return CallEnd("failed", "upstream_lost", error)
+
+
+async def _is_unread(
+    session: aiohttp.ClientSession, address: UpstreamAddress, error: Exception, elapsed_s: float
+) -> bool:
+    """Returns whether a request whose connection broke with no reply had not reached the server.
+
+    When a process dies, the kernel resets the connections that have unread data, and closes the
+    others normally. Something that still listens may be a proxy, of which only the time tells.
+    """
+    url = address.url + "/v1/models"
+    try:
+        async with asyncio.timeout(1), session.get(url, allow_redirects=False):
+            pass
+    except aiohttp.ClientConnectorError:
+        return isinstance(error, OSError) and error.errno in (errno.ECONNRESET, errno.EPIPE)
+    except (aiohttp.ClientError, TimeoutError):
+        pass
+    return elapsed_s < _AT_ONCE_S
 
 
 def _ignore(call: UpstreamCall) -> None:

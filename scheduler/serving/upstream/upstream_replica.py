@@ -258,7 +258,12 @@ class UpstreamReplica:
             self._quiet_s = 0.0
         else:
             self._quiet_s += min(now - self._probed_s, _LONGEST_PROBE_S)
-        limit_s = _OTHER_HUNG_AFTER_S if info and info.kind == "other" else _HUNG_AFTER_S
+        kind = info.kind if info else "other"
+        limit_s = _OTHER_HUNG_AFTER_S if kind == "other" else _HUNG_AFTER_S
+        # On SIGTERM, llama-server stops listening and generating. It never answers a request that
+        # does not stream, and cannot exit until that connection has been closed.
+        if kind == "llama-server" and "connection refused" in cause:
+            limit_s = 0.0
         if self._quiet_s > limit_s:
             for runner in runners:
                 runner.give_up_calls()

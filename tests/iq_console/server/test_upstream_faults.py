@@ -65,10 +65,9 @@ def test_only_a_request_that_cannot_have_started_is_sent_again(
     cases = [
         ((503, 429), False, 200, 3),
         ((503, 503, 503), True, 503, 3),
-        (("disconnect",), True, 200, 2),
-        ((502,), True, 200, 2),
-        (("disconnect", "disconnect"), True, 502, 2),
+        (("disconnect",), True, 502, 1),
         (("disconnect",), False, 502, 1),
+        ((502,), True, 502, 1),
         (("cut",), False, 502, 1),
         (("not_json",), False, 502, 1),
         (("redirect",), False, 502, 1),
@@ -93,10 +92,27 @@ def test_only_a_request_that_cannot_have_started_is_sent_again(
         assert (text.count("w0"), text.count('"error"'), len(up.posts)) == (1, 1, 1), text
         assert (ends(server)[-1].outcome, ends(server)[-1].output_tokens) == ("failed", 2)
 
+    # What closes a connection at once, and still listens, is taken for a proxy with no server.
     monkeypatch.setattr(upstream_call, "_AT_ONCE_S", 90.0)
-    up.fail_next("disconnect")
-    assert is_whole(ask(server))
-    assert len(ends(server)) == len(cases) + 4 and health(server)["status"] == "ok"
+    for fault in ("disconnect", 502):
+        up.fail_next(fault)
+        assert is_whole(ask(server))
+    up.fail_next(502, "disconnect")
+    assert ask(server).status_code == 502
+    assert len(ends(server)) == len(cases) + 6 and health(server)["status"] == "ok"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_kills_one_upstream_is_not_sent_to_the_other(
+    stand_ins, start_with_models, monkeypatch, stream
+):
+    monkeypatch.setattr(upstream_call, "_AT_ONCE_S", 90.0)
+    ups = [stand_ins("vLLM"), stand_ins("vLLM")]
+    server = start_with_models(entry(*ups))
+    for up in ups:
+        up.kills_on = "poison"
+    assert ask(server, "poison", stream=stream).status_code == 502
+    assert is_whole(ask(server)) and [len(up.posts) for up in ups] == [1, 1]
 
 
 def test_requests_wait_for_an_upstream_that_is_down_and_then_loading(
