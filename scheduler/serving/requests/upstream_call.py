@@ -286,6 +286,8 @@ async def _is_unread(
     When a process dies, the kernel resets the connections that have unread data, and closes the
     others normally. Something that still listens may be a proxy, of which only the time tells.
     """
+    if isinstance(error.__cause__ or error, aiohttp.ClientConnectionResetError):
+        return True  # The connection was closed before the whole request could be written.
     url = address.url + "/v1/models"
     try:
         async with asyncio.timeout(1), session.get(url, allow_redirects=False):

@@ -260,8 +260,8 @@ class UpstreamReplica:
             self._quiet_s += min(now - self._probed_s, _LONGEST_PROBE_S)
         kind = info.kind if info else "other"
         limit_s = _OTHER_HUNG_AFTER_S if kind == "other" else _HUNG_AFTER_S
-        # On SIGTERM, llama-server stops listening and generating. It never answers a request that
-        # does not stream, and cannot exit until that connection has been closed.
+        # On SIGTERM, llama-server stops listening and generating. But it leaves the connections of
+        # running requests open, and cannot exit until they have been closed.
         if kind == "llama-server" and "connection refused" in cause:
             limit_s = 0.0
         if self._quiet_s > limit_s:

@@ -1,10 +1,14 @@
 """What clients and the operator see when an upstream refuses, breaks, hangs or is replaced."""
 
 import json
+import math
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from helpers import CHAT, events_of, http, phases, raw_request, totals, until, user
+from upstreams.real_servers import start_llama_server
 
 from scheduler.core import events as ev
 from scheduler.serving.requests import upstream_call
@@ -113,6 +117,25 @@ def test_a_request_that_kills_one_upstream_is_not_sent_to_the_other(
         up.kills_on = "poison"
     assert ask(server, "poison", stream=stream).status_code == 502
     assert is_whole(ask(server)) and [len(up.posts) for up in ups] == [1, 1]
+
+
+@pytest.mark.model
+def test_llama_server_is_sent_again_what_it_never_read_and_may_exit_on_sigterm(
+    start_with_models, pool, monkeypatch, tmp_path, request
+):
+    monkeypatch.setattr(upstream_replica, "_HUNG_AFTER_S", math.inf)
+    up = start_llama_server(tmp_path)
+    request.addfinalizer(up.stop)
+    server = start_with_models(entry(up))
+    up.send_signal(signal.SIGSTOP)
+    answer = pool.submit(http, server, "POST", CHAT, json=body() | {"max_tokens": 8000})
+    until(lambda: phases(server) == ["prefill"])
+    up.stop()
+    up.start()
+    with httpx.Client(base_url=up.url, trust_env=False) as direct:
+        until(lambda: any(slot["is_processing"] for slot in direct.get("/slots").json()))
+    up.send_signal(signal.SIGTERM)
+    assert "upstream_lost" in answer.result().text
 
 
 def test_requests_wait_for_an_upstream_that_is_down_and_then_loading(
