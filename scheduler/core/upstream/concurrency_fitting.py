@@ -88,15 +88,7 @@ class SlotsFitter:
             for tied in ties
             if any(request.output_at < math.inf for request in tied)
         )
-        step_s = min(((r.output_at - r.sent_at) / r.steps for r in samples if r.steps), default=0)
-        scores: dict[int, float] = {}
-        # With one slot, tied requests start in the order of their ends. With many, long ones that
-        # end late have started early. Each number of slots gets the order that suits it.
-        for assumed_step_s in {0, step_s}:
-            ends_ahead = self._ends_ahead(ties, assumed_step_s)
-            for slots, score in _score_slots(samples, ends_ahead, likely).items():
-                scores[slots] = min(score, scores.get(slots, math.inf))
-        scores = dict(sorted(scores.items()))
+        scores = _score_slots(samples, self._ends_ahead(ties), likely)
         most_sent = max(scores)
         best = min(scores, key=scores.__getitem__)
         plausible = [slots for slots, score in scores.items() if score < scores[best] + _RULED_OUT]
@@ -117,14 +109,15 @@ class SlotsFitter:
             ties[-1].append(request)
         return ties
 
-    def _ends_ahead(
-        self, ties: list[list[TimedRequest]], step_s: float
-    ) -> dict[TimedRequest, list[float]]:
-        """Returns the ends of the requests that each one found ahead of it, the latest first."""
+    def _ends_ahead(self, ties: list[list[TimedRequest]]) -> dict[TimedRequest, list[float]]:
+        """Returns the ends of the requests that each one found ahead of it, the latest first.
+
+        Tied requests are taken to have reached the queue in the order of their outputs.
+        """
         ends = sorted(r.ended_at for r in self._earlier for _ in range(r.answers))
         ends_ahead = {}
         for tied in ties:
-            for request in sorted(tied, key=lambda r: r.output_at - r.steps * step_s):
+            for request in sorted(tied, key=attrgetter("output_at")):
                 ends_ahead[request] = ends[bisect_right(ends, request.sent_at) :][::-1]
                 for _ in range(request.answers):
                     insort(ends, request.ended_at)
@@ -144,7 +137,7 @@ def _score_slots(
     ones = np.ones(len(samples))
     averaging = _AVERAGING if most_sent < 10 else 0.0
     scores = {}
-    for slots in {*_CANDIDATES, likely, most_sent}:
+    for slots in sorted({*_CANDIDATES, likely, most_sent}):
         if 0 < slots <= most_sent:
             # A request starts once fewer than `slots` of those ahead of it are left.
             started_at = np.maximum(sent_at, freed_at[:, slots - 1])

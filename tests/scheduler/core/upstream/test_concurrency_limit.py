@@ -234,6 +234,28 @@ def test_preemptions_lower_the_limit_for_as_long_as_memory_is_short():
     assert limit.limit(9.0).slots > 20
 
 
+def test_a_burst_that_ends_between_two_polls_proves_nothing():
+    limit = ConcurrencyLimit(GPU_PRIOR)
+    idle = UpstreamLoad(running=0, waiting=0)
+    limit.note_load(idle, 0.0)
+    for id in range(5):
+        limit.note_sent(id, 0.01, 10, streams=False)
+    for id in range(5):
+        limit.note_ended(id, 0.1 + id / 100, 4)
+    limit.note_load(idle, 0.25)
+    assert limit.limit(0.25) == Limit(5, "probing")
+
+
+@pytest.mark.parametrize(("seconds", "tokens", "slots"), [(0.02, 0, 2), (5.0, 0, 1), (0.02, 1, 1)])
+def test_only_a_brief_embedding_is_sent_ahead_of_a_free_slot(seconds, tokens, slots):
+    limit = ConcurrencyLimit(GPU_PRIOR, is_ollama=True)
+    for id in range(2):
+        limit.note_sent(id, 0.0, 10, streams=False)
+    limit.note_refused(1, 0.0)
+    limit.note_ended(0, seconds, tokens)
+    assert limit.limit(seconds) == Limit(slots, "measured")
+
+
 def test_a_refusal_lowers_the_limit_until_one_more_request_has_run():
     limit = ConcurrencyLimit(GPU_PRIOR)
     limit.set_told(8)
