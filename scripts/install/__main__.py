@@ -13,8 +13,14 @@ from pathlib import Path
 
 from scripts.install import ROOT, InstallError, deferred_parts, gpu_detection, llama_build, packages
 from scripts.install.jobs import Job, announce
-from scripts.install.packages import DEV, LLAMA, python_of
+from scripts.install.packages import DEV, LLAMA, PREDICTOR, RAY, python_of
 from scripts.install.venv_swap import venv_to_change
+
+_ANNOUNCEMENTS = {
+    PREDICTOR: "Installing torch and DistilBERT, which predict answers' lengths (500 MB or more). "
+    "Where a command has `--predictor prompt-length`, that needs neither.",
+    RAY: "Installing Ray",
+}
 
 
 def install(venv: Path, requested_backend: str, everything: bool) -> None:
@@ -49,7 +55,7 @@ def _install_parts(venv: Path, requested_backend: str, parts: list[str]) -> None
 def add(venv: Path, requested_backend: str, part: str, models: list[str]) -> None:
     """Install one part that was left out. `models` are downloaded while llama.cpp compiles."""
     if part != LLAMA:
-        announce(f"Installing {packages.DESCRIPTIONS[part]}")
+        announce(_ANNOUNCEMENTS[part])
         packages.install_part(venv, part)
         return
     backend, _ = gpu_detection.choose_backend(requested_backend)
@@ -92,7 +98,7 @@ def main(command: str, backend: str, part: str = "", *models: str) -> None:
 if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
-    except InstallError as error:
+    except (InstallError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit("\nThe installation was interrupted. Run the same command to go on with it.")

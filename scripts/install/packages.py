@@ -24,7 +24,6 @@ LLAMA = "llama.cpp"
 PREDICTOR = "predictor"
 RAY = "ray"
 DEV = "dev"
-DESCRIPTIONS = {PREDICTOR: "torch and DistilBERT, which predict answers' lengths", RAY: "Ray"}
 # These dependencies of the package are not in the base.
 _PART_OF_DEPENDENCY = {"llama-cpp-python": LLAMA, "torch": PREDICTOR, "transformers": PREDICTOR}
 _OLDEST_PYTHON = (3, 11)
@@ -94,6 +93,12 @@ def make_venv(venv: Path) -> None:
     if not (venv / "bin/pip").exists() and not succeeds(recent_python(), "-m", "venv", str(venv)):
         raise InstallError(
             "Python cannot make a virtual environment. On Debian or Ubuntu, install python3-venv."
+        )
+    python = python_of(venv)
+    if not (Path(python).exists() and succeeds(python, "-c", "import pip", quiet=True)):
+        raise InstallError(
+            "The Python that made .venv is gone or has been replaced. Stop any server, remove "
+            ".venv, and run this again."
         )
 
 

@@ -232,6 +232,14 @@ def test_a_first_run_needs_no_compiler_driver_or_large_package(machine, venv):
     assert not machine.fetched and deferred(venv) == {"llama.cpp", "predictor", "ray"}
 
 
+@pytest.mark.parametrize("python", ["/gone/python3.11", "/bin/false"])
+def test_an_environment_whose_python_is_gone_or_replaced_is_explained(venv, python):
+    (venv / "bin/python").unlink()
+    (venv / "bin/python").symlink_to(python)
+    with pytest.raises(InstallError, match=r"remove \.venv"):
+        steps.install(venv, "auto", everything=False)
+
+
 def test_each_dependency_is_in_one_part(venv):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     parts = ("base", "llama.cpp", "predictor")
