@@ -28,14 +28,12 @@ _GROWTH_QUANTILE = 0.25
 _SAFE_GROWTH_QUANTILE = 0.99
 # A turn misses the cache if it finds less than this share of its prompt there.
 _HIT_SHARE = 0.5
-# It is held back for up to this many times the recomputing that it would cause, within a limit.
-_HOLD_FACTOR = 16.0
-_MAX_HOLD_S = 60.0
 # An idle conversation counts by its chance of continuing within this time, if that is not low.
 _SOON_S = 10.0
 _MIN_CHANCE = 0.2
 # A shorter prompt is no agent's. Its count, mostly its chat template's, also tells little.
 _SHORT_PROMPT_TOKENS = 256
+_MOST_TOKEN_RATIO = 4.0  # A token is estimated at four bytes, and has at least one.
 # The estimate of the cache's size moves by this factor when a hit or a miss contradicts it.
 _SIZE_STEP = 1.2
 # However large the cache is, only this many idle prompts and tokens are remembered.
@@ -71,13 +69,19 @@ class UpstreamCache(KVCacheManager):
         """Corrects the estimates of sizes by the upstream's counts of a request's prompt."""
         if not usage.prompt_tokens or request.prompt_tokens < _SHORT_PROMPT_TOKENS:
             return
-        ratio = min(4.0, max(0.5, usage.prompt_tokens / request.prompt_tokens))
+        ratio = min(_MOST_TOKEN_RATIO, max(0.5, usage.prompt_tokens / request.prompt_tokens))
         self._token_ratio += (ratio - self._token_ratio) / 8
         if usage.cached_tokens is not None and request.spec.pace != FIRST_TURN:
             surprise = usage.cached_tokens / usage.prompt_tokens - _cached_share(request)
             if abs(surprise) > _HIT_SHARE:
                 size_ratio = self._size_ratio * _SIZE_STEP ** math.copysign(1, surprise)
                 self._size_ratio = min(1000.0, max(0.1, size_ratio))
+
+    def note_overflow(self, kv_tokens: int, running: Collection[ReplicaRequest]) -> None:
+        """Corrects the estimate of prompts' sizes, since these requests have filled `kv_tokens`."""
+        in_prompts = kv_tokens - sum(request.generated for request in running)
+        ratio = in_prompts / max(1, sum(request.prompt_tokens for request in running))
+        self._token_ratio = max(self._token_ratio, min(ratio, _MOST_TOKEN_RATIO))
 
     def evict(self) -> None:
         """Drops the prefixes that the upstream has probably evicted by now."""
@@ -90,25 +94,31 @@ class UpstreamCache(KVCacheManager):
         if not running or self.kv_tokens >= NO_KV_CACHE:
             return True
         own_steps = self._steps_left(request)
-        ends = sorted((self._steps_left(each), each.tokens) for each in (request, *running))
-        all_tokens = sum(tokens for _, tokens in ends)
-        used = all_tokens if self.overflow_fails else self.capacity - self.cells_left_after(request)
-        # Use peaks just as a request ends. What it shares with others is not freed then.
-        unshared = used / max(1, all_tokens)
+        batch = (request, *running)
+        ends = sorted((self._steps_left(each), self._true_tokens(each)) for each in batch)
+        unshared = 1.0  # A prefix that requests share is in the cache only once.
+        if not self.overflow_fails:
+            cells = self.capacity - self.cells_left_after(request)
+            unshared = cells / max(1, sum(each.tokens for each in batch))
+        used = unshared * sum(tokens for _, tokens in ends)
+        # Use peaks just as a request ends.
         for ended, (steps, tokens) in enumerate(ends):
             if steps > own_steps:
                 break
-            if used * self._token_ratio + steps * (len(ends) - ended) > self.kv_tokens:
+            if used + steps * (len(ends) - ended) > self.kv_tokens:
                 return False
-            used -= round(tokens * unshared)
+            used -= unshared * tokens
         return True
+
+    def _true_tokens(self, request: ReplicaRequest) -> float:
+        return request.prompt_tokens * self._token_ratio + request.generated
 
     def _steps_left(self, request: ReplicaRequest) -> float:
         share = _SAFE_GROWTH_QUANTILE if self.overflow_fails else _GROWTH_QUANTILE
         return request.predicted_length.quantile(share, request.generated) - request.generated
 
-    def hold_s(self, request: ReplicaRequest) -> float:
-        """Returns how long a request may be held back to spare the conversations it would evict."""
+    def recompute_s(self, request: ReplicaRequest) -> float:
+        """Returns the prefill that a cold turn is expected to cost the conversations it evicts."""
         if _cached_share(request) >= _HIT_SHARE or request.prompt_tokens < _SHORT_PROMPT_TOKENS:
             return 0.0
         recompute_s = 0.0
@@ -117,7 +127,7 @@ class UpstreamCache(KVCacheManager):
             start = min(node.end, max(start, node.claims.get(request, 0)))  # Its own hit stays.
             tokens_s = self.eviction.cost.prompt_s(node.end - start, start)
             recompute_s += self._reuse_chance(node, start) * tokens_s
-        return min(_MAX_HOLD_S, _HOLD_FACTOR * recompute_s)
+        return recompute_s
 
     def _reuse_chance(self, node: PrefixNode, start: int) -> float:
         """Returns the chance that a node is soon wanted from `start` on, or 0 if that is low."""

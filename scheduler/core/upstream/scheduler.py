@@ -10,6 +10,7 @@ replica calls `start_requests` after each command, after each end and at `next_c
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
@@ -40,6 +41,11 @@ _LOOKAHEAD = 64
 # A hold is at least this long, and is considered again at least this often.
 _MIN_HOLD_S = 0.01
 _MAX_CHECK_S = 0.5
+# A cold turn is held back for up to this many times the recomputing that it would cause.
+_COLD_HOLD_FACTOR = 16.0
+_MAX_COLD_HOLD_S = 60.0
+# The upstream is left idle for that only up to this many times the recomputing.
+_IDLE_HOLD_FACTOR = 2.0
 
 
 class UpstreamScheduler(Scheduler):
@@ -58,7 +64,9 @@ class UpstreamScheduler(Scheduler):
         self._slots = settings.slots
         self._is_probing = False
         self._blocked_until_s = -math.inf
-        self._evicted_at_s = -math.inf  # When a request last evicted conversations in use.
+        self._ended_at_s = -math.inf  # When a running request last ended.
+        # The id and the start of each of the latest requests that evicted conversations in use.
+        self._evictions: deque[tuple[int, float]] = deque(maxlen=_LOOKAHEAD)
         self._reserved_slot = ReservedSlot(self.view)
         self._reported: tuple[UpstreamLimit, str] | None = None  # The last limit and obstacle.
         self._usages: dict[int, UpstreamUsage] = {}  # For each request that has been sent.
@@ -211,9 +219,8 @@ class UpstreamScheduler(Scheduler):
     def _start_allowed(self) -> Iterator[ReplicaRequest]:
         """Starts each request that may start now, and yields it before choosing the next."""
         while request := self._choose():
-            # A turn that ends its hold starts the holds behind it again, to get use of the cache.
-            if self._stats.obstacle != "cache" and self.kv_cache.hold_s(request):
-                self._evicted_at_s = self.view.now
+            if self._stats.obstacle != "cache" and self.kv_cache.recompute_s(request):
+                self._evictions.append((request.id, self.view.now))
             self._start(request)
             yield request
         self._reserved_slot.note_state(is_kept=self._stats.obstacle == "reserved")
@@ -261,8 +268,18 @@ class UpstreamScheduler(Scheduler):
             latest_s = min(latest_s, (request.arrival_s + request.spec.ttft_deadline_s) / 2)
         if request.at_front or view.now >= latest_s:
             return 0.0
-        since_s = max(request.arrival_s, self._evicted_at_s)
-        return min(latest_s, since_s + self.kv_cache.hold_s(request)) - view.now
+        recompute_s = self.kv_cache.recompute_s(request)
+        if not recompute_s:
+            return 0.0
+        if not self.running:
+            latest_s = min(latest_s, self._ended_at_s + _IDLE_HOLD_FACTOR * recompute_s)
+        # A turn that ends its hold renews those of later arrivals, to get some use of the cache.
+        # It renews no earlier one's, which could then wait for ever.
+        since_s = max(
+            [request.arrival_s, *(at_s for id, at_s in self._evictions if id < request.id)]
+        )
+        hold_s = min(_MAX_COLD_HOLD_S, _COLD_HOLD_FACTOR * recompute_s)
+        return min(latest_s, since_s + hold_s) - view.now
 
     def _hold(self, obstacle: str, seconds: float) -> bool:
         """Records that a request is held back, and returns True, unless the time is too short."""
@@ -288,6 +305,8 @@ class UpstreamScheduler(Scheduler):
     def _finish(
         self, request: ReplicaRequest, outcome: Outcome, reason: str, called_tool: bool = False
     ) -> None:
+        if request.id in self.running:
+            self._ended_at_s = self.view.now
         super()._finish(request, outcome, reason, called_tool)
         self.answers.pop(request.id, None)
         if usage := self._usages.pop(request.id, None):

@@ -53,6 +53,7 @@ class UpstreamRunner:
         self._is_cost_measured = False
         # The model as it was told when its slots turned out to share one context's KV cache.
         self._overflowed: UpstreamModel | None = None
+        self._overflowed_s = -math.inf
         # These are for the next report and the next sample.
         self._texts: dict[int, str] = {}
         self._generated = 0
@@ -174,8 +175,11 @@ class UpstreamRunner:
 
     def _finish(self, id: int, call: UpstreamCall, end: CallEnd, now: float) -> None:
         call.detach()
-        if end.was_kv_cache_full:
-            self._overflowed = self.told
+        running = self.scheduler.running
+        if end.was_kv_cache_full and running[id].state_since_s > self._overflowed_s:
+            # This is the first of the requests that one overflow has failed.
+            self._overflowed, self._overflowed_s = self.told, now
+            self.scheduler.kv_cache.note_overflow(self.told.context_tokens, running.values())
         is_timed = end.outcome == "completed" and id not in self._untimed
         self._untimed.discard(id)
         if end.refusal:

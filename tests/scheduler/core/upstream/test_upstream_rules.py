@@ -118,6 +118,13 @@ def test_a_cold_turn_is_held_back_within_a_bound(fields, settings, least_s, most
     assert records[40].started_s < records[39].arrival.t
 
 
+def test_an_idle_upstream_waits_for_an_agent_only_about_as_long_as_its_prefill_takes():
+    blocks = TextBlocks(np.array([999], np.intc), np.array([4000], np.intc))
+    requests = [*agents(1, turns=1), request(10.0, 10, 4000, blocks=blocks)]
+    records = simulate_requests(requests, upstreams(kv_tokens=4500), CPU_PRIOR)
+    assert 1 < wait_s(records[1]) < 2 * CPU_PRIOR.prompt_s(4000)
+
+
 def test_a_chat_that_is_unlikely_to_continue_soon_holds_nothing_back():
     chats = [replace(each, calls_tool=False) for each in agents(4, turns=1)]
     requests = [replace(each, arrival_s=2.0 * n) for n, each in enumerate(chats)]

@@ -192,6 +192,34 @@ def test_an_agent_keeps_ollamas_only_slot_while_its_tool_runs():
     assert cold in rig.first.running
 
 
+def test_later_cold_turns_do_not_renew_an_earlier_ones_hold():
+    rig = LiveRig(policy="sejf")
+    rig.first.set_limit(1, is_ollama=True)
+    rig.add(range(40000), median=10)
+    rig.settle()
+    cold = rig.add(range(50000, 54000), median=900)
+    for n in range(1, 5):
+        rig.settle(20.0)
+        if cold not in rig.first.running:
+            rig.finish(*rig.first.running, called_tool=True)
+        if n < 4:  # The operator's request takes the slot, and evicts the agent before it.
+            rig.dispatcher.move_to_front(rig.add(range(n * 10**5, n * 10**5 + 40000), median=10))
+            rig.settle()
+    assert cold in rig.first.running
+
+
+def test_an_overflow_shows_that_prompts_are_larger_than_estimated():
+    rig = LiveRig(limit=4)
+    for n in range(8):
+        rig.add(range(200 * n, 200 * n + 200), median=10)
+    rig.settle()
+    rig.first.kv_cache.note_overflow(2400, rig.first.running.values())
+    rig.first.set_limit(4, kv_tokens=2400, overflow_fails=True)
+    for id in list(rig.first.running):
+        rig.finish(id)
+    assert len(rig.first.running) == 3
+
+
 def test_hits_that_the_upstream_reports_enlarge_the_estimate_of_its_cache():
     rig = LiveRig()
     rig.first.set_limit(2, kv_tokens=1500)
