@@ -39,7 +39,7 @@ class ReservedSlot:
     def __init__(self, view: ReplicaView) -> None:
         self.backlog = 0.0  # This is the last `SetBacklog`'s.
         self._view = view
-        self._arrivals = 0.0  # The value of those that a free slot would have helped.
+        self._arrivals = 0.0  # A weighted count of those that a free slot would have helped.
         self._last_id = -1
         self._now = 0.0
         self._is_kept = False
@@ -47,7 +47,7 @@ class ReservedSlot:
         # run out too soon on an upstream that is slower than its cost model says so far.
         self._kept_steps = 0
         self._generated: dict[int, int] = {}  # While it is kept, each answer's length at `_now`.
-        self._is_first = True  # In that time, it has not yet been kept and then filled.
+        self._is_first = True  # Since the queue was empty, it has not been kept and then filled.
 
     def note_arrival(self, request: ReplicaRequest, slots: int) -> None:
         """Counts a request that is about to be queued, if it is one that a free slot is for."""
@@ -93,25 +93,40 @@ class ReservedSlot:
         if service_s <= _SHORT_SHARE * wait_s:
             return 0.0
         self.note_state(self._is_kept)
-        slots = len(running) + 1
-        queued = max(self.backlog, len(view.queue))
-        # A step's fixed cost is what a smaller batch wastes. One free slot wastes its share of that
-        # in a long run, but all of it if the answers are equally long, and so need another round.
-        step_s = self._step_s(slots)
-        fixed_share = max(0.05, 1 - slots * (1 - self._step_s(slots - 1) / step_s))
-        loss = max(fixed_share / slots, 1 / (1 + queued))
-        hold_s = wait_s - loss * _ARRIVALS_DECAY_S / max(self._arrivals, 1e-9)
-        if self.backlog:
-            kept_s = self._kept_steps * step_s
-            # If the running answers are as long as feared, those behind them probably are too.
-            round_s = max(service_s, wait_s + kept_s * self._is_first)
-            backlog_s = wait_s + round_s * (queued - 1) / slots
-            is_long = service_s > _LONG_S and request.steps_left > _LONG_TOKENS
-            is_flood = self._is_first and queued >= slots and is_long
-            max_loss = _MAX_FIRST_LOSS if is_flood else _MAX_LOSS * min(1.0, queued / slots)
-            affordable_s = max_loss * backlog_s / fixed_share - kept_s
-            hold_s = max(hold_s, min(wait_s - _WAIT_SHARE * backlog_s, affordable_s))
-        return hold_s
+        # One free slot wastes its part of each step's fixed cost in a long run. It wastes more
+        # before a short queue, which may then need another round.
+        loss = max(self._fixed_share() / (len(running) + 1), 1 / (1 + self._queued))
+        for_arrivals_s = wait_s - loss * _ARRIVALS_DECAY_S / max(self._arrivals, 1e-9)
+        if not self.backlog:
+            return for_arrivals_s
+        return max(for_arrivals_s, self._hold_for_idle_keys_s(request, wait_s, service_s))
+
+    def _hold_for_idle_keys_s(
+        self, request: ReplicaRequest, wait_s: float, service_s: float
+    ) -> float:
+        """Returns the time until a newcomer's wait would be short, or the loss too large."""
+        slots = len(self._view.running) + 1
+        queued = self._queued
+        kept_s = self._kept_steps * self._step_s(slots)
+        # If the running answers are as long as feared, those behind them probably are too.
+        round_s = max(service_s, wait_s + kept_s if self._is_first else wait_s)
+        backlog_s = wait_s + round_s * (queued - 1) / slots
+        is_long = service_s > _LONG_S and request.steps_left > _LONG_TOKENS
+        if self._is_first and is_long and queued >= slots:
+            max_loss = _MAX_FIRST_LOSS
+        else:
+            max_loss = _MAX_LOSS * min(1.0, queued / slots)
+        affordable_s = max_loss * backlog_s / self._fixed_share() - kept_s
+        return min(wait_s - _WAIT_SHARE * backlog_s, affordable_s)
+
+    @property
+    def _queued(self) -> float:
+        return max(self.backlog, len(self._view.queue))
+
+    def _fixed_share(self) -> float:
+        """Returns the share of a full batch's step that does not depend on the batch's size."""
+        slots = len(self._view.running) + 1
+        return max(0.05, 1 - slots * (1 - self._step_s(slots - 1) / self._step_s(slots)))
 
     def _wait_s(self, running: Collection[ReplicaRequest]) -> float:
         """Returns a high estimate of the time until the first running request ends."""
