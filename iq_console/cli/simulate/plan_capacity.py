@@ -153,6 +153,10 @@ def plan(
         leading.append(
             f"{models}. Each chat model is as large as --model, and has an equal part of the GPU."
         )
+    if any(each.upstreams for each in settings.models):
+        leading.append(
+            "An upstream runs the model, so give it the suggested sizes by its own flags."
+        )
     capacity_plan.assumptions[:0] = leading
     if json:
         print_json(capacity_plan)
