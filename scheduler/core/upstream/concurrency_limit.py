@@ -39,6 +39,7 @@ _FEW_SLOTS = 10  # Below this, the streams that overlap are an exact count of th
 _SAFE_KV_SHARE = 0.9
 _MEMORY_LIMIT_S = 60.0
 _BRIEF_EMBEDDING_S = 1.0
+_IDLE_S = 1.0  # A burst is over once nothing has been in flight for this long.
 
 # "told" is the upstream's own number. "probing" is more than it has been seen to run, so no slot
 # should be kept free. "measured" is what it ran while others waited. "memory" is what its KV
@@ -151,8 +152,11 @@ class ConcurrencyLimit:
         """Returns the limit for our own requests. It may change with any call, and with time."""
         search = self._search
         outside = self._load.outside
-        if not self._load.is_told and (overdue := self.times.overdue(now)):
+        overdue = 0 if self._load.is_told else self.times.overdue(now)
+        if overdue:
             search.settle(max(1, self.in_flight - overdue), now, is_sure=True)
+        if self._load.is_told and not self.in_flight and now > self.times.ended_at + _IDLE_S:
+            search.keep_only_what_was_seen()
         if not search.is_settled:
             limit = Limit(self._told or self._next_trial(), "probing")
         elif now >= search.retry_at and self.in_flight + outside >= search.found:
@@ -164,7 +168,8 @@ class ConcurrencyLimit:
             limit = Limit(search.found, "measured")
         if 0 < self._told <= limit.slots:
             limit = Limit(self._told, "told")
-        if (fitting := self._load.requests_that_fit(now)) < limit.slots:
+        fitting = self._load.requests_that_fit(now)
+        if fitting < limit.slots:
             limit = Limit(fitting, "memory")
         slots = min(max(1, limit.slots - outside), MAX_UPSTREAM_SLOTS)
         return Limit(slots, "shared" if outside and limit.source != "probing" else limit.source)
@@ -205,6 +210,10 @@ class _Search:
     def retry_now(self, now: float) -> None:
         self.retry_at = now
         self._retry_s = 0.0
+
+    def keep_only_what_was_seen(self) -> None:
+        """Forgets what short requests have proven in transit, which long ones would not repeat."""
+        self.proven = min(self.proven, max(self.found, self._most_running))
 
     def note_running(self, slots: int) -> None:
         self.proven = max(self.proven, slots)
@@ -260,7 +269,8 @@ class _LoadEvidence:
 
     def note_load(self, load: UpstreamLoad, slots: int, now: float) -> None:
         """Takes in one poll. `slots` is the number that the upstream tells, or 0."""
-        last, self.last = self.last, load
+        last = self.last
+        self.last = load
         if load.running is None:
             self.outside = self._outside_at_last_poll = 0
             return
@@ -356,7 +366,8 @@ class _TimingEvidence:
 
     def _follow_late_streams(self, sent: SentRequest, now: float) -> None:
         """Lowers the limit if streams wait again and again, each too briefly to be overdue."""
-        times, found = self._times, self._search.found
+        times = self._times
+        found = self._search.found
         usual_s = times.first_token_s + times.cost.prompt_s(sent.prompt_tokens)
         self._late_streams = self._late_streams + 1 if now > sent.sent_at + 2 * usual_s else 0
         overlap = max(list(self._overlaps)[-_LATE_STREAMS_TO_LOWER:], default=found)
@@ -367,7 +378,8 @@ class _TimingEvidence:
 
     def _fit(self, overlap: int, is_trial: bool, now: float) -> None:
         """Decides a trial, or lowers the limit. `overlap` is 0 if answers are not streamed."""
-        times, search = self._times, self._search
+        times = self._times
+        search = self._search
         fit = self._fitter.fit(search.proven)
         if fit is None:
             return

@@ -48,6 +48,7 @@ class StepTimes:
         self.load_s = 0.0  # How long the model last took to load.
         self.first_token_s = 0.0  # The longest recent time to a first token, without a wait.
         self.request_s = 0.0  # A moving mean of the time from sending a request to its end.
+        self.ended_at = -math.inf  # When a request last ended.
         self._fitter = CostFitter(prior)
         self._sent: dict[int, SentRequest] = {}  # These are in the order of sending.
         self._silent: dict[int, SentRequest] = {}  # Those of them that have had no output.
@@ -56,7 +57,6 @@ class StepTimes:
         self._changed_at = 0.0
         self._sampled = (0.0, 0.0)  # The time and the step count of the last sample of decoding.
         self._output_at = -math.inf  # When a request last had its first output.
-        self._ended_at = -math.inf
 
     @property
     def cost(self) -> CostModel:
@@ -123,7 +123,7 @@ class StepTimes:
                 sent.steps = output_tokens / sent.answers
                 self._note_output(sent, now, slots)
         self.in_flight -= sent.answers
-        self._ended_at = now
+        self.ended_at = now
         self._reset_waits(now)
         return sent if is_silent and output_tokens is not None else None
 
@@ -153,7 +153,7 @@ class StepTimes:
         sent.output_at = now
         sent.in_flight = (self._slot_seconds - sent.slot_seconds) / seconds
         prompt = max(1, sent.prompt_tokens)
-        may_have_waited = self._ended_at > sent.sent_at
+        may_have_waited = self.ended_at > sent.sent_at
         if not self.is_warm:
             self.load_s = max(0.0, seconds - sent.steps * self.cost.batch_s(1))
         elif not sent.is_cold and (sent.has_slot or not may_have_waited):

@@ -178,7 +178,8 @@ class UpstreamRunner:
         running = self.scheduler.running
         if end.was_kv_cache_full and running[id].state_since_s > self._overflowed_s:
             # This is the first of the requests that one overflow has failed.
-            self._overflowed, self._overflowed_s = self.told, now
+            self._overflowed = self.told
+            self._overflowed_s = now
             self.scheduler.kv_cache.note_overflow(self.told.context_tokens, running.values())
         is_timed = end.outcome == "completed" and id not in self._untimed
         self._untimed.discard(id)

@@ -234,16 +234,22 @@ def test_preemptions_lower_the_limit_for_as_long_as_memory_is_short():
     assert limit.limit(9.0).slots > 20
 
 
-def test_a_burst_that_ends_between_two_polls_proves_nothing():
+@pytest.mark.parametrize("ends_between_polls", [True, False])
+def test_short_answers_that_were_never_seen_to_run_prove_no_slots_for_later(ends_between_polls):
     limit = ConcurrencyLimit(GPU_PRIOR)
     idle = UpstreamLoad(running=0, waiting=0)
     limit.note_load(idle, 0.0)
     for id in range(5):
         limit.note_sent(id, 0.01, 10, streams=False)
     for id in range(5):
-        limit.note_ended(id, 0.1 + id / 100, 4)
+        limit.note_ended(id, 0.1, 4)
+        if not ends_between_polls:
+            limit.note_sent(id, 0.1, 10, streams=False)
     limit.note_load(idle, 0.25)
-    assert limit.limit(0.25) == Limit(5, "probing")
+    assert limit.limit(0.25).slots == (5 if ends_between_polls else 9)
+    for id in range(limit.in_flight):
+        limit.note_ended(id, 0.3, 4)
+    assert limit.limit(2.0) == Limit(5, "probing")
 
 
 @pytest.mark.parametrize(("seconds", "tokens", "slots"), [(0.02, 0, 2), (5.0, 0, 1), (0.02, 1, 1)])
