@@ -46,9 +46,7 @@ def test_lengths_are_predicted_while_torch_is_installed(succeeds, tmp_path, monk
     script = tmp_path / "deferred/predictor"
     script.parent.mkdir()
     ending = 'rm "$0"' if succeeds else "exit 1"
-    script.write_text(
-        f"timeout 60 sh -c 'until [ -e {tmp_path}/go ]; do sleep .01; done';{ending}"
-    )
+    script.write_text(f"timeout 60 sh -c 'until [ -e {tmp_path}/go ]; do sleep .01; done';{ending}")
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(subprocess_main, "DistilBertEncoder", ConstantEncoder)
     channel = QueueChannel()
