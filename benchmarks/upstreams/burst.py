@@ -18,7 +18,7 @@ from workloads.traffic.send_schedule import TrafficSpec
 
 _REQUESTS = 40
 _MAX_TOKENS = 512
-_DIRECT_SLOTS = (1, 4, 16)
+_DIRECT_SLOTS = (4, 16, 40)
 _TARGET = 0.8
 
 
