@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--upstreams", nargs="+", choices=_ALL_UPSTREAMS, default=_ALL_UPSTREAMS)
     parser.add_argument("--rounds", type=int, help="in place of each target's own number")
     parser.add_argument("--slots", type=int, default=4, help="the upstream's")
+    parser.add_argument("--threads", type=int, default=2, help="the upstream's")
     parser.add_argument("--long-tokens", type=int, default=150, help="of each long answer")
     parser.add_argument("--llama-server", help="a program to run in place of conda-forge's")
     parser.add_argument("--flags", type=shlex.split, default=[], help="more flags for InferQueue")
@@ -59,6 +60,7 @@ def main() -> None:
                 rounds=args.rounds or target.rounds,
                 results=args.results,
                 slots=args.slots,
+                threads=args.threads,
                 long_tokens=args.long_tokens,
                 llama_server=args.llama_server,
                 flags=args.flags,

@@ -26,7 +26,6 @@ SIDES = (DIRECT, THROUGH)
 REAL_UPSTREAMS = ("llama-server", "Ollama")
 FREE_UPSTREAM = "stand-in"
 _CONTEXT_TOKENS = 2048  # Each slot has this much of the KV cache.
-_THREADS = 2
 
 Figures = dict[str, float]
 Item = TypeVar("Item")
@@ -41,6 +40,7 @@ class Comparison:
     rounds: int
     results: Path
     slots: int  # The upstream has this many slots when InferQueue is in front of it.
+    threads: int  # The upstream's.
     long_tokens: int  # This is the length of a long answer.
     llama_server: str | None
     flags: Sequence[str]  # These are further flags for InferQueue.
@@ -53,7 +53,7 @@ class Comparison:
     @property
     def _key(self) -> str:
         program = self.llama_server if self.upstream == "llama-server" else None
-        sizes = f"{self.slots} slots, {self.long_tokens} tokens"
+        sizes = f"{self.threads} threads, {self.slots} slots, {self.long_tokens} tokens"
         return " ".join([self.target, program or self.upstream, sizes, *self.flags])
 
     def _read(self) -> dict[str, list[Figures]]:
@@ -90,7 +90,7 @@ class Comparison:
             with run_free_upstream() as url:
                 yield url
         elif self.upstream == "llama-server":
-            flags = f"-np {slots} -c {slots * _CONTEXT_TOKENS} -kvu -fa on"
+            flags = f"-np {slots} -c {slots * _CONTEXT_TOKENS} -kvu -fa on -t {self.threads}"
             with upstream_servers.run_llama_server(self.llama_server, flags) as url:
                 yield url
         else:
@@ -98,7 +98,7 @@ class Comparison:
                 tempfile.TemporaryDirectory() as folder,
                 upstream_servers.ollama(Path(folder), OLLAMA_NUM_PARALLEL=slots) as ollama,
             ):
-                parameters = {"num_thread": _THREADS, "num_ctx": _CONTEXT_TOKENS}
+                parameters = {"num_thread": self.threads, "num_ctx": _CONTEXT_TOKENS}
                 upstream_servers.create_ollama_model(
                     ollama.url, "small", pull(SMALL_MODEL), parameters
                 )

@@ -140,7 +140,12 @@ class ConfigReloader:
 
     def _follow_upstreams(self) -> None:
         watcher = self._upstreams.watcher
-        watcher.ask_if_due(self._upstreams.addresses)
+        # An upstream's replica probes it too, so there is no need to ask while that finds no news.
+        addresses = self._upstreams.addresses
+        probed = {one: self._service.upstream_info(one.name) for one in addresses}
+        watcher.ask_if_due(
+            [one for one, info in probed.items() if not info or info != watcher.infos.get(one.url)]
+        )
         if watcher.infos != self._upstream_lists and self._upstreams.addresses:
             self._upstream_lists = dict(watcher.infos)
             self._list_models_again()

@@ -1,4 +1,4 @@
-"""Asks the upstreams which models they have: at the start, and every few seconds from then on.
+"""Asks the upstreams which models they have: at the start, and whenever that may have changed.
 
 Whether an upstream can take requests just now is for its replica to find out.
 """
@@ -42,7 +42,7 @@ class UpstreamWatcher:
 
     def ask_if_due(self, addresses: Collection[UpstreamAddress]) -> None:
         """Asks without waiting, so that an upstream that hangs holds up nothing else."""
-        if time.monotonic() - self._asked_s >= _ASK_EVERY_S:
+        if addresses and time.monotonic() - self._asked_s >= _ASK_EVERY_S:
             self._asked_s = time.monotonic()
             for address in addresses:
                 self._start_asking(address)

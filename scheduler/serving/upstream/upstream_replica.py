@@ -32,12 +32,16 @@ from scheduler.serving.upstream.upstream_runner import UpstreamRunner
 from scheduler.upstream.probe import probe
 from scheduler.upstream.probe_load import read_load
 from scheduler.upstream.probe_session import UpstreamError, UpstreamFault, open_session
+from scheduler.upstream.server_info import UpstreamInfo
 
 _PROBE_INTERVAL_S = 2.0
 _PROBE_INTERVAL_WHILE_DOWN_S = 0.25
 _LOAD_INTERVAL_S = 0.25
-# While there are requests, the concurrency limits are looked at this often.
-_BUSY_INTERVAL_S = 0.1
+# The load of llama-server or Ollama with one model changes no limit quickly. On a CPU, each poll
+# also holds up its step.
+_SLOW_LOAD_INTERVAL_S = 1.0
+# While a concurrency limit is being found, it is looked at this often.
+_TRIAL_INTERVAL_S = 0.1
 _SAMPLE_INTERVAL_S = 1.0
 _IDLE_SAMPLE_INTERVAL_S = 5.0
 # An upstream that has neither replied nor streamed for this long is taken to have lost its calls.
@@ -132,7 +136,9 @@ class UpstreamReplica:
             return _SAMPLE_INTERVAL_S
         check_s = min(runner.scheduler.next_check_s for runner in self._runners.values())
         wait_s = check_s - self._clock()
-        return wait_s if 0 < wait_s < _BUSY_INTERVAL_S else _BUSY_INTERVAL_S
+        is_trial = any(runner.scheduler.limit.is_probing for runner in self._runners.values())
+        interval_s = _TRIAL_INTERVAL_S if is_trial else PROGRESS_INTERVAL_S
+        return wait_s if 0 < wait_s < interval_s else interval_s
 
     @property
     def _has_requests(self) -> bool:
@@ -277,7 +283,7 @@ class UpstreamReplica:
     async def _poll(self) -> None:
         polled_s = -math.inf
         while not self._shutting_down:
-            await asyncio.sleep(_LOAD_INTERVAL_S)
+            await asyncio.sleep(_load_interval_s(self._state.info))
             info = self._state.info
             is_due = self._has_requests or self._clock() >= polled_s + _PROBE_INTERVAL_S
             if info is None or not (is_due and self._state.is_up):
@@ -290,3 +296,9 @@ class UpstreamReplica:
                     if runner.told.name in loads:
                         runner.note_load(loads[runner.told.name])
                 self._woken.set()
+
+
+def _load_interval_s(info: UpstreamInfo | None) -> float:
+    if info and info.kind in ("llama-server", "Ollama") and len(info.models) == 1:
+        return _SLOW_LOAD_INTERVAL_S
+    return _LOAD_INTERVAL_S
