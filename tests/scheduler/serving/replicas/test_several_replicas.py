@@ -80,7 +80,8 @@ def test_two_real_replicas_give_the_answers_that_one_does(clusters, services, tm
         requests = [submit(service, f"{n} abc", None, sampling, cache_scope=None) for n in range(6)]
         return [(one.wait().reason, one.text) for one in requests]
 
-    cluster = clusters(path, policy="fifo")
+    # By default, a replica whose warm-up was disturbed seems so slow that it may get no request.
+    cluster = clusters(path, policy="fifo", placement="round-robin")
     answers = answers_of(cluster)
     assert answers == answers_of(services(path, slots=1, threads=1)) and len(set(answers)) > 1
     assert {start.replica for start in events_of(cluster, ev.Started)} == {"1", "2"}
