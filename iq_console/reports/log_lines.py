@@ -6,14 +6,13 @@ No line holds a client's prompt or answer.
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import cast
 
 from iq_console.reports import reason_code_text
 from iq_console.reports.formatting import about, seconds
 from scheduler.core import events as ev
 from scheduler.telemetry.request_log import estimated_counts
 from scheduler.telemetry.stats.request_summary import ttft_s
-from scheduler.upstream.server_info import UpstreamInfo, UpstreamKind
+from scheduler.upstream.server_info import has_cache_salt
 
 
 def request_log_line(record: ev.RequestRecord) -> str:
@@ -117,8 +116,7 @@ def _replica_change(event: ev.ReplicaChanged) -> str:
     if event.upstream:
         server = reason_code_text.server_name(event, with_version=True)
         text = f"{server} at {event.replica} {reason_code_text.replica_state(event)}"
-        has_salt = UpstreamInfo(kind=cast(UpstreamKind, event.upstream.kind)).has_cache_salt
-        if event.state == "serving" and not has_salt:
+        if event.state == "serving" and not has_cache_salt(event.upstream.kind):
             text += ", with one cache for all tenants"
         return f"{text}: it {event.why}" if event.why else text
     text = f"replica {event.replica} {event.state}"

@@ -18,7 +18,7 @@ from scheduler.models.sources.pull import check_name
 from scheduler.serving.registry.catalog import ModelSpec, find_upstream_model, normalize_model_name
 from scheduler.text_file_reader import open_text
 from scheduler.upstream.address import UpstreamAddress, parse_upstream_url
-from scheduler.upstream.server_info import UpstreamModel
+from scheduler.upstream.server_info import UpstreamModel, has_cache_salt
 
 KEY_VARIABLE = "INFERQUEUE_UPSTREAM_KEY"
 _MAX_KEY_FILE_BYTES = 1 << 16
@@ -105,7 +105,7 @@ class Upstreams:
         server = f"{kind} {info.version}".strip()
         if shares_cache:
             cache = "Tenants share its prefix cache, by `share_cache`."
-        elif info.has_cache_salt:
+        elif has_cache_salt(info.kind):
             cache = "A cache salt keeps tenants' cached prefixes apart."
         else:
             cache = "It has no way to keep tenants' cached prefixes apart, so they share them."

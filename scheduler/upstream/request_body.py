@@ -17,7 +17,7 @@ import msgspec
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.task import Caller, ForwardedRequest
 from scheduler.upstream.routes import Route, find_route
-from scheduler.upstream.server_info import UpstreamInfo, UpstreamKind
+from scheduler.upstream.server_info import UpstreamKind, has_cache_salt
 
 Fields = Mapping[str, bytes]
 
@@ -167,7 +167,7 @@ def _set_cache_salt(
     own_salts = [read_field(fields, name) or None for name in _SALT_NAMES]
     for name in _SALT_NAMES:
         fields.pop(name, None)
-    if not any(own_salts) and (scope == "" or not UpstreamInfo(kind=kind).has_cache_salt):
+    if not any(own_salts) and (scope == "" or not has_cache_salt(kind)):
         return
     owner = [request_id] if scope is None else scope  # With None, it shares with no other request.
     salt = hashlib.sha256(msgspec.json.encode([owner, *own_salts])).hexdigest().encode()

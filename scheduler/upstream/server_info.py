@@ -29,7 +29,7 @@ class UpstreamInfo(Struct, frozen=True, kw_only=True):
     version: str = ""
     models: tuple[UpstreamModel, ...] = ()
 
-    @property
-    def has_cache_salt(self) -> bool:
-        """Whether it can keep one tenant's cached prefixes from another's requests."""
-        return self.kind in ("vLLM", "SGLang")
+
+def has_cache_salt(kind: str) -> bool:
+    """Whether this kind of server can keep one tenant's cached prefixes from another's requests."""
+    return kind in ("vLLM", "SGLang")

@@ -24,9 +24,9 @@ class ForwardedState(RequestState):
 
     def finish(self, ended: ev.Ended) -> RequestUpdate:
         update = super().finish(ended)
-        assert update.result is not None
+        result = update.result
+        assert result is not None
         usage = ended.usage or ev.UpstreamUsage()
-        result = replace(update.result, usage=ended.usage)
         if usage.prompt_tokens is not None:
             result = replace(result, prompt_tokens=usage.prompt_tokens)
         if usage.cached_tokens is not None:

@@ -40,9 +40,7 @@ class RequestResult:
     embeddings: Sequence[bytes] = ()  # One float32 vector for each input.
     drafts: ev.DraftStats = _NO_DRAFTS
     limit: ev.LimitReached | None = None  # The budget that ended the request, if one did.
-    # Only an upstream's request has these two. The error is one that the upstream did not send.
-    usage: ev.UpstreamUsage | None = None
-    error: str = ""
+    error: str = ""  # Why an upstream's request has failed, unless the upstream itself said so.
 
 
 class ForwardedOutput(Struct, frozen=True, gc=False):

@@ -25,7 +25,7 @@ from scheduler.errors import InferQueueError
 from scheduler.serving.requests.request_state import ForwardedOutput, RequestListener, RequestUpdate
 from scheduler.task import Task
 from scheduler.upstream.address import UpstreamAddress
-from scheduler.upstream.answer_reader import AnswerReader
+from scheduler.upstream.answer_reader import AnswerReader, without_key
 from scheduler.upstream.probe_session import status_error
 from scheduler.upstream.request_body import build_body
 from scheduler.upstream.server_info import UpstreamKind
@@ -218,7 +218,7 @@ class UpstreamCall:
         body = b""
         while len(body) < _MAX_ERROR_BYTES and (data := await response.content.readany()):
             body += data
-        self._pass_on(body.replace(address.key.encode(), b"***") if address.key else body, response)
+        self._pass_on(without_key(body, address.key, is_error=True), response)
         was_full = f'"message":"{_KV_CACHE_FULL}"'.encode() in body
         outcome: ev.Outcome = "rejected" if status < 500 else "failed"
         return CallEnd(outcome, "upstream_error", was_kv_cache_full=was_full)

@@ -92,8 +92,7 @@ class UpstreamRunner:
         id = command.spec.id
         task = call.task
         self._calls[id] = call
-        assert task.forwarded is not None
-        self.scheduler.answers[id] = task.forwarded.answers
+        self.scheduler.answers[id] = task.answers
         prompt = None
         if task.caller.cache_scope is not None and not task.is_embedding_or_rerank:
             tokens = array("i", task.tokens)
